@@ -1,0 +1,34 @@
+"""Checks of single settings, shared by arguments, flags, config files and control messages."""
+
+import math
+import numbers
+import re
+from collections.abc import Collection
+
+from ringbatch.errors import ConfigError, quoted
+
+
+def whole(key: str, value: object, least: int, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        raise ConfigError(f"{key} must be a whole number from {least} to {most}, not {quoted(value)}.")
+    return int(value)
+
+
+def seconds(key: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or math.isnan(value) or value < 0:
+        raise ConfigError(f"{key} must be a number of seconds, 0 or more, not {quoted(value)}.")
+    return float(value)
+
+
+def choice(key: str, value: object, allowed: Collection[str]) -> str:
+    if not isinstance(value, str) or value.strip().lower() not in allowed:
+        raise ConfigError(f"{key} must be {' or '.join(map(quoted, allowed))}, not {quoted(value)}.")
+    return value.strip().lower()
+
+
+def name(kind: str, value: object, punctuation: str = "_-./") -> str:
+    if not isinstance(value, str) or not re.fullmatch(rf"[\w{re.escape(punctuation)}]{{1,64}}", value):
+        raise ConfigError(
+            f"a {kind} name is 1 to 64 letters, digits or any of {' '.join(punctuation)}, not {quoted(value)}."
+        )
+    return value

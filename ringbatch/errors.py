@@ -1,0 +1,62 @@
+"""Every error that ringbatch raises, and how outside text enters their messages."""
+
+import importlib
+import reprlib
+from types import ModuleType
+
+
+class Error(Exception):
+    """The base of every ringbatch error."""
+
+
+class ConfigError(Error, ValueError):
+    """A spec, setting, option or file that can't be used."""
+
+
+class FrameError(Error, ValueError):
+    """A frame or message that doesn't fit its stream. Nothing of it was written."""
+
+
+class Timeout(Error, TimeoutError):
+    """A wait ran out."""
+
+
+class EndOfStream(Error, EOFError):
+    """The stream has ended, and this consumer has had all of it."""
+
+
+class ClosedError(Error, ValueError):
+    """The ring, producer or consumer is closed, or belongs to the parent of this forked process."""
+
+
+class ReadOnlyError(Error, RuntimeError):
+    """An attempt to write to a batch that is a view of the ring."""
+
+
+class ResourceError(Error, RuntimeError):
+    """The machine lacks something: a device, memory, an address, a package or the daemon."""
+
+
+class OutOfMemory(ResourceError, MemoryError):
+    """A ring that doesn't fit."""
+
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 80
+_brief.maxlist = _brief.maxtuple = 10
+_brief.maxlevel = 2
+
+
+def quoted(value: object) -> str:
+    """Outside text or data, cut short and with its control characters escaped."""
+    text = _brief.repr(value)
+    return f'"{text[1:-1]}"' if isinstance(value, str) else text
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ResourceError(
+            f'this needs the "{extra}" extra ({error}). In ringbatch\'s checkout, run: pip install ".[{extra}]"'
+        ) from error

@@ -1,0 +1,65 @@
+"""Users' tensors and arrays, read without importing torch."""
+
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ringbatch.errors import FrameError, quoted
+from ringbatch.frames.spec import CARRIERS, Field
+
+# A NumPy array or, for data on an accelerator, a torch tensor. Either way bfloat16 is carried as int16.
+Array: TypeAlias = Any
+
+# `dtype.name` is computed in Python on every access, at ten times the cost of this look-up.
+_NAMES = {dtype: name for name, dtype in CARRIERS.items() if name != "bfloat16"}
+
+
+def as_array(value: Any, field: Field) -> tuple[str, Array]:
+    """The name of a value's dtype, and its data. Arrays and tensors are not copied."""
+    if type(value) is not np.ndarray:
+        torch = sys.modules.get("torch")
+        if torch and isinstance(value, torch.Tensor):
+            return _from_tensor(torch, value)
+        value = _from_python(value, field)
+    name = _NAMES.get(value.dtype) or value.dtype.name
+    return name, value.view(np.int16) if name == "bfloat16" else value
+
+
+def copy_into(target: NDArray[Any], source: Array) -> None:
+    if isinstance(source, np.ndarray):
+        target[...] = source
+    else:
+        sys.modules["torch"].from_numpy(target).copy_(source)
+
+
+def _from_tensor(torch: Any, tensor: Any) -> tuple[str, Array]:
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name not in CARRIERS or tensor.layout is not torch.strided or tensor.is_meta or tensor.is_nested:
+        raise FrameError(f"a {name} tensor of layout {tensor.layout} on {tensor.device}, which no stream can hold.")
+    if torch.cuda.is_initialized() and tensor.is_cpu and tensor.is_pinned():
+        torch.cuda.current_stream().synchronize()  # A download into it may still be queued.
+    if name == "bfloat16":
+        tensor = tensor.detach().view(torch.int16)
+    return name, tensor.numpy(force=True) if tensor.is_cpu else tensor.detach()
+
+
+def _from_python(value: Any, field: Field) -> NDArray[Any]:
+    """Python's numbers have no dtype of their own, so they take the field's if that keeps their kind and range."""
+    try:
+        array = np.asarray(value)
+        if type(value) in (bool, int, float, complex, list, tuple) and not _holds_arrays(value):
+            kinds = "biufc"
+            if field.dtype != "bfloat16" and 0 <= kinds.find(array.dtype.kind) <= kinds.find(field.carrier.kind):
+                cast = array.astype(field.carrier)
+                return cast if field.carrier.kind in "fc" or np.array_equal(cast, array) else array
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise FrameError(f"{quoted(value)}, which is not an array: {error}") from error
+    return array
+
+
+def _holds_arrays(value: Any) -> bool:
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return hasattr(value, "dtype")

@@ -1,0 +1,49 @@
+"""Checked frames on their way to a ring."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from ringbatch.frames.arrays import Array
+
+# One stamp that all the frames share, or an int64 for each, little-endian.
+Stamps: TypeAlias = int | bytes
+# For each field: None if it is fixed, else the row at which each frame starts, and then the total.
+Bounds: TypeAlias = tuple[list[int] | None, ...]
+
+
+def stamps_between(stamps: Stamps, start: int, stop: int) -> Stamps:
+    return stamps if isinstance(stamps, int) else stamps[8 * start : 8 * stop]
+
+
+class Label(NamedTuple):
+    """What a sender says about a chunk. `seq` numbers its first frame, and `meta` is packed."""
+
+    source: str
+    seq: int | None
+    stamps: Stamps
+    meta: bytes | None
+
+    def part(self, start: int, stop: int) -> "Label":
+        seq = None if self.seq is None else self.seq + start
+        return Label(self.source, seq, stamps_between(self.stamps, start, stop), self.meta)
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Frames of one source, as an array of rows for each field of the spec."""
+
+    count: int
+    arrays: list[Array]
+    bounds: Bounds
+    label: Label
+
+    def part(self, start: int, stop: int) -> "Chunk":
+        stop = min(stop, self.count)
+        if stop - start == self.count:
+            return self
+        arrays = [
+            array[start:stop] if rows is None else array[rows[start] : rows[stop]]
+            for array, rows in zip(self.arrays, self.bounds, strict=True)
+        ]
+        bounds = tuple(rows and [row - rows[start] for row in rows[start : stop + 1]] for rows in self.bounds)
+        return Chunk(stop - start, arrays, bounds, self.label.part(start, stop))

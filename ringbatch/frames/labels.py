@@ -1,0 +1,86 @@
+"""Checks of what travels beside a frame: source, seq, stamps and meta."""
+
+import numbers
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from ringbatch.errors import FrameError, quoted
+from ringbatch.frames.chunk import Stamps
+
+MAX_SOURCE_LENGTH = 256
+# A ring keeps each frame's meta in Python's heap and sends it to every consumer.
+MAX_META_BYTES = 64 * 1024
+# Leaves room to count on from any seq within an int64.
+MAX_SEQ = 1 << 62
+
+
+def source(value: object) -> str:
+    if not isinstance(value, str) or len(value) > MAX_SOURCE_LENGTH:
+        raise FrameError(f"source must be text of at most {MAX_SOURCE_LENGTH} characters, not {quoted(value)}.")
+    return value
+
+
+def seq(value: object) -> int | None:
+    if value is None or (type(value) is int and 0 <= value <= MAX_SEQ):
+        return value
+    raise FrameError(f"seq must be a whole number from 0 to 2**62, not {quoted(value)}.")
+
+
+def stamp(value: Any) -> int:
+    if value is None:
+        return time.time_ns()
+    whole = type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
+    if not whole or not -(1 << 63) <= value < 1 << 63:
+        raise FrameError(f"stamp must be whole nanoseconds within an int64, like time.time_ns(), not {quoted(value)}.")
+    return int(value)
+
+
+def stamps(values: Any) -> Stamps:
+    if values is None:
+        return time.time_ns()
+    try:
+        array = np.asarray(values)
+    except (ValueError, TypeError):
+        array = np.empty(())
+    if array.ndim != 1 or (array.size and (array.dtype.kind not in "iu" or int(array.max()) >= 1 << 63)):
+        raise FrameError(f"stamps must be whole nanoseconds, one for each frame, not {quoted(values)}.")
+    return array.astype("<i8", copy=False).tobytes()
+
+
+def pack_meta(meta: object) -> bytes | None:
+    if meta is None:
+        return None
+    if not isinstance(meta, Mapping):
+        raise FrameError(f"meta must be a dict, not {quoted(meta)}.")
+    try:
+        packed = msgpack.packb(dict(meta), default=_plain)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise FrameError(f"meta can hold numbers, text, bytes, lists and dicts: {error}.") from error
+    return packed_meta(packed)
+
+
+def packed_meta(packed: object) -> bytes:
+    """Meta that every consumer will be able to unpack."""
+    if not isinstance(packed, bytes) or len(packed) > MAX_META_BYTES:
+        raise FrameError(f"meta must pack to at most {MAX_META_BYTES} bytes. Send larger data as a field.")
+    try:
+        meta = unpack_meta(packed)
+    except (TypeError, ValueError) as error:
+        raise FrameError(f"meta can't be read back: {error!r}. Its keys must be text or numbers.") from error
+    if not isinstance(meta, dict):
+        raise FrameError(f"meta must be a dict, not {quoted(meta)}.")
+    return packed
+
+
+def unpack_meta(packed: bytes | None) -> Any:
+    return {} if packed is None else msgpack.unpackb(packed, strict_map_key=False)
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"it has {quoted(value)}")
