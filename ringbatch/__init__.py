@@ -1,0 +1,63 @@
+"""Sensor frames into a preallocated ring, contiguous batch views out to PyTorch models."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ringbatch.errors import (
+    ClosedError,
+    ConfigError,
+    EndOfStream,
+    Error,
+    FrameError,
+    ReadOnlyError,
+    ResourceError,
+    Timeout,
+)
+from ringbatch.producer.producer import Producer
+from ringbatch.wire.dialer import status
+
+if TYPE_CHECKING:
+    from ringbatch.batch.batch import Batch
+    from ringbatch.batch.ragged import Ragged
+    from ringbatch.consumer.consumer import Consumer
+    from ringbatch.daemon.server import Server
+    from ringbatch.ring import Ring
+
+# These need torch, which a sensor's process shouldn't have to load.
+_ON_FIRST_USE = {
+    "Batch": "batch.batch",
+    "Consumer": "consumer.consumer",
+    "Ragged": "batch.ragged",
+    "Ring": "ring",
+    "Server": "daemon.server",
+}
+
+__all__ = [
+    "Batch",
+    "ClosedError",
+    "ConfigError",
+    "Consumer",
+    "EndOfStream",
+    "Error",
+    "FrameError",
+    "Producer",
+    "Ragged",
+    "ReadOnlyError",
+    "ResourceError",
+    "Ring",
+    "Server",
+    "Timeout",
+    "status",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module 'ringbatch' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"ringbatch.{_ON_FIRST_USE[name]}"), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

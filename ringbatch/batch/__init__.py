@@ -1,0 +1,1 @@
+"""What a consumer is handed."""

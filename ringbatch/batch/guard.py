@@ -1,0 +1,124 @@
+"""Turns a write to a view of the ring into an exception. The memory is mapped read-only, so it would be a crash."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ringbatch.errors import ReadOnlyError
+
+_AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
+_WRITING_OPERATORS = frozenset({"__setitem__", *(f"__i{name}__" for name in _AUGMENTED.split())})
+# Named like writes, but they change only the tensor's description.
+_DESCRIBING = "as_strided_ detach_ rename_ requires_grad_ squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_"
+_HARMLESS = frozenset(_DESCRIBING.split())
+# While it is being compiled a tensor has no memory to compare, so its views are known by how they were made.
+_VIEWS = "__get__ __getitem__ chunk expand flatten movedim narrow permute reshape select split squeeze t transpose"
+_VIEWING = frozenset({*_VIEWS.split(), "unbind", "unflatten", "unsqueeze", "view", "view_as"})
+
+
+class ReadOnlyTensor(torch.Tensor):
+    """Views of it are read-only too. Whatever has memory of its own is a plain tensor."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        targets = _targets(func, name, args, kwargs)
+        if targets is not None and _read_only_among([targets]):
+            raise ReadOnlyError(
+                f"{name} would write to a batch that is a read-only view of the ring. "
+                "Use the out-of-place form, clone() it first, or make the consumer with copy=True."
+            )
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs)
+            if isinstance(result, torch.Tensor):
+                return _guarded(result, name, _read_only_among([*args, *kwargs.values()]))
+            if type(result) in (tuple, list) and result and isinstance(result[0], torch.Tensor):
+                sources = _read_only_among([*args, *kwargs.values()])
+                return type(result)([_guarded(item, name, sources) for item in result])
+            if isinstance(result, np.ndarray) and not result.flags.owndata:
+                result.flags.writeable = False
+            return result
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self.as_subclass(torch.Tensor))
+
+    def __dlpack__(self, *args: Any, **options: Any) -> Any:
+        """DLPack 1.0 has a read-only flag, which NumPy sets and torch doesn't."""
+        flaggable = (options.get("max_version") or (0,))[0] >= 1 and self.is_cpu and self.dtype is not torch.bfloat16
+        return (self.numpy() if flaggable else self.as_subclass(torch.Tensor)).__dlpack__(*args, **options)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Saved or sent elsewhere, it is a plain tensor, which loads without ringbatch."""
+        return self.__deepcopy__({}).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+
+def read_only(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.Tensor._make_subclass(ReadOnlyTensor, tensor)
+
+
+def _targets(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The arguments that a call writes to."""
+    if isinstance(func, torch._ops.OpOverload):
+        return [args[at] if at < len(args) else kwargs.get(key) for at, key in _written_arguments(func)]
+    in_place = name[-1:] == "_" and name[-2:] != "__" and name not in _HARMLESS
+    if in_place or name in _WRITING_OPERATORS or kwargs.get("inplace"):
+        return args[0] if args else list(kwargs.values())[:1]
+    if name == "__set__" and func.__self__.__name__ in ("real", "imag"):
+        return args[0]
+    return kwargs.get("out")
+
+
+@functools.cache
+def _written_arguments(op: Any) -> list[tuple[int, str]]:
+    if op._schema.name.rpartition(":")[2] in _HARMLESS:
+        return []
+    arguments = enumerate(op._schema.arguments)
+    return [(at, argument.name) for at, argument in arguments if argument.alias_info and argument.alias_info.is_write]
+
+
+def _read_only_among(values: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    for value in values:
+        if isinstance(value, ReadOnlyTensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += _read_only_among(value)
+    return found
+
+
+def _guarded(result: Any, name: str, sources: list[torch.Tensor]) -> Any:
+    if torch.compiler.is_compiling():
+        _admit_to_compiled_graphs()
+    if type(result) is torch.Tensor:
+        for source in sources:
+            if _aliases(result, name, source):
+                return result.as_subclass(ReadOnlyTensor)
+    return result
+
+
+def _aliases(result: torch.Tensor, name: str, source: torch.Tensor) -> bool:
+    if not torch.compiler.is_compiling():
+        return bool(torch._C._is_alias_of(result, source))  # type: ignore[attr-defined]
+    return result is source or name == "detach" or (name in _VIEWING and result._base is not None)
+
+
+def _admit_to_compiled_graphs() -> bool:
+    """torch checks the first run of a compiled graph in a mode that fails on any tensor type that it doesn't list."""
+    checker: Any = sys.modules.get("torch._functorch._aot_autograd.runtime_wrappers")
+    if ReadOnlyTensor not in getattr(checker, "HANDLED_TYPES", (ReadOnlyTensor,)):
+        checker.HANDLED_TYPES = (*checker.HANDLED_TYPES, ReadOnlyTensor)
+    return True
+
+
+# What `torch.compiler.assume_constant_result` does, without its slow import: run this while tracing, don't trace it.
+_admit_to_compiled_graphs._dynamo_marked_constant = True  # type: ignore[attr-defined]

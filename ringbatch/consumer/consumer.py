@@ -1,0 +1,156 @@
+"""The public consumer."""
+
+import threading
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from ringbatch import deadline
+from ringbatch.batch.batch import Batch
+from ringbatch.batch.build import build_batch, checked_out
+from ringbatch.consumer.link import Link
+from ringbatch.consumer.remote import RemoteLink
+from ringbatch.errors import ClosedError, EndOfStream, Timeout
+from ringbatch.frames.spec import Spec
+from ringbatch.ledger.ledger import Grant
+from ringbatch.memory.gpu import resolve_device
+from ringbatch.memory.views import Views
+from ringbatch.settings import ReadOptions, device_name
+
+# How often a waiting `get` looks whether the GPU has finished with earlier batches.
+_FENCE_POLL = 0.001
+
+
+class Consumer:
+    """Reads batches from a stream of the daemon `name`, which may start later. `Ring.consumer` makes one too."""
+
+    def __init__(
+        self,
+        name: str | Link,
+        stream: str,
+        batch_size: int = 1,
+        *,
+        max_wait: float | None = None,
+        start: str = "oldest",
+        copy: bool = False,
+        device: str | torch.device | None = None,
+    ) -> None:
+        self._options = ReadOptions.checked(batch_size, max_wait, start, copy)
+        self._device = None if device is None else resolve_device(device_name(device))
+        self._reading = threading.Lock()
+        self._closed = self._warned = False
+        self._link = name if isinstance(name, Link) else RemoteLink(name, stream)
+        self._link.open(self._options)
+
+    @property
+    def batch_size(self) -> int:
+        return self._options.batch_size
+
+    @property
+    def device(self) -> torch.device:
+        """Where batches are. Unless it was chosen, this waits for the daemon: call `connect` to set a limit."""
+        return self._device or (self._link.views or self._connected(deadline.NEVER, None)).device
+
+    def connect(self, timeout: float | None = None) -> Spec:
+        """Waits for the daemon, and returns the stream's spec. `get` does this by itself."""
+        return self._connected(deadline.after(timeout), timeout).spec
+
+    def get(
+        self, timeout: float | None = None, *, out: torch.Tensor | Mapping[str, torch.Tensor] | None = None
+    ) -> Batch:
+        """The next batch. With `out`, it is copied there, and the rows that it doesn't fill are zeroed."""
+        until, link = deadline.after(timeout), self._link
+        self._lock(until, timeout)
+        try:
+            while True:
+                views = self._attach(until, timeout)
+                targets = None if out is None else checked_out(out, views.spec, self.batch_size)
+                answer = link.take(self._poll_gpu(views, until) if views.fences else until)
+                if isinstance(answer, Grant):
+                    return self._batch(views, answer, targets)
+                if answer == "end":
+                    raise EndOfStream("the stream has ended.")
+                if deadline.passed(until):
+                    raise Timeout(f"no batch of {self.batch_size} came within {timeout} s.")
+        finally:
+            self._reading.release()
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self
+
+    def __next__(self) -> Batch:
+        try:
+            return self.get()
+        except EndOfStream:
+            raise StopIteration from None
+        except ClosedError:
+            if self._closed:
+                raise StopIteration from None
+            raise
+
+    def close(self) -> None:
+        """Gives up this consumer's place, and ends a loop over it in any thread. Batches in hand stay valid."""
+        if self._closed or self._link.inherited:
+            return
+        self._closed = True
+        self._link.interrupt()
+        with self._reading:
+            views = self._link.views
+            self._link.close()
+        if views and views.fences:
+            while views.fences.advance():
+                time.sleep(_FENCE_POLL)
+
+    def __enter__(self) -> "Consumer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _lock(self, until: float, timeout: float | None) -> None:
+        if self._link.inherited:
+            raise ClosedError("this consumer belongs to the parent process. Make a new one after the fork.")
+        if not deadline.acquire(self._reading, until):
+            raise Timeout(f"another thread was still reading from this consumer after {timeout} s.")
+
+    def _connected(self, until: float, timeout: float | None) -> Views:
+        self._lock(until, timeout)
+        try:
+            return self._attach(until, timeout)
+        finally:
+            self._reading.release()
+
+    def _attach(self, until: float, timeout: float | None) -> Views:
+        attached = not self._closed and self._link.attach(until)
+        if self._closed:
+            raise ClosedError("this consumer is closed.")
+        if not attached or not self._link.views:
+            raise Timeout(f"no answer within {timeout} s from {self._link}. Is `ringbatch serve` running?")
+        return self._link.views
+
+    def _poll_gpu(self, views: Views, until: float) -> float:
+        """Ends the leases that the GPU has finished with, and returns how long `take` may wait."""
+        assert views.fences
+        # A loop can queue work far ahead of the GPU. It waits here, before that would use up `hold`.
+        allowed = max(0, self._link.hold // self.batch_size - 2)
+        while (standing := views.fences.advance()) > allowed and not deadline.passed(until):
+            time.sleep(_FENCE_POLL / 10)
+        return min(until, time.monotonic() + _FENCE_POLL) if standing else until
+
+    def _batch(self, views: Views, grant: Grant, out: list[torch.Tensor] | None) -> Batch:
+        link, device = self._link, self._device or views.device
+        batch = build_batch(views, grant, link.releaser(grant.lease), device, out, link.restarted)
+        link.restarted = False
+        if views.fences and not batch.is_view:
+            views.fences.advance()  # Fences the copy alone, ahead of the model's work.
+        if grant.past_hold and not self._warned and out is None and device == views.device:
+            self._warned = True
+            warnings.warn(
+                f"consumers keep more than hold={link.hold} frames of this ring as views, so batches are now copies. "
+                "Drop old batches, clone what you keep, or raise hold.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        return batch

@@ -1,0 +1,103 @@
+"""A daemon's configuration, from a TOML file or a dict of the same shape. See docs/daemon.md."""
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli
+
+from ringbatch import checks
+from ringbatch.errors import ConfigError, quoted
+from ringbatch.settings import RingSettings
+from ringbatch.wire import address
+
+DEFAULT_NAME = "robot"
+MAX_FILE_BYTES = 4 << 20
+RING_KEYS = ("capacity", "hold", "device", "overflow", "consumers")
+
+
+@dataclass(frozen=True)
+class Config:
+    name: str
+    streams: dict[str, RingSettings]
+    listen: list[str]
+    # Each endpoint, and the streams that it takes frames for.
+    pull: list[tuple[str, list[str]]]
+
+    @classmethod
+    def load(cls, source: str | os.PathLike[str] | Mapping[str, Any], flags: Mapping[str, Any] = {}) -> "Config":
+        """`flags` are top-level keys that win over the file, even over a stream's own. Their streams are added."""
+        if isinstance(source, Mapping):
+            return _parse(source, flags)
+        table = _read(Path(source))
+        try:
+            return _parse(table, flags)
+        except ConfigError as error:
+            raise ConfigError(f"{source}: {error}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_FILE_BYTES + 1)
+        if len(text) <= MAX_FILE_BYTES:
+            return tomli.loads(text)
+        problem = f"a config file can be up to {MAX_FILE_BYTES} bytes"
+    except OSError as error:
+        problem = str(error.strerror)
+    except UnicodeDecodeError:
+        problem = "it is not UTF-8 text. Save it as UTF-8"
+    except (tomli.TOMLDecodeError, RecursionError) as error:
+        problem = f"it is not valid TOML: {error}"
+    raise ConfigError(f"can't read {path}: {problem}.")
+
+
+def _parse(table: Mapping[str, Any], flags: Mapping[str, Any]) -> Config:
+    top = _keys(table, ("name", "listen", "pull", "streams", *RING_KEYS))
+    if isinstance(listed := top.get("streams", {}), Mapping):
+        top |= {**flags, "streams": {**listed, **flags.get("streams", {})}}
+    if not isinstance(top["streams"], Mapping) or not top["streams"]:
+        raise ConfigError('there is no stream. Add a table such as [streams.cam], with spec = "uint8[3,256,224]".')
+    defaults = {key: top[key] for key in RING_KEYS if key in top}
+    streams = {}
+    pull = [(endpoint, list(top["streams"])) for endpoint in _endpoints(top, "pull")]
+    for name, entry in top["streams"].items():
+        checks.name("stream", name)
+        try:
+            own = _keys(entry if isinstance(entry, Mapping) else {"spec": entry}, ("spec", "pull", *RING_KEYS))
+            if "spec" not in own:
+                raise ConfigError('it has no spec. Add one such as spec = "uint8[3,256,224]".')
+            pull += [(endpoint, [name]) for endpoint in _endpoints(own, "pull")]
+            own.pop("pull", None)
+            streams[name] = RingSettings.checked(
+                **defaults | own | {key: flags[key] for key in RING_KEYS if key in flags}
+            )
+        except ConfigError as error:
+            raise ConfigError(f"stream {quoted(name)}: {error}") from None
+    listen = _endpoints(top, "listen")
+    bound = [endpoint for endpoint in listen + [endpoint for endpoint, _ in pull] if not endpoint.endswith((":0", "*"))]
+    if twice := next((endpoint for endpoint in set(bound) if bound.count(endpoint) > 1), None):
+        raise ConfigError(f"{twice} is named twice. Each listen and pull needs an endpoint of its own.")
+    return Config(address.daemon_name(top.get("name", DEFAULT_NAME)), streams, listen, pull)
+
+
+def _keys(table: Mapping[Any, Any], allowed: Collection[str]) -> dict[str, Any]:
+    folded: dict[str, Any] = {}
+    for key, value in table.items():
+        name = str(key).strip().lower()
+        if name not in allowed:
+            raise ConfigError(f"{quoted(key)} is not a key here. The keys are {', '.join(allowed)}.")
+        if name in folded:
+            raise ConfigError(f"{name} is set twice.")
+        folded[name] = value
+    return folded
+
+
+def _endpoints(table: dict[str, Any], key: str) -> list[str]:
+    values = table.get(key, [])
+    try:
+        return [address.endpoint(value) for value in (values if isinstance(values, list | tuple) else [values])]
+    except ConfigError as error:
+        raise ConfigError(f"{key}: {error}") from None

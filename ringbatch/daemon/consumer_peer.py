@@ -1,0 +1,77 @@
+"""The daemon's end of a consumer: its place in the stream, and the pipe on which its leases end."""
+
+import os
+import struct
+import time
+from typing import Any
+
+from ringbatch import checks
+from ringbatch.daemon.hosted import Hosted
+from ringbatch.daemon.loop import Loop
+from ringbatch.daemon.peer import Peer
+from ringbatch.errors import ConfigError, quoted
+from ringbatch.settings import ReadOptions
+from ringbatch.wire.channel import Channel
+
+
+class ConsumerPeer(Peer):
+    def __init__(self, channel: Channel, loop: Loop, hosted: Hosted, hello: dict[str, Any], pid: int) -> None:
+        try:
+            options = ReadOptions.checked(**hello["options"])
+        except (KeyError, TypeError):
+            raise ConfigError(f"this daemon doesn't know the options {quoted(hello.get('options'))}.") from None
+        self._hosted, self._ledger, self._pid = hosted, hosted.ledger, pid
+        read_end, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._pipe = open(read_end, "rb", buffering=0)  # noqa: SIM115 (it lives as long as the leases do)
+        with open(write_end, "wb", buffering=0):
+            self._reader = hosted.ledger.attach(options, self.send)
+            super().__init__(channel, loop, hosted.refusals)
+            layout, fds = hosted.stream.store.export()
+            self.send({**hosted.welcome(), "memory": layout}, [*fds, write_end])
+        loop.watch(read_end, self._collect_leases)
+        hosted.consumers[self] = self._describe
+        hosted.stir()
+
+    def handle(self, messages: list[Any]) -> None:
+        self._collect_leases()  # A lease that ended before this request must not count against `hold`.
+        for message in messages:
+            if isinstance(message, dict) and message.get("op") == "leave":
+                seen = checks.whole("last_lease", message.get("last_lease"), 0, 1 << 63)
+                for lease in [lease for lease in self._reader.holder.leases if lease > seen]:
+                    self._ledger.leases.release(self._reader.holder, lease)
+                return self.drop()
+            now = time.monotonic()
+            self._ledger.ask(self._reader, now + checks.seconds("a request", message), now)
+        self._hosted.stir()
+
+    def drop(self) -> None:
+        super().drop()
+        self._ledger.detach(self._reader)
+        self._hosted.consumers.pop(self, None)
+        self._release_if_gone()
+
+    def _collect_leases(self) -> None:
+        notes = None if self._pipe.closed else self._pipe.read(1 << 16)
+        if notes:
+            for (lease,) in struct.iter_unpack("<Q", notes[: len(notes) // 8 * 8]):
+                self._ledger.leases.release(self._reader.holder, lease)
+            self._hosted.stir()
+        elif notes is not None:
+            self.loop.unwatch(self._pipe.fileno())
+            self._pipe.close()
+            self._release_if_gone()
+
+    def _release_if_gone(self) -> None:
+        if self._pipe.closed and self not in self._hosted.consumers:
+            self._ledger.leases.release_all(self._reader.holder)
+        self._hosted.stir()
+
+    def _describe(self) -> dict[str, Any]:
+        reader = self._reader
+        return {
+            "pid": self._pid,
+            "batch_size": reader.rule.options.batch_size,
+            "received": reader.received,
+            "missed": reader.missed,
+            "behind": self._ledger.window.head - reader.rule.position,
+        }

@@ -1,0 +1,71 @@
+"""The daemon's end of a lane. Nothing that the producer says is trusted."""
+
+from itertools import groupby
+from typing import Any
+
+from ringbatch.daemon.feed import Feed
+from ringbatch.daemon.hosted import Hosted
+from ringbatch.daemon.loop import Loop
+from ringbatch.daemon.peer import Peer
+from ringbatch.errors import FrameError, quoted
+from ringbatch.frames import labels
+from ringbatch.frames.admit import Offer
+from ringbatch.frames.chunk import Label, Stamps
+from ringbatch.wire.channel import Channel
+from ringbatch.wire.header import is_counts
+from ringbatch.wire.lane import Lane, lane_blocks
+
+
+class LanePeer(Peer):
+    def __init__(self, channel: Channel, loop: Loop, hosted: Hosted, hello: dict[str, Any], pid: int) -> None:
+        self._gate, spec = hosted.gate, hosted.gate.spec
+        self._source = labels.source(hello.get("source"))
+        self._seq = labels.seq(hello.get("seq")) or 0
+        blocks = lane_blocks(spec, hosted.depth)
+        self._lane = Lane(spec, hosted.depth, [block.mirror for block in blocks])
+        if uploader := hosted.stream.store.uploader:
+            for block in blocks:
+                uploader.pin(block.mirror)
+        self._no_lengths = [None] * len(blocks)
+        who = {"source": self._source, "transport": "lane", "pid": pid}
+        self._feed = Feed(hosted, loop, who, lambda: self.send(self._feed.published))
+        super().__init__(channel, loop, hosted.refusals)
+        self.send({**hosted.welcome(), "sizes": [block.size for block in blocks]}, [block.fd for block in blocks])
+
+    def handle(self, messages: list[Any]) -> None:
+        for kind, group in groupby(messages, type):
+            notes = list(group)
+            if kind is int:
+                stamps = labels.stamp(notes[0]) if len(notes) == 1 else labels.stamps(notes)
+                self._take(len(notes), stamps, None, self._no_lengths)
+            else:
+                for note in notes:
+                    self._take_described(note)
+        self._feed.pump()
+
+    def drop(self) -> None:
+        super().drop()
+        self._feed.close()
+
+    def _take_described(self, note: Any) -> None:
+        match note:
+            case "end":
+                self._feed.end()
+            case [int(count), int() | bytes() as stamps, meta, list(lengths)] if len(lengths) == len(self._no_lengths):
+                stamps = stamps if isinstance(stamps, bytes) else labels.stamp(stamps)
+                self._take(count, stamps, None if meta is None else labels.packed_meta(meta), lengths)
+            case _:
+                raise FrameError(f"the lane of source {quoted(self._source)} sent the note {quoted(note)}.")
+
+    def _take(self, count: int, stamps: Stamps, meta: bytes | None, lengths: list[Any]) -> None:
+        self._feed.check_credit(count)
+        fields, rows = self._gate.spec.fields, []
+        for field, sizes in zip(fields, lengths, strict=True):
+            if field.ragged and not (is_counts(sizes, count) and len(sizes) == count and max(sizes) <= field.shape[0]):
+                raise self._gate.refusal(self._source, f"{count} frames with the lengths {quoted(sizes)}.")
+            rows.append(sum(sizes) if field.ragged else count)
+        arrays = self._lane.next_arrays(rows)
+        offers = [Offer(field.dtype, arrays[at], lengths[at]) for at, field in enumerate(fields)]
+        self._feed.add(self._gate.admit(offers, Label(self._source, self._seq, stamps, meta)))
+        self._lane.advance(arrays)
+        self._seq += count

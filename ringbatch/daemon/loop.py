@@ -1,0 +1,58 @@
+"""The daemon's one thread: descriptors to watch, tasks that take turns, and timers."""
+
+import math
+import select
+import time
+from collections.abc import Callable
+
+from ringbatch import deadline
+
+Task = Callable[[], None]
+
+
+class Loop:
+    """A task does a little and asks for another turn, so a flood of work for one never starves the others."""
+
+    def __init__(self) -> None:
+        self._epoll = select.epoll()
+        self._watchers: dict[int, Task] = {}
+        self._ready: dict[Task, None] = {}
+        self._timers: dict[Task, float] = {}
+        self._next_timer = math.inf
+
+    def watch(self, fd: int, task: Task, events: int = select.EPOLLIN) -> None:
+        (self._epoll.modify if fd in self._watchers else self._epoll.register)(fd, events)
+        self._watchers[fd] = task
+
+    def unwatch(self, fd: int) -> None:
+        if task := self._watchers.pop(fd, None):
+            self._epoll.unregister(fd)
+            self._ready.pop(task, None)
+
+    def soon(self, task: Task) -> None:
+        self._ready[task] = None
+
+    def no_later_than(self, when: float, task: Task) -> None:
+        if when < self._timers.get(task, math.inf):
+            self._timers[task] = when
+            self._next_timer = min(self._next_timer, when)
+
+    def turn(self) -> None:
+        ready = self._ready
+        for fd, _ in self._epoll.poll(0 if ready else deadline.left(self._next_timer)):
+            ready[self._watchers[fd]] = None
+        if (now := time.monotonic()) >= self._next_timer:
+            for task in [task for task, when in self._timers.items() if when <= now]:
+                del self._timers[task]
+                ready[task] = None
+            self._next_timer = min(self._timers.values(), default=math.inf)
+        for task in list(ready):
+            if task in ready:
+                del ready[task]
+                task()
+
+    def close(self) -> None:
+        self._epoll.close()
+        self._watchers.clear()
+        self._ready.clear()
+        self._timers.clear()

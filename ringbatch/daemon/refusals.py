@@ -1,0 +1,31 @@
+"""Counts what was refused, and logs it at a rate that a broken sender can't raise."""
+
+import logging
+import time
+
+log = logging.getLogger("ringbatch")
+
+_BURST = 5
+_LINES_A_SECOND = 0.2
+
+
+class Refusals:
+    def __init__(self) -> None:
+        self.count = 0
+        self.last: str | None = None
+        self._unlogged = 0
+        self._allowance = float(_BURST)
+        self._updated = time.monotonic()
+
+    def add(self, error: Exception) -> None:
+        self.count += 1
+        self.last = str(error)
+        now = time.monotonic()
+        self._allowance = min(_BURST, self._allowance + (now - self._updated) * _LINES_A_SECOND)
+        self._updated = now
+        if self._allowance < 1:
+            self._unlogged += 1
+            return
+        log.warning("refused: %s%s", error, f" ({self._unlogged} more since the last line)" if self._unlogged else "")
+        self._allowance -= 1
+        self._unlogged = 0

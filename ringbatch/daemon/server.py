@@ -1,0 +1,109 @@
+"""The public daemon."""
+
+import gc
+import logging
+import os
+import threading
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import zmq
+
+from ringbatch import forks
+from ringbatch.daemon.config import Config
+from ringbatch.daemon.door import Claim, Door
+from ringbatch.daemon.hosted import Hosted
+from ringbatch.daemon.loop import Loop
+from ringbatch.daemon.pull import Pull
+from ringbatch.daemon.refusals import Refusals
+from ringbatch.daemon.router import Router
+from ringbatch.errors import ResourceError
+
+log = logging.getLogger("ringbatch")
+
+
+class Server:
+    """The daemon, on a thread. `config` is a TOML file or a dict of the same shape. Peers can connect on return."""
+
+    def __init__(self, config: str | os.PathLike[str] | Mapping[str, Any] | Config) -> None:
+        settings = config if isinstance(config, Config) else Config.load(config)
+        self.name = settings.name
+        self._stopping = False
+        self._failure: Exception | None = None
+        self._refusals = Refusals()
+        self._streams: dict[str, Hosted] = {}
+        with ExitStack() as cleanup:
+            self._open(settings, cleanup)
+            self._thread = threading.Thread(target=self._run, args=(cleanup.pop_all(),), name="ringbatch", daemon=True)
+        self._stopped = threading.Event()
+        self._closing = threading.Lock()
+        self._thread.start()
+        forks.disown_in_children(self)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Waits for the daemon to stop, and says whether it has. If it stopped on a failure, that is raised."""
+        stopped = self._stopped.wait(timeout)
+        if failure := self._failure:
+            raise ResourceError(f"the daemon failed: {failure!r}") from failure
+        return stopped
+
+    def close(self) -> None:
+        """Stops the daemon. Batches in hand stay valid, and peers wait for another daemon of the same name."""
+        with self._closing:
+            if not self._stopping:
+                self._stopping = True
+                os.eventfd_write(self._bell, 1)
+                self._thread.join()
+                os.close(self._bell)
+                gc.collect()  # Peers and streams refer to each other, and rings are too large to leave lying about.
+
+    def disown(self) -> None:
+        self._stopping = True
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(self, config: Config, cleanup: ExitStack) -> None:
+        claim = Claim(config.name)
+        cleanup.callback(claim.close)
+        loop = self._loop = Loop()
+        cleanup.callback(loop.close)
+        streams, refusals = self._streams, self._refusals
+        cleanup.callback(streams.clear)
+        streams.update((name, Hosted(name, settings, loop)) for name, settings in config.streams.items())
+        context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        cleanup.callback(context.destroy, 0)
+        self.listen = [Router(context, endpoint, loop, streams, refusals).endpoint for endpoint in config.listen]
+        self.pull = []
+        for endpoint, names in config.pull:
+            self.pull.append(Pull(context, endpoint, loop, {name: streams[name] for name in names}, refusals).endpoint)
+            if len(names) > 1 and any(config.streams[name].overflow == "block" for name in names):
+                log.warning('%s is shared: a full "block" stream will stall the others that are sent to it.', endpoint)
+        Door(claim, loop, streams, refusals, self._describe, cleanup)
+        self._bell = os.eventfd(0)
+        loop.watch(self._bell, lambda: None)
+
+    def _run(self, cleanup: ExitStack) -> None:
+        try:
+            with cleanup:
+                while not self._stopping:
+                    self._loop.turn()
+        except Exception as failure:
+            log.exception("the daemon failed.")
+            self._failure = failure
+        finally:
+            self._stopped.set()
+
+    def _describe(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "listen": self.listen,
+            "pull": self.pull,
+            "refused": self._refusals.count,
+            "last_refusal": self._refusals.last,
+            "streams": {name: hosted.describe() for name, hosted in self._streams.items()},
+        }

@@ -1,0 +1,61 @@
+"""A bound ZeroMQ socket in the daemon's loop."""
+
+import logging
+from abc import ABC, abstractmethod
+from typing import Any
+
+import zmq
+
+from ringbatch.daemon.hosted import Hosted
+from ringbatch.daemon.loop import Loop
+from ringbatch.daemon.refusals import Refusals
+from ringbatch.errors import FrameError, ResourceError
+from ringbatch.frames.spec import MAX_FIELDS
+
+log = logging.getLogger("ringbatch")
+
+# libzmq cuts off a sender whose part is longer, without telling either side. So this is far above a likely mistake.
+MAX_PART_BYTES = 256 << 20
+_MAX_PARTS = MAX_FIELDS + 3
+_NOBLOCK = int(zmq.NOBLOCK)
+
+
+class ZmqInput(ABC):
+    def __init__(
+        self, socket: zmq.Socket[bytes], endpoint: str, loop: Loop, streams: dict[str, Hosted], refusals: Refusals
+    ) -> None:
+        self.socket, self.loop, self.streams, self.refusals = socket, loop, streams, refusals
+        socket.maxmsgsize = max(MAX_PART_BYTES, *(2 * hosted.gate.spec.max_bytes for hosted in streams.values()))
+        socket.ipv6 = "[" in endpoint
+        try:
+            socket.bind(endpoint)
+        except zmq.ZMQError as error:
+            raise ResourceError(f"can't bind {endpoint}: {zmq.strerror(error.errno or 0)}.") from error
+        self.endpoint = socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        if not self.endpoint.startswith(("ipc://", "tcp://127.", "tcp://[::1]")):
+            log.warning("%s is open to the network: anyone who can reach it can send frames.", self.endpoint)
+        # The descriptor signals only a change, so `read` must go on until the socket is empty, and after each send.
+        loop.watch(int(socket.getsockopt(zmq.FD)), self.read)
+        loop.soon(self.read)
+
+    @abstractmethod
+    def read(self) -> None: ...
+
+    def receive(self) -> list[Any] | None:
+        """The parts of one message as `zmq.Frame`s, or None if there is none."""
+        recv = self.socket.recv
+        try:
+            parts = [part := recv(_NOBLOCK, False)]
+        except zmq.Again:
+            return None
+        while part.more:
+            part = recv(_NOBLOCK, False)
+            if len(parts) <= _MAX_PARTS:
+                parts.append(part)
+        return parts
+
+
+def stream_name(parts: list[Any]) -> str:
+    if len(parts) < 2:
+        raise FrameError("a message has three parts or more, [stream][header][payload], but one of 1 came.")
+    return str(parts[0].buffer[:256], "utf-8", "replace")

@@ -1,0 +1,1 @@
+"""Mirrored memory, on the host or a GPU."""

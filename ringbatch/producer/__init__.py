@@ -1,0 +1,1 @@
+"""The sending side. Imports no torch."""

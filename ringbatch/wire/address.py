@@ -1,0 +1,53 @@
+"""Where a daemon's Unix socket is, and how ZeroMQ endpoints may be written."""
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from ringbatch import checks
+from ringbatch.errors import ConfigError, ResourceError, quoted
+
+
+def daemon_name(name: object) -> str:
+    return checks.name("daemon", name, "_-.")
+
+
+def socket_folder() -> Path:
+    if chosen := os.environ.get("RINGBATCH_DIR"):
+        return Path(chosen).expanduser()
+    if runtime := os.environ.get("XDG_RUNTIME_DIR"):
+        return Path(runtime, "ringbatch")
+    folder = Path(tempfile.gettempdir(), f"ringbatch-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():  # Anyone could have made it first.
+        raise ResourceError(f"{folder} belongs to another user. Set RINGBATCH_DIR to a folder of your own.")
+    return folder
+
+
+def socket_path(name: str) -> Path:
+    return socket_folder() / f"{daemon_name(name)}.sock"
+
+
+@contextlib.contextmanager
+def shortened(path: Path) -> Iterator[str]:
+    """The same file by a name that fits the 108 bytes of a socket address, however deep its folder is."""
+    folder = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{folder}/{path.name}"
+    finally:
+        os.close(folder)
+
+
+def endpoint(value: object) -> str:
+    """A ZeroMQ endpoint. A port alone is on loopback, and so is "localhost", which libzmq won't bind to."""
+    text = str(value).strip()
+    if match := re.fullmatch(r"ipc://(.+)", text, re.I):
+        return f"ipc://{match[1]}"
+    match = re.fullmatch(r"(?:tcp://)?(?:([\w.*-]*|\[[\w:.%]+\]):)?([0-9]{1,5}|\*)", text, re.I)
+    if not match or (match[2] != "*" and int(match[2]) > 65535):
+        raise ConfigError(f"{quoted(value)} is not an endpoint. Write 5555, tcp://127.0.0.1:5555 or ipc:///a/path.")
+    host = "127.0.0.1" if (match[1] or "localhost").lower() == "localhost" else match[1]
+    return f"tcp://{host}:{match[2]}"

@@ -1,0 +1,147 @@
+"""Messages of msgpack, and file descriptors, over a Unix socket. Nothing here blocks unless it is given a deadline."""
+
+import contextlib
+import os
+import select
+import socket
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgpack
+
+from ringbatch import deadline, errors, forks
+from ringbatch.wire import address
+
+# Both ends of a Unix socket or a `--listen` socket must speak the same version.
+PROTOCOL = 1
+_READ_BYTES = 1 << 16
+_MAX_FDS = 253
+# Linux writes a message up to this size whole or not at all.
+_ATOMIC_BYTES = 16 << 10
+
+
+class Disconnected(Exception):
+    """The other end has closed, died or sent nonsense."""
+
+
+class Channel:
+    def __init__(self, sock: socket.socket, max_message: int = 0, takes_fds: bool = False) -> None:
+        sock.setblocking(False)
+        self.socket = sock
+        self.takes_fds = takes_fds
+        self.fds: list[int] = []
+        self.unsent = b""
+        self._unpacker = msgpack.Unpacker(max_buffer_size=max_message)
+        self._inbox: deque[Any] = deque()
+        self._poll = select.poll()
+        forks.disown_in_children(self)
+
+    @classmethod
+    def connect(cls, path: Path) -> "Channel | None":
+        """None if no daemon is listening there now."""
+        channel = cls(socket.socket(socket.AF_UNIX), takes_fds=True)
+        try:
+            with address.shortened(path) as short:
+                channel.socket.connect(short)
+        except OSError as error:
+            channel.close()
+            if isinstance(error, FileNotFoundError | ConnectionRefusedError | BlockingIOError):
+                return None
+            raise errors.ResourceError(f"can't reach the daemon at {path}: {error.strerror}.") from error
+        return channel
+
+    def send(self, message: Any, fds: Sequence[int] = ()) -> None:
+        """What doesn't fit stays in `unsent`, for `flush`. Only a first message can carry `fds`."""
+        self.unsent += msgpack.packb(message)
+        self.flush(fds)
+
+    def try_send(self, message: Any) -> bool:
+        """Sends a message now, or not at all."""
+        packed = msgpack.packb(message)
+        if not self.flush() or (len(packed) > _ATOMIC_BYTES and not self.wait(0.0, select.POLLOUT)):
+            return False
+        self.unsent = packed
+        if not self.flush() and len(self.unsent) == len(packed):
+            self.unsent = b""
+            return False
+        return True
+
+    def flush(self, fds: Sequence[int] = ()) -> bool:
+        try:
+            if fds:
+                self.unsent = self.unsent[socket.send_fds(self.socket, [self.unsent], fds, socket.MSG_NOSIGNAL) :]
+            elif self.unsent:
+                self.unsent = self.unsent[self.socket.send(self.unsent, socket.MSG_NOSIGNAL) :]
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            raise Disconnected(error.strerror) from error
+        return not self.unsent
+
+    def read(self) -> list[Any]:
+        """The messages that one read completes."""
+        try:
+            if self.takes_fds:
+                data, fds, *_ = socket.recv_fds(self.socket, _READ_BYTES, _MAX_FDS)
+                self.fds += fds
+                for fd in fds:
+                    os.set_inheritable(fd, False)
+            else:
+                data = self.socket.recv(_READ_BYTES)
+            if not data:
+                raise Disconnected("closed")
+            self._unpacker.feed(data)
+            return list(self._unpacker)
+        except BlockingIOError:
+            return []
+        except (OSError, ValueError, TypeError, msgpack.UnpackException) as error:
+            raise Disconnected(repr(error)) from error
+
+    def receive(self, until: float) -> Any:
+        """The next message, or None once `until` has passed."""
+        while not self._inbox:
+            if self.wait(until, select.POLLIN if self.flush() else select.POLLIN | select.POLLOUT):
+                self._inbox.extend(self.read())
+            elif deadline.passed(until):
+                return None
+        return self._inbox.popleft()
+
+    def wait(self, until: float, events: int = select.POLLIN) -> bool:
+        self._poll.register(self.socket, events)
+        return bool(self._poll.poll(deadline.left(until) * 1000))
+
+    def interrupt(self) -> None:
+        """From another thread: ends a wait as if the peer had gone."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RD)
+
+    def drop_fds(self) -> None:
+        self.takes_fds = False
+        while self.fds:
+            os.close(self.fds.pop())
+
+    def close(self) -> None:
+        self.drop_fds()
+        self.socket.close()
+
+    disown = __del__ = close
+
+
+def refusal(error: errors.Error) -> dict[str, str]:
+    return {"error": type(error).__name__, "message": str(error)}
+
+
+def raise_if_refusal(reply: dict[str, Any]) -> None:
+    if "error" in reply:
+        kinds = {"ConfigError": errors.ConfigError, "FrameError": errors.FrameError}
+        raise kinds.get(reply["error"], errors.ResourceError)(reply["message"])
+
+
+def check_protocol(hello: dict[str, Any]) -> None:
+    if hello.get("protocol") != PROTOCOL:
+        raise errors.ConfigError(
+            f"this daemon speaks protocol {PROTOCOL}, not {errors.quoted(hello.get('protocol'))}. "
+            "Use the same ringbatch on both sides."
+        )

@@ -1,0 +1,18 @@
+"""How far a sender may run ahead of its ring. Bounds are in bytes, so that memory stays flat for any frame size."""
+
+from ringbatch.frames.spec import Spec
+from ringbatch.settings import RingSettings
+
+_QUEUE_BYTES = 24 << 20
+MAX_QUEUED_FRAMES = 4096
+_MAX_QUEUED_MESSAGES = 256
+
+
+def frames_in_flight(settings: RingSettings) -> int:
+    """For a `Producer`. No more than the capacity, so that it soon feels a full "block" ring."""
+    return max(2, min(_QUEUE_BYTES // settings.spec.max_bytes, settings.capacity, MAX_QUEUED_FRAMES))
+
+
+def messages_in_flight(spec: Spec) -> int:
+    """For a plain sender. libzmq counts messages, so this takes each for one frame."""
+    return max(2, min(_QUEUE_BYTES // spec.max_bytes, _MAX_QUEUED_MESSAGES))

@@ -1,0 +1,102 @@
+"""Frames as ZeroMQ messages: `[stream name][msgpack header][payload]...`. See docs/protocol.md."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, TypeGuard
+
+import msgpack
+import numpy as np
+
+from ringbatch.errors import FrameError, quoted
+from ringbatch.frames import labels
+from ringbatch.frames.admit import Gate, Offer
+from ringbatch.frames.chunk import Chunk, Label
+from ringbatch.frames.spec import CARRIERS, MAX_AXES, Spec, notation
+
+# Room for a stamp and a length for each frame of a long chunk.
+MAX_HEADER_BYTES = 2 << 20
+MAX_FRAMES = 100_000
+
+
+def unpack(packed: bytes) -> dict[Any, Any]:
+    if len(packed) > MAX_HEADER_BYTES:
+        raise FrameError(f"a header can be up to {MAX_HEADER_BYTES} bytes, but one of {len(packed)} came.")
+    try:
+        header = msgpack.unpackb(packed, strict_map_key=False)
+    except (ValueError, TypeError):
+        header = None
+    if type(header) is not dict:
+        raise FrameError(f"the header must be one msgpack map with shape and dtype, but {quoted(packed[:60])} came.")
+    if header.get("v", 1) != 1:
+        raise FrameError(f"this daemon reads headers with v 1, but v {quoted(header['v'])} came.")
+    return header
+
+
+def decode(gate: Gate, header: dict[Any, Any], payloads: Sequence[Any]) -> Chunk:
+    """The chunk's arrays view the payloads."""
+    stamps = header.get("stamps")
+    label = Label(
+        labels.source(header.get("source", "")),
+        labels.seq(header.get("seq")),
+        labels.stamp(header.get("stamp")) if stamps is None else labels.stamps(stamps),
+        labels.pack_meta(header.get("meta")),
+    )
+    fields = header.get("fields")
+    if fields is None:
+        if len(gate.spec.fields) > 1:
+            raise gate.refusal(label.source, 'a header without "fields".')
+        fields = [header]
+    elif type(fields) is not list or any(type(field) is not dict for field in fields):
+        raise gate.refusal(label.source, f'"fields" {quoted(fields)}, not a list of maps.')
+    if len(payloads) != len(fields):
+        raise gate.refusal(label.source, f"{len(payloads)} payloads after a header that describes {len(fields)}.")
+    if fields and fields[0] is header:
+        return gate.admit([_offer(gate, label, header, header.get("lengths"), payloads[0])], label)
+    names = [field.get("name") for field in fields]
+    gate.check_names(names, label.source)
+    offers = [
+        _offer(gate, label, fields[at], fields[at].get("lengths", header.get("lengths")), payloads[at])
+        for at in map(names.index, gate.spec.names)
+    ]
+    return gate.admit(offers, label)
+
+
+def encode(spec: Spec, chunk: Chunk) -> bytes:
+    source, seq, stamps, meta = chunk.label
+    header: dict[str, Any] = {"source": source, "seq": seq}
+    if isinstance(stamps, int):
+        header["stamp"] = stamps
+    else:
+        header["stamps"] = np.frombuffer(stamps, "<i8").tolist()
+    if meta:
+        header["meta"] = labels.unpack_meta(meta)
+    fields: list[dict[str, Any]] = []
+    for field, array, rows in zip(spec.fields, chunk.arrays, chunk.bounds, strict=True):
+        fields.append({"name": field.name, "shape": tuple(array.shape), "dtype": field.dtype})
+        if rows:
+            fields[-1]["lengths"] = [high - low for low, high in pairwise(rows)]
+    packed: bytes = msgpack.packb(header | ({"fields": fields} if len(fields) > 1 else fields[0]))
+    return packed
+
+
+def _offer(gate: Gate, label: Label, field: dict[Any, Any], lengths: Any, payload: Any) -> Offer:
+    shape, dtype = field.get("shape"), field.get("dtype")
+    if not is_counts(shape, MAX_AXES + 1):
+        raise gate.refusal(label.source, f"the shape {quoted(shape)}, not a list of sizes.")
+    if type(dtype) is not str or dtype not in CARRIERS:
+        raise gate.refusal(label.source, f'the dtype {quoted(dtype)}, not a NumPy name such as "uint8".')
+    if lengths is not None and not is_counts(lengths, MAX_FRAMES):
+        raise gate.refusal(label.source, f"the lengths {quoted(lengths)}, not a list of up to {MAX_FRAMES} sizes.")
+    carrier = CARRIERS[dtype]
+    nbytes = math.prod(shape) * carrier.itemsize
+    if len(payload) != nbytes:
+        raise gate.refusal(label.source, f"{len(payload)} bytes as {notation(dtype, shape)}, which is {nbytes} bytes.")
+    # With no bytes to bound it, a shape could stand for any number of empty frames.
+    if not nbytes and (shape[0] > MAX_FRAMES or math.prod(filter(None, shape)) >> 48):
+        raise gate.refusal(label.source, f"an empty {notation(dtype, shape)}, over the limit of {MAX_FRAMES} frames.")
+    return Offer(dtype, np.ndarray(shape, carrier, payload), lengths)
+
+
+def is_counts(value: Any, longest: int) -> TypeGuard[list[int]]:
+    return type(value) is list and len(value) <= longest and all(type(item) is int and item >= 0 for item in value)
