@@ -1,0 +1,31 @@
+"""The command and its sub-commands."""
+
+import logging
+
+import typer
+
+from ringbatch.cli.demo import demo
+from ringbatch.cli.publish import publish
+from ringbatch.cli.serve import serve
+from ringbatch.cli.status import status
+from ringbatch.cli.terminal import errors, plain
+from ringbatch.errors import Error
+
+app = typer.Typer(
+    help="Sensor frames into a preallocated ring, contiguous batch views out to PyTorch models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (serve, publish, status, demo):
+    app.command()(command)
+
+
+def main() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    try:
+        app(prog_name="ringbatch")
+    except Error as error:
+        errors.print(f"error: {plain(error)}")
+        raise SystemExit(1) from None

@@ -1,0 +1,81 @@
+"""`ringbatch serve`."""
+
+import signal
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.filesize import decimal
+
+import ringbatch as rb
+from ringbatch.cli.terminal import plain
+from ringbatch.daemon.config import Config
+from ringbatch.daemon.process import dedicate
+from ringbatch.errors import quoted
+
+
+def serve(
+    config: Annotated[Path | None, typer.Argument(help="A TOML file. Flags override it.")] = None,
+    name: Annotated[
+        str | None, typer.Option(help="What producers and consumers call it.", show_default="robot")
+    ] = None,
+    stream: Annotated[
+        list[str] | None, typer.Option(help="NAME:SPEC, as in 'cam:uint8[3,256,224]'. Repeatable.")
+    ] = None,
+    capacity: Annotated[int | None, typer.Option(help="Frames that can wait to be read.", show_default="128")] = None,
+    hold: Annotated[int | None, typer.Option(help="Further frames held as views.", show_default="capacity")] = None,
+    device: Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.", show_default="auto")] = None,
+    overflow: Annotated[str | None, typer.Option(help="overwrite or block.", show_default="overwrite")] = None,
+    consumers: Annotated[int | None, typer.Option(help="How many block waits for at first.", show_default="1")] = None,
+    listen: Annotated[list[str] | None, typer.Option(help="A ZeroMQ endpoint for rb.Producer. Repeatable.")] = None,
+    pull: Annotated[list[str] | None, typer.Option(help="A ZeroMQ endpoint for PUSH senders. Repeatable.")] = None,
+) -> None:
+    """Run the daemon until Ctrl-C or SIGTERM."""
+    if not config and not stream:
+        raise rb.ConfigError("give a config file, or a stream such as --stream 'cam:uint8[3,256,224]'.")
+    flags: dict[str, Any] = {
+        "name": name,
+        "streams": _streams(stream or []),
+        "capacity": capacity,
+        "hold": hold,
+        "device": device,
+        "overflow": overflow,
+        "consumers": consumers,
+        "listen": listen or None,
+        "pull": pull or None,
+    }
+    settings = Config.load(config or {}, {key: value for key, value in flags.items() if value is not None})
+    server_type = rb.Server  # Loads torch, before `dedicate` freezes what is loaded.
+    dedicate()
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+    try:
+        with server_type(settings) as server:
+            _announce(rb.status(server.name))
+            server.wait()
+    except KeyboardInterrupt:
+        print("stopped", flush=True)
+
+
+def _streams(flags: list[str]) -> dict[str, str]:
+    streams: dict[str, str] = {}
+    for flag in flags:
+        name, colon, spec = (part.strip() for part in flag.partition(":"))
+        if not colon:
+            raise rb.ConfigError(f"--stream takes NAME:SPEC, as in 'cam:uint8[3,256,224]', not {quoted(flag)}.")
+        if name in streams:
+            raise rb.ConfigError(f"stream {quoted(name)} is named twice.")
+        streams[name] = spec
+    return streams
+
+
+def _announce(status: dict[str, Any]) -> None:
+    for name, stream in status["streams"].items():
+        print(
+            f"stream {name}: {stream['spec']}, capacity {stream['capacity']} + hold {stream['hold']}, "
+            f"{decimal(stream['memory_bytes'])} on {stream['device']}, {stream['overflow']}"
+        )
+    for kind in ("listen", "pull"):
+        for endpoint in status[kind]:
+            print(kind, plain(endpoint))
+    print(f"ringbatch {status['name']} ready", flush=True)

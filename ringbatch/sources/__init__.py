@@ -1,0 +1,1 @@
+"""Readers that turn files into frames of a stream. Imports no torch."""
