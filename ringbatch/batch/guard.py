@@ -1,23 +1,25 @@
 """Turns a write to a view of the ring into an exception. The memory is mapped read-only, so it would be a crash."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
+from ringbatch.batch.compiling import admit_to_graphs, compile_only_inline, traced_alias
 from ringbatch.errors import ReadOnlyError
 
+_REFUSAL = (
+    "would write to a batch that is a read-only view of the ring. "
+    "Use the out-of-place form, clone() it first, or make the consumer with copy=True."
+)
 _AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 _WRITING_OPERATORS = frozenset({"__setitem__", *(f"__i{name}__" for name in _AUGMENTED.split())})
 # Named like writes, but they change only the tensor's description.
 _DESCRIBING = "as_strided_ detach_ rename_ requires_grad_ squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_"
 _HARMLESS = frozenset(_DESCRIBING.split())
-# While it is being compiled a tensor has no memory to compare, so its views are known by how they were made.
-_VIEWS = "__get__ __getitem__ chunk expand flatten movedim narrow permute reshape select split squeeze t transpose"
-_VIEWING = frozenset({*_VIEWS.split(), "unbind", "unflatten", "unsqueeze", "view", "view_as"})
+_is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 class ReadOnlyTensor(torch.Tensor):
@@ -31,10 +33,7 @@ class ReadOnlyTensor(torch.Tensor):
         name = getattr(func, "__name__", "")
         targets = _targets(func, name, args, kwargs)
         if targets is not None and _read_only_among([targets]):
-            raise ReadOnlyError(
-                f"{name} would write to a batch that is a read-only view of the ring. "
-                "Use the out-of-place form, clone() it first, or make the consumer with copy=True."
-            )
+            raise ReadOnlyError(f"{name} {_REFUSAL}")
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
             if isinstance(result, torch.Tensor):
@@ -45,6 +44,11 @@ class ReadOnlyTensor(torch.Tensor):
             if isinstance(result, np.ndarray) and not result.flags.owndata:
                 result.flags.writeable = False
             return result
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("real", "imag"):  # These setters copy, and bypass `__torch_function__`.
+            raise ReadOnlyError(f"setting {name} {_REFUSAL}")
+        super().__setattr__(name, value)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.as_subclass(torch.Tensor))
@@ -62,6 +66,9 @@ class ReadOnlyTensor(torch.Tensor):
         return self.detach().clone().requires_grad_(self.requires_grad)
 
 
+compile_only_inline(ReadOnlyTensor.__torch_function__)
+
+
 def read_only(tensor: torch.Tensor) -> torch.Tensor:
     return torch.Tensor._make_subclass(ReadOnlyTensor, tensor)
 
@@ -73,8 +80,6 @@ def _targets(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     in_place = name[-1:] == "_" and name[-2:] != "__" and name not in _HARMLESS
     if in_place or name in _WRITING_OPERATORS or kwargs.get("inplace"):
         return args[0] if args else list(kwargs.values())[:1]
-    if name == "__set__" and func.__self__.__name__ in ("real", "imag"):
-        return args[0]
     return kwargs.get("out")
 
 
@@ -97,28 +102,9 @@ def _read_only_among(values: Any) -> list[torch.Tensor]:
 
 
 def _guarded(result: Any, name: str, sources: list[torch.Tensor]) -> Any:
-    if torch.compiler.is_compiling():
-        _admit_to_compiled_graphs()
+    tracing = torch.compiler.is_compiling() and admit_to_graphs(ReadOnlyTensor)
     if type(result) is torch.Tensor:
         for source in sources:
-            if _aliases(result, name, source):
+            if traced_alias(result, name, source) if tracing else _is_alias_of(result, source):
                 return result.as_subclass(ReadOnlyTensor)
     return result
-
-
-def _aliases(result: torch.Tensor, name: str, source: torch.Tensor) -> bool:
-    if not torch.compiler.is_compiling():
-        return bool(torch._C._is_alias_of(result, source))  # type: ignore[attr-defined]
-    return result is source or name == "detach" or (name in _VIEWING and result._base is not None)
-
-
-def _admit_to_compiled_graphs() -> bool:
-    """torch checks the first run of a compiled graph in a mode that fails on any tensor type that it doesn't list."""
-    checker: Any = sys.modules.get("torch._functorch._aot_autograd.runtime_wrappers")
-    if ReadOnlyTensor not in getattr(checker, "HANDLED_TYPES", (ReadOnlyTensor,)):
-        checker.HANDLED_TYPES = (*checker.HANDLED_TYPES, ReadOnlyTensor)
-    return True
-
-
-# What `torch.compiler.assume_constant_result` does, without its slow import: run this while tracing, don't trace it.
-_admit_to_compiled_graphs._dynamo_marked_constant = True  # type: ignore[attr-defined]

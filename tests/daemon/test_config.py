@@ -1,0 +1,70 @@
+import pytest
+
+import ringbatch as rb
+from ringbatch.daemon.config import Config
+
+CLEAN = """name = "robot"
+listen = 5555
+overflow = "block"
+
+[streams.cam]
+spec = "uint8[3,256,224]"
+capacity = 64
+
+[streams.lidar]
+spec = { points = "float32[n<=9,3]", labels = "int64[n<=9]" }
+overflow = "overwrite"
+pull = ["localhost:5556"]
+"""
+
+
+def load(tmp_path, data, flags=None):
+    path = tmp_path / "robot.toml"
+    path.write_bytes(data if isinstance(data, bytes) else data.encode())
+    return Config.load(path, flags or {})
+
+
+def test_streams_inherit_top_level_settings_and_endpoints_default_to_loopback(tmp_path):
+    config = load(tmp_path, CLEAN)
+    assert [(s.capacity, s.hold, s.overflow) for s in config.streams.values()] == [
+        (64, 64, "block"),
+        (128, 128, "overwrite"),
+    ]
+    assert config.listen == ["tcp://127.0.0.1:5555"] and config.pull == [("tcp://127.0.0.1:5556", ["lidar"])]
+
+
+def test_flags_win_over_the_file(tmp_path):
+    config = load(tmp_path, CLEAN, {"capacity": 8, "streams": {"imu": "float32[6]"}})
+    assert {name: stream.capacity for name, stream in config.streams.items()} == {"cam": 8, "lidar": 8, "imu": 8}
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        "\n\n" + CLEAN.replace("\n", "  \n\n\t"),
+        CLEAN.replace("block", "Block").replace("capacity", "Capacity").replace("uint8[3,", "UINT8[3, "),
+    ],
+)
+def test_a_file_as_people_save_it_reads_the_same(tmp_path, saved):
+    assert load(tmp_path, saved) == load(tmp_path, CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("broken", "cause"),
+    [
+        (CLEAN.replace("capacity", "capactiy"), r'robot.toml: stream "cam": "capactiy" is not a key.*capacity'),
+        (CLEAN.replace("= 64", '= "many"'), "capacity must be a whole number"),
+        (CLEAN.replace("5556", "5555"), "named twice"),
+        (CLEAN.replace("5555", '"udp://x"'), "listen: .* is not an endpoint"),
+        (CLEAN.replace('"robot"', '"../x"'), "a daemon name is"),
+        (CLEAN.replace('"robot"', "robot"), "not valid TOML.*line 1"),
+        (CLEAN.encode("utf-16"), "Save it as UTF-8"),
+        ("[streams.cam]\n", "has no spec"),
+        ("[[streams]]\nspec = 'uint8[1]'", r"\[streams.cam\]"),
+        ("", "there is no stream"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, broken, cause):
+    with pytest.raises(rb.ConfigError, match=cause):
+        load(tmp_path, broken)
