@@ -19,7 +19,8 @@ context = multiprocessing.get_context("forkserver")
 class Children:
     """Each child's function gets its end of a pipe as its first argument."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: dict[str, str]) -> None:
+        self._environment = {**os.environ, **environment}
         context.set_forkserver_preload(["ringbatch.daemon.server", "ringbatch.ring"])
         self._children: dict[Connection, BaseProcess] = {}
 
@@ -29,7 +30,7 @@ class Children:
 
     def start(self, name: str, function: Callable[..., None], *arguments: Any) -> Connection:
         ours, theirs = context.Pipe()
-        process = context.Process(target=_run, name=name, args=(dict(os.environ), function, theirs, *arguments))
+        process = context.Process(target=_run, name=name, args=(self._environment, function, theirs, *arguments))
         process.start()
         theirs.close()
         self._children[ours] = process

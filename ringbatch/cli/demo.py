@@ -1,6 +1,5 @@
 """`ringbatch demo`."""
 
-import os
 import statistics
 import tempfile
 import time
@@ -31,8 +30,7 @@ def demo(
     if file:
         Video(file)
     seen: list[roles.Seen] = []
-    with tempfile.TemporaryDirectory(prefix="ringbatch-") as folder, Children() as children:
-        os.environ["RINGBATCH_DIR"] = folder
+    with tempfile.TemporaryDirectory(prefix="ringbatch-") as folder, Children({"RINGBATCH_DIR": folder}) as children:
         with console.status("starting the daemon and the model"):
             endpoint = children.receive(children.start("daemon", roles.serve, device, 4 * batch_size))
             model = children.start("model", roles.run_model, batch_size)

@@ -29,10 +29,15 @@ def round_up(nbytes: int, unit: int) -> int:
     return -(-nbytes // unit) * unit
 
 
+def meminfo(*keys: str) -> int:
+    """The sum of some of the kernel's memory counters, in bytes."""
+    counters = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+    return sum(int(counters[key].split()[0]) for key in keys) * 1024
+
+
 def available_bytes() -> int:
     """What can be committed without swapping, within this container's limit if it has one."""
-    meminfo = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-    available = int(meminfo["MemAvailable"].split()[0]) * 1024
+    available = meminfo("MemAvailable")
     with contextlib.suppress(OSError, ValueError, KeyError):  # No cgroup, or a limit of "max".
         cgroup = Path("/sys/fs/cgroup") / Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
         used = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())

@@ -1,0 +1,70 @@
+"""ringbatch, in each of its transports."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import ringbatch as rb
+from ringbatch.bench.by_hand import push_sender
+from ringbatch.bench.way import Frame, Way
+from ringbatch.daemon.process import dedicate
+
+
+class Lane(Way):
+    name = "ringbatch lane"
+    takes_chunks = True
+
+    def service(self) -> Callable[[], object]:
+        case = self.case
+        stream = {"spec": case.spec, "capacity": case.capacity, "device": case.device, "consumers": case.consumers}
+        endpoints = {kind: f"ipc://{self.folder}/{kind}" for kind in ("listen", "pull")}
+        dedicate()
+        return rb.Server({"name": "bench", "overflow": "block", "streams": {"cam": stream}, **endpoints}).wait
+
+    def sender(self) -> Callable[[Frame], object]:
+        producer = rb.Producer(self.address(), "cam")
+        producer.connect()
+        return producer.push if self.case.chunk == 1 else producer.extend
+
+    def receiver(self, index: int) -> Callable[[], Any]:
+        consumer = rb.Consumer("bench", "cam", self.case.batch_size)
+        return lambda: consumer.get().tensor
+
+    def address(self) -> str:
+        return "bench"
+
+
+class Zmq(Lane):
+    name = "ringbatch zmq"
+
+    def address(self) -> str:
+        return f"ipc://{self.folder}/listen"
+
+
+class Pull(Lane):
+    name = "ringbatch pull"
+
+    def sender(self) -> Callable[[Frame], object]:
+        return push_sender(self.case, [f"ipc://{self.folder}/pull"], b"cam")
+
+
+class Embedded(Way):
+    name = "ringbatch embedded"
+    takes_chunks = one_process = True
+
+    def receiver(self, index: int) -> Callable[[], torch.Tensor]:
+        case = self.case
+        ring = rb.Ring(case.spec, max(case.capacity, case.batch_size + case.chunk), device=case.device)
+        consumer, send = ring.consumer(case.batch_size), ring.push if case.chunk == 1 else ring.extend
+        waiting = 0
+
+        def next_batch() -> Any:
+            nonlocal waiting
+            while waiting < case.batch_size:
+                send(next(self.source))
+                waiting += case.chunk
+            waiting -= case.batch_size
+            return consumer.get().tensor
+
+        return next_batch
