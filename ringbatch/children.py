@@ -1,6 +1,7 @@
 """Child processes for the demo and the benchmark, which never outlive their parent."""
 
 import contextlib
+import fcntl
 import multiprocessing
 import os
 import signal
@@ -61,6 +62,18 @@ class Children:
         for pipe, process in self._children.items():
             process.join()
             pipe.close()
+
+
+def become(command: list[str]) -> None:
+    """Replaces a child with a program, which is silent on stdout, and ends when the child would have."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    # The kernel sends SIGIO, which is fatal, when the pipe from the parent closes.
+    parent = multiprocessing.parent_process()
+    assert parent
+    os.set_inheritable(parent.sentinel, True)
+    fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+    os.execv(command[0], command)
 
 
 def _run(environment: dict[str, str], function: Callable[..., None], pipe: Connection, *arguments: Any) -> None:

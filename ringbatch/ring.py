@@ -53,7 +53,7 @@ class Ring:
 
     @property
     def device(self) -> torch.device:
-        return self._stream.store.device
+        return torch.device(self._stream.store.device)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -9,8 +9,15 @@ from ringbatch.ledger.placement import Run
 from ringbatch.memory.store import Store
 from ringbatch.settings import RingSettings
 
-# About a millisecond of copying. A longer chunk is published in pieces, so that nobody waits for the whole of it.
-PIECE_BYTES = 8 << 20
+
+def _open_store(settings: RingSettings, shared: bool) -> Store:
+    if settings.device != "cpu":  # Only then is torch loaded.
+        from ringbatch.memory.cuda_store import CudaStore
+        from ringbatch.memory.gpu import gpu_at, resolve_device
+
+        if (device := resolve_device(settings.device)).type == "cuda":
+            return CudaStore(gpu_at(device.index), settings, shared)
+    return Store(settings, shared)
 
 
 class Stream:
@@ -20,21 +27,20 @@ class Stream:
         self.name = name
         self.settings = settings
         self.gate = Gate(name, settings.spec)
-        self.store = Store(settings, shared)
+        self.store = _open_store(settings, shared)
         self.ledger = Ledger(
             settings, [block.size for block in self.store.ring], [block.size for block in self.store.spare]
         )
-        # Each piece ends with a wait for the upload, so a GPU needs longer ones to keep its link busy.
-        self._piece = max(1, PIECE_BYTES * (8 if self.store.uploader else 1) // settings.spec.max_bytes)
+        self.longest_piece = max(1, self.store.piece_bytes // settings.spec.max_bytes)
 
     def reserve(self, chunk: Chunk, start: int) -> tuple[Run, Chunk] | None:
         """A place for the next piece of a chunk from frame `start` on, and that piece. None if there is no room."""
-        count = self.ledger.room(min(chunk.count - start, self._piece))
+        count = self.ledger.room(min(chunk.count - start, self.longest_piece))
         if not count:
             return None
-        piece = chunk.part(start, start + count)
+        piece = chunk if count == chunk.count else chunk.part(start, start + count)
         run = self.ledger.reserve(piece, time.monotonic())
-        return run and (run, piece.part(0, run.frames))
+        return run and (run, piece if run.frames == count else piece.part(0, run.frames))
 
     def publish(self, run: Run, piece: Chunk) -> None:
         self.ledger.publish(run, piece, time.monotonic())

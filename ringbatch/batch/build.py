@@ -46,8 +46,9 @@ def build_batch(
     is_view = grant.view and out is None and device == views.device
     if is_view:
         ((_, _, spare, offsets, sizes),) = grant.runs
-        tensors = [read_only(views.tensor(index, spare, offsets[index], sizes[index])) for index in fields]
+        tensors = [views.tensor(index, spare, offsets[index], sizes[index]) for index in fields]
         release_after(tensors, release, views)
+        tensors = list(map(read_only, tensors))
     else:
         try:
             tensors = [_gather(views, grant, index, device, out[index] if out else None) for index in fields]

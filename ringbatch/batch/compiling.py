@@ -28,7 +28,7 @@ admit_to_graphs._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def compile_only_inline(function: Callable[..., Any]) -> None:
-    """Compiled on its own, a `__torch_function__` is cached without regard to `func`: `sum` then runs `mean`'s graph."""
+    """Compiled on its own, a `__torch_function__` is cached whatever its `func`, so `sum` runs `mean`'s graph."""
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

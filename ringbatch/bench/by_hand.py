@@ -37,7 +37,7 @@ def push_sender(case: Case, endpoints: list[str], topic: bytes = b"") -> Callabl
             if topic:
                 socket.send(topic, more)
             socket.send(header, more)
-            socket.send(np.atleast_1d(frame), copy=False)
+            socket.send(np.asarray(frame).data, copy=False)
 
     return send
 

@@ -1,5 +1,6 @@
 """ringbatch, in each of its transports."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 import ringbatch as rb
 from ringbatch.bench.by_hand import push_sender
 from ringbatch.bench.way import Frame, Way
-from ringbatch.daemon.process import dedicate
+from ringbatch.children import become
 
 
 class Lane(Way):
@@ -16,11 +17,12 @@ class Lane(Way):
     takes_chunks = True
 
     def service(self) -> Callable[[], object]:
+        """The real command, in place of this process."""
         case = self.case
-        stream = {"spec": case.spec, "capacity": case.capacity, "device": case.device, "consumers": case.consumers}
-        endpoints = {kind: f"ipc://{self.folder}/{kind}" for kind in ("listen", "pull")}
-        dedicate()
-        return rb.Server({"name": "bench", "overflow": "block", "streams": {"cam": stream}, **endpoints}).wait
+        flags = {"name": "bench", "stream": f"cam:{case.spec}", "capacity": case.capacity, "device": case.device}
+        flags |= {"overflow": "block", "consumers": case.consumers}
+        flags |= {kind: f"ipc://{self.folder}/{kind}" for kind in ("listen", "pull")}
+        return lambda: become([sys.executable, "-m", "ringbatch", "serve", *(f"--{k}={v}" for k, v in flags.items())])
 
     def sender(self) -> Callable[[Frame], object]:
         producer = rb.Producer(self.address(), "cam")
@@ -29,6 +31,7 @@ class Lane(Way):
 
     def receiver(self, index: int) -> Callable[[], Any]:
         consumer = rb.Consumer("bench", "cam", self.case.batch_size)
+        consumer.connect()
         return lambda: consumer.get().tensor
 
     def address(self) -> str:

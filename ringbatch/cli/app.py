@@ -1,6 +1,7 @@
 """The command and its sub-commands."""
 
 import logging
+import sys
 
 import typer
 
@@ -9,6 +10,7 @@ from ringbatch.cli.publish import publish
 from ringbatch.cli.serve import serve
 from ringbatch.cli.status import status
 from ringbatch.cli.terminal import errors, plain
+from ringbatch.daemon.process import restart_with_streaming_copies
 from ringbatch.errors import Error
 
 app = typer.Typer(
@@ -23,6 +25,8 @@ for command in (serve, publish, status, demo):
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["serve"]:
+        restart_with_streaming_copies()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     try:
         app(prog_name="ringbatch")

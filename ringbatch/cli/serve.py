@@ -45,12 +45,11 @@ def serve(
         "pull": pull or None,
     }
     settings = Config.load(config or {}, {key: value for key, value in flags.items() if value is not None})
-    server_type = rb.Server  # Loads torch, before `dedicate` freezes what is loaded.
-    dedicate()
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
     try:
-        with server_type(settings) as server:
+        with rb.Server(settings) as server:
+            dedicate()
             _announce(rb.status(server.name))
             server.wait()
     except KeyboardInterrupt:

@@ -12,6 +12,7 @@ from ringbatch.consumer.link import Link
 from ringbatch.errors import ClosedError
 from ringbatch.ledger.leases import Holder
 from ringbatch.ledger.ledger import Answer, Grant, Reader
+from ringbatch.memory.views import Views
 from ringbatch.settings import ReadOptions
 from ringbatch.stream import Stream
 
@@ -22,7 +23,7 @@ class Shared:
     def __init__(self, stream: Stream) -> None:
         self.ledger = stream.ledger
         self.hold = stream.settings.hold
-        self.views = stream.store.views()
+        self.views = Views.of(stream.store)
         self.lock = threading.Lock()
         self.room = threading.Condition(self.lock)
         self.closed = self.inherited = False

@@ -15,6 +15,7 @@ from ringbatch.wire.credit import frames_in_flight
 
 # Each may have `frames_in_flight` waiting in the daemon's memory.
 MAX_PRODUCERS = 1024
+_SHORT_PIECE = 256 << 10
 
 
 class Hosted:
@@ -23,6 +24,10 @@ class Hosted:
         self.ledger = self.stream.ledger
         self.gate = self.stream.gate
         self.depth = frames_in_flight(settings)
+        # A producer refills one part of its lane while the daemon empties another.
+        self.stream.longest_piece = min(
+            self.stream.longest_piece, max(self.depth // 4, _SHORT_PIECE // settings.spec.max_bytes, 1)
+        )
         self.refusals = Refusals()
         # For `status`: each attached peer's way to describe itself.
         self.producers: dict[object, Callable[[], dict[str, Any]]] = {}
@@ -82,11 +87,11 @@ class Hosted:
         settings, store, window = self.stream.settings, self.stream.store, self.ledger.window
         return {
             "spec": str(settings.spec),
-            "device": str(store.device),
+            "device": store.device,
             "overflow": settings.overflow,
             "capacity": settings.capacity,
             "hold": settings.hold,
-            "memory_bytes": store.nbytes,
+            "memory_bytes": sum(block.size for block in store.ring),
             "frames": window.head,
             "held": self.ledger.leases.held,
             "refused": self.refusals.count,

@@ -23,12 +23,11 @@ class LanePeer(Peer):
         self._seq = labels.seq(hello.get("seq")) or 0
         blocks = lane_blocks(spec, hosted.depth)
         self._lane = Lane(spec, hosted.depth, [block.mirror for block in blocks])
-        if uploader := hosted.stream.store.uploader:
-            for block in blocks:
-                uploader.pin(block.mirror)
+        for block in blocks:
+            hosted.stream.store.pin(block.mirror)
         self._no_lengths = [None] * len(blocks)
         who = {"source": self._source, "transport": "lane", "pid": pid}
-        self._feed = Feed(hosted, loop, who, lambda: self.send(self._feed.published))
+        self._feed = Feed(hosted, loop, who, lambda _, published: self.send(published))
         super().__init__(channel, loop, hosted.refusals)
         self.send({**hosted.welcome(), "sizes": [block.size for block in blocks]}, [block.fd for block in blocks])
 
@@ -51,6 +50,8 @@ class LanePeer(Peer):
         match note:
             case "end":
                 self._feed.end()
+            case "hurry":
+                self._feed.hurry()
             case [int(count), int() | bytes() as stamps, meta, list(lengths)] if len(lengths) == len(self._no_lengths):
                 stamps = stamps if isinstance(stamps, bytes) else labels.stamp(stamps)
                 self._take(count, stamps, None if meta is None else labels.packed_meta(meta), lengths)

@@ -1,15 +1,15 @@
 """`--pull`: frames from plain PUSH senders, which can't be told of a refusal."""
 
-from collections import deque
+from typing import Any
 
 import zmq
 
 from ringbatch.daemon.hosted import Hosted, find
+from ringbatch.daemon.inbox import Inbox
 from ringbatch.daemon.loop import Loop
 from ringbatch.daemon.refusals import Refusals
 from ringbatch.daemon.zmq_input import ZmqInput, stream_name
 from ringbatch.errors import Error
-from ringbatch.frames.chunk import Chunk
 from ringbatch.wire import header
 from ringbatch.wire.credit import messages_in_flight
 
@@ -27,27 +27,22 @@ class Pull(ZmqInput):
     ) -> None:
         socket = context.socket(zmq.PULL)
         socket.rcvhwm = min(messages_in_flight(hosted.gate.spec) for hosted in streams.values())
-        self._queue: deque[tuple[Hosted, Chunk]] = deque()
-        self._start = 0
+        self._inboxes = {hosted: Inbox(hosted, _unheard, self.read) for hosted in streams.values()}
+        self._filled: dict[Inbox, None] = {}
         super().__init__(socket, endpoint, loop, streams, refusals)
 
     def read(self) -> None:
-        if not self._queue and not self._fill():
-            return
-        if self._queue:
-            hosted, chunk = self._queue[0]
-            if not (count := hosted.write(chunk, self._start, _unheard, self.read)):
-                self.socket.getsockopt(zmq.EVENTS)  # Quietens the descriptor, which would else wake the loop for ever.
-                return
-            self._start += count
-            if self._start == chunk.count:
-                self._start = 0
-                self._queue.popleft()
-        self.loop.soon(self.read)
+        if not self._filled:
+            super().read()
+        for inbox in list(self._filled):
+            if inbox.write():
+                self.loop.soon(self.read)
+            if not inbox.chunks:
+                del self._filled[inbox]
+        if self._filled:
+            self.socket.getsockopt(zmq.EVENTS)  # Quietens the descriptor, which would else wake the loop for ever.
 
-    def _fill(self) -> bool:
-        if not (parts := self.receive()):
-            return False
+    def take(self, parts: list[Any]) -> None:
         refusals = self.refusals
         try:
             hosted = find(self.streams, stream_name(parts))
@@ -57,8 +52,9 @@ class Pull(ZmqInput):
             refusals.add(error)
         else:
             if chunk.count:
-                self._queue.append((hosted, chunk))
-        return True
+                inbox = self._inboxes[hosted]
+                inbox.chunks.append(chunk)
+                self._filled[inbox] = None
 
 
 def _unheard(count: int) -> None:

@@ -40,10 +40,7 @@ class Router(ZmqInput):
         self._feeds: dict[bytes, Feed] = {}
         super().__init__(socket, endpoint, loop, streams, refusals)
 
-    def read(self) -> None:
-        if not (parts := self.receive()):
-            return
-        self.loop.soon(self.read)
+    def take(self, parts: list[Any]) -> None:
         peer = parts.pop(0).bytes
         feed = self._feeds.get(peer)
         try:
@@ -66,16 +63,15 @@ class Router(ZmqInput):
             chunk = header.decode(feed.hosted.gate, fields, payloads)
             feed.check_credit(chunk.count)
             feed.add(chunk)
-            feed.pump()
-            if feed.published < feed.received:
-                self._acknowledge(peer)
+            self.loop.soon(feed.pump)
         elif op == "end":
             feed.end()
-            feed.pump()
+            self.loop.soon(feed.pump)
         elif op == "leave":
             self._forget(peer)
         else:
-            self._acknowledge(peer)
+            feed.hurry()
+            self._acknowledge(peer, feed.received, feed.published)
 
     def _greet(self, peer: bytes, hosted: Hosted, hello: dict[Any, Any]) -> None:
         check_protocol(hello)
@@ -85,10 +81,9 @@ class Router(ZmqInput):
         self._reply(peer, hosted.welcome())
         self.loop.no_later_than(time.monotonic() + _ROLL_CALL, self._roll_call)
 
-    def _acknowledge(self, peer: bytes) -> None:
+    def _acknowledge(self, peer: bytes, received: int, published: int) -> bool:
         """The counts are totals, so the next acknowledgement makes up for one that is dropped."""
-        feed = self._feeds[peer]
-        self._reply(peer, [feed.received, feed.published])
+        return self._reply(peer, [received, published])
 
     def _reply(self, peer: bytes, message: Any) -> bool:
         """False if the peer has gone."""
@@ -102,7 +97,7 @@ class Router(ZmqInput):
 
     def _roll_call(self) -> None:
         for peer, feed in list(self._feeds.items()):
-            if not self._reply(peer, [feed.received, feed.published]):
+            if not self._acknowledge(peer, feed.received, feed.published):
                 self._forget(peer)
         if self._feeds:
             self.loop.no_later_than(time.monotonic() + _ROLL_CALL, self._roll_call)

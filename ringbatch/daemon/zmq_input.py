@@ -17,6 +17,9 @@ log = logging.getLogger("ringbatch")
 # libzmq cuts off a sender whose part is longer, without telling either side. So this is far above a likely mistake.
 MAX_PART_BYTES = 256 << 20
 _MAX_PARTS = MAX_FIELDS + 3
+# A turn is about a millisecond: one large frame, or 64 small ones.
+_TURN_BYTES = 256 << 10
+_MESSAGE_COST = 4 << 10
 _NOBLOCK = int(zmq.NOBLOCK)
 
 
@@ -38,10 +41,19 @@ class ZmqInput(ABC):
         loop.watch(int(socket.getsockopt(zmq.FD)), self.read)
         loop.soon(self.read)
 
-    @abstractmethod
-    def read(self) -> None: ...
+    def read(self) -> None:
+        """One turn's worth of messages. It waits for none, so a lone frame is never delayed."""
+        budget = _TURN_BYTES
+        while budget > 0 and (parts := self._receive()):
+            budget -= _MESSAGE_COST + len(parts[-1])
+            self.take(parts)
+        if budget <= 0:
+            self.loop.soon(self.read)
 
-    def receive(self) -> list[Any] | None:
+    @abstractmethod
+    def take(self, parts: list[Any]) -> None: ...
+
+    def _receive(self) -> list[Any] | None:
         """The parts of one message as `zmq.Frame`s, or None if there is none."""
         recv = self.socket.recv
         try:

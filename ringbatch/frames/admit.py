@@ -27,8 +27,13 @@ class Gate:
         self.spec = spec
         self._who = f"stream {quoted(stream)}" if stream else "the ring"
         self._fixed = (None,) * len(spec.fields)
+        # Most streams have one field of one size, and most frames fit it exactly.
+        self._usual = spec.fields[0] if self._fixed == (None,) and not spec.ragged else None
 
     def frame(self, frame: Any, label: Label) -> Chunk:
+        usual = self._usual
+        if usual and type(frame) is np.ndarray and frame.shape == usual.shape and frame.dtype is usual.numpy_dtype:
+            return Chunk(1, [frame[None]], self._fixed, label)
         chunk = self.admit(self._offers(frame, label), label)
         if chunk.count != 1:
             raise self.refusal(label.source, f"{chunk.count} frames at once. Use extend for a chunk.")
@@ -59,6 +64,13 @@ class Gate:
             return Chunk(count, arrays, self._fixed, label)
         self._check_shared_axes(bounds, label)
         return Chunk(count, arrays, tuple(bounds), label)
+
+    def usual(self, dtype: object, shape: object, payload: Any, label: Label) -> Chunk | None:
+        """A short cut for a message of exactly one frame. None says only that it needs the full check."""
+        field = self._usual
+        if field and dtype == field.dtype and shape == [*field.shape] and len(payload) == field.max_bytes:
+            return Chunk(1, [np.ndarray((1, *field.shape), field.carrier, payload)], self._fixed, label)
+        return None
 
     def check_names(self, names: Sequence[object], source: str) -> None:
         if len(names) != len(self.spec.names) or any(name not in names for name in self.spec.names):

@@ -14,6 +14,7 @@ Array: TypeAlias = Any
 
 # `dtype.name` is computed in Python on every access, at ten times the cost of this look-up.
 _NAMES = {dtype: name for name, dtype in CARRIERS.items() if name != "bfloat16"}
+_PARALLEL_BYTES = 256 << 10
 
 
 def as_array(value: Any, field: Field) -> tuple[str, Array]:
@@ -32,6 +33,15 @@ def copy_into(target: NDArray[Any], source: Array) -> None:
         target[...] = source
     else:
         sys.modules["torch"].from_numpy(target).copy_(source)
+
+
+def copy_in_parallel(target: NDArray[Any], source: Array) -> None:
+    """On torch's threads, if the copy is long enough to repay them and torch can view the source."""
+    if target.nbytes >= _PARALLEL_BYTES and isinstance(source, np.ndarray):
+        flags = source.flags
+        if flags.c_contiguous and flags.writeable and flags.aligned and source.dtype == target.dtype:
+            target, source = target.reshape(-1), sys.modules["torch"].from_numpy(source.reshape(-1))
+    copy_into(target, source)
 
 
 def _from_tensor(torch: Any, tensor: Any) -> tuple[str, Array]:

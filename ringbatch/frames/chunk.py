@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from ringbatch.frames.arrays import Array
 
 # One stamp that all the frames share, or an int64 for each, little-endian.
@@ -47,3 +49,23 @@ class Chunk:
         ]
         bounds = tuple(rows and [row - rows[start] for row in rows[start : stop + 1]] for rows in self.bounds)
         return Chunk(stop - start, arrays, bounds, self.label.part(start, stop))
+
+    def continues(self, previous: "Chunk") -> bool:
+        """Whether these are two single frames that one label can describe, but for their stamps."""
+        source, seq, stamp, meta = self.label
+        other = previous.label
+        return (
+            self.count == previous.count == 1
+            and (source, meta, seq) == (other.source, other.meta, None if other.seq is None else other.seq + 1)
+            and type(stamp) is type(other.stamps) is int
+        )
+
+
+def joined(frames: list[Chunk]) -> Chunk:
+    """One chunk from frames of fixed size that each continue the one before."""
+    first = frames[0]
+    if len(frames) == 1:
+        return first
+    arrays = [np.concatenate(column) for column in zip(*[frame.arrays for frame in frames], strict=True)]
+    stamps = np.array([frame.label.stamps for frame in frames], "<i8").tobytes()
+    return Chunk(len(frames), arrays, first.bounds, first.label._replace(stamps=stamps))

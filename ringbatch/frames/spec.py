@@ -44,6 +44,10 @@ class Field:
         return CARRIERS[self.dtype]
 
     @cached_property
+    def numpy_dtype(self) -> np.dtype[Any] | None:
+        return None if self.dtype == "bfloat16" else self.carrier
+
+    @cached_property
     def row_shape(self) -> tuple[int, ...]:
         """Frames are packed as rows: one for a fixed frame, one for each element of a ragged frame."""
         return self.shape[1:] if self.ragged else self.shape

@@ -50,6 +50,7 @@ def gpu_with_uuid(uuid: bytes) -> "Gpu":
 class Gpu:
     def __init__(self, index: int) -> None:
         self.driver: Any = import_extra("cuda.bindings.driver", "cuda")
+        self.index = index
         self.device = torch.device("cuda", index)
         self._pid = os.getpid()
         self._checked("cuInit", self.driver.cuInit(0))

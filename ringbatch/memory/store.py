@@ -1,86 +1,75 @@
-"""A stream's memory, as its one writer sees it."""
+"""A stream's memory, as its one writer sees it. A host ring loads no torch."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
-import numpy as np
 from rich.filesize import decimal
 
 from ringbatch.errors import OutOfMemory
-from ringbatch.frames.arrays import Array, copy_into
+from ringbatch.frames.arrays import Array, copy_in_parallel, copy_into
 from ringbatch.ledger.placement import Run
-from ringbatch.memory.cuda import CudaBlock, CudaMirror
-from ringbatch.memory.gpu import gpu_at, resolve_device
 from ringbatch.memory.host import HostBlock, HostMirror, available_bytes
-from ringbatch.memory.upload import Uploader
-from ringbatch.memory.views import Views
 from ringbatch.settings import RingSettings
 
 # In capacities: one for the waiting frames, and the rest for frames pinned while they are copied out.
 SPARE_FACTOR = 4
 
 
+class Block(Protocol):
+    size: int
+    fd: int
+
+    def read_only(self) -> Any: ...
+
+
 class Store:
+    """A ring in host memory. `shared` is for a daemon, whose consumers are other processes."""
+
+    device = "cpu"
+    gpu_uuid: bytes | None = None
+    # About a millisecond of copying. A longer chunk is published in pieces, so that nobody waits for all of it.
+    piece_bytes = 8 << 20
+
     def __init__(self, settings: RingSettings, shared: bool) -> None:
-        self._spec = settings.spec
-        self.device = resolve_device(settings.device)
-        self._gpu = gpu_at(self.device.index) if self.device.type == "cuda" else None
+        self.spec = settings.spec
+        # A daemon leaves the other cores to producers and models. A ring in the user's process follows torch's threads.
+        self._copy = copy_into if shared else copy_in_parallel
         frames = settings.capacity + settings.hold
-        needed = frames * self._spec.max_bytes
-        free = self._gpu.call("cuMemGetInfo") if self._gpu else available_bytes()
+        needed, free = frames * self.spec.max_bytes, self._free_bytes()
         if needed > free:
             raise OutOfMemory(
-                f"a ring of {self._spec} with capacity {settings.capacity} and hold {settings.hold} needs "
+                f"a ring of {self.spec} with capacity {settings.capacity} and hold {settings.hold} needs "
                 f"{decimal(needed)}, but {self.device} has {decimal(free)} of memory free. Lower capacity or hold."
             )
-        sizes = [field.max_bytes for field in self._spec.fields]
-        self.ring: list[HostBlock | CudaBlock] = [
-            CudaBlock(self._gpu, frames * size, shared) if self._gpu else HostBlock(frames * size, populate=True)
-            for size in sizes
-        ]
+        sizes = [field.max_bytes for field in self.spec.fields]
         self.spare = [HostBlock(SPARE_FACTOR * settings.capacity * size, populate=False) for size in sizes]
-        self.uploader = Uploader(self._gpu) if self._gpu else None
-
-    @property
-    def nbytes(self) -> int:
-        return sum(block.size for block in self.ring)
+        self.ring = self._allocate([frames * size for size in sizes], shared)
 
     def write(self, run: Run, arrays: list[Array]) -> None:
-        """On a GPU the copy is only begun: see `finish`."""
-        blocks = self.spare if run.spare else self.ring
-        try:
-            for index, field in enumerate(self._spec.fields):
-                mirror, array = blocks[index].mirror, arrays[index]
-                if isinstance(mirror, HostMirror):
-                    copy_into(mirror.array(run.offsets[index], array.shape, field.carrier), array)
-                else:
-                    self._write_to_gpu(mirror, run.offsets[index], array, field.carrier)
-        finally:
-            if self.uploader:
-                self.uploader.mark()
+        """Copies frames, or begins to: see `finished`."""
+        blocks = self.spare if run.spare else self._host_ring
+        for index, field in enumerate(self.spec.fields):
+            array = arrays[index]
+            self._copy(blocks[index].mirror.array(run.offsets[index], array.shape, field.carrier), array)
 
     def finished(self) -> bool:
-        return not self.uploader or self.uploader.finished()
+        """Whether all that was written can be read, and its sources are free."""
+        return True
 
     def finish(self) -> None:
-        """Returns once all that was written can be read, and its sources are free."""
-        if self.uploader:
-            self.uploader.finish()
+        """Waits until `finished`."""
 
-    def views(self) -> Views:
-        ring = [block.read_only() for block in self.ring]
-        return Views(self._spec, ring, [block.read_only() for block in self.spare], self._gpu)
+    def pin(self, source: HostMirror) -> None:
+        """Prepares memory that will be written from again and again."""
 
     def export(self) -> tuple[dict[str, Any], list[int]]:
         """What `Views.imported` needs in another process."""
         blocks = [*self.ring, *self.spare]
-        layout = {"gpu": self._gpu.uuid if self._gpu else None, "sizes": [block.size for block in blocks]}
-        return layout, [block.fd for block in blocks]
+        return {"gpu": self.gpu_uuid, "sizes": [block.size for block in blocks]}, [block.fd for block in blocks]
 
-    def _write_to_gpu(self, mirror: CudaMirror, offset: int, array: Array, carrier: np.dtype[Any]) -> None:
-        assert self.uploader
-        if isinstance(array, np.ndarray):
-            self.uploader.upload(mirror.address + offset, array, carrier)
-        else:
-            # On the caller's stream, so that it follows the kernels that make the tensor.
-            mirror.tensor(offset, tuple(array.shape), array.dtype).copy_(array)
-            mirror.gpu.finish_torch_work()
+    def _free_bytes(self) -> int:
+        return available_bytes()
+
+    def _allocate(self, sizes: list[int], shared: bool) -> Sequence[Block]:
+        self._host_ring = [HostBlock(size, populate=True) for size in sizes]
+        return self._host_ring

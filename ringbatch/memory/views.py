@@ -10,6 +10,7 @@ from ringbatch.memory.cuda import CudaMirror
 from ringbatch.memory.fences import fences_of
 from ringbatch.memory.gpu import Gpu, gpu_with_uuid
 from ringbatch.memory.host import HostMirror
+from ringbatch.memory.store import Store
 
 
 class Views:
@@ -21,6 +22,11 @@ class Views:
         self.fences = fences_of(gpu) if gpu else None
         self.dtypes: list[torch.dtype] = [getattr(torch, field.dtype) for field in spec.fields]
         self._areas = ring, spare
+
+    @classmethod
+    def of(cls, store: Store) -> "Views":
+        gpu = gpu_with_uuid(store.gpu_uuid) if store.gpu_uuid else None
+        return cls(store.spec, [block.read_only() for block in store.ring], [b.read_only() for b in store.spare], gpu)
 
     @classmethod
     def imported(cls, spec: Spec, layout: dict[str, Any], fds: list[int]) -> "Views":

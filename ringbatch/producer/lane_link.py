@@ -38,6 +38,9 @@ class LaneLink(Link):
     def end(self) -> bool:
         return self._note("end")
 
+    def hurry(self) -> None:
+        self._note("hurry")
+
     def close(self) -> None:
         self._dialer.hang_up()
         self.lane = None

@@ -62,6 +62,10 @@ class Link(ABC):
         """Tells the daemon that this producer has ended, if that can be done without waiting."""
 
     @abstractmethod
+    def hurry(self) -> None:
+        """Asks for acknowledgements without delay."""
+
+    @abstractmethod
     def close(self) -> None: ...
 
     @abstractmethod

@@ -110,7 +110,7 @@ class Producer:
         """Returns once the ring has every frame sent so far, or raises."""
         link = self._link
         with self._turn(timeout) as until:
-            self._wait(lambda: not self._backlog and link.published == link.sent, until, timeout)
+            self._confirm(lambda: link.published, until, timeout)
             if unconfirmed := link.unconfirmed:
                 link.unconfirmed = 0
                 raise ResourceError(f"lost {link} before it confirmed {unconfirmed} frames.")
@@ -128,11 +128,7 @@ class Producer:
             if self._lock.acquire(timeout=_SLICE):  # Else another thread is waiting in `push`, and is cut short.
                 self._lock.release()
                 with self._turn(timeout) as until:
-                    self._wait(
-                        lambda: not self._backlog and (link.received if link.blocking else link.published) == link.sent,
-                        until,
-                        timeout,
-                    )
+                    self._confirm(lambda: link.received if link.blocking else link.published, until, timeout)
         finally:
             self._abandon()
 
@@ -207,6 +203,13 @@ class Producer:
                     raise self._timeout(timeout, f" {link.seq - before} of this call's {total} frames were sent.")
                 else:
                     late = self._pump(until)
+
+    def _confirm(self, confirmed: Callable[[], int], until: float, timeout: float | None) -> None:
+        link = self._link
+        self._wait(lambda: not self._backlog, until, timeout)
+        if confirmed() != link.sent:
+            link.hurry()
+            self._wait(lambda: confirmed() == link.sent, until, timeout)
 
     def _wait(self, done: Callable[[], object], until: float, timeout: float | None) -> None:
         link, late = self._link, False

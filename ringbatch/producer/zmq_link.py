@@ -18,6 +18,8 @@ from ringbatch.wire.lane import Lane, lane_blocks
 # ZeroMQ hides a broken connection, so a producer that has waited this long asks whether it is still known.
 _PING = 0.5
 _LINGER_MS = 1000
+_MORE = int(zmq.SNDMORE)  # Plain numbers, since arithmetic on flags is slow.
+_MORE_NOW = int(zmq.SNDMORE | zmq.NOBLOCK)
 
 
 class ZmqLink(Link):
@@ -35,7 +37,7 @@ class ZmqLink(Link):
     def pump(self, until: float) -> None:
         if not self._socket.poll(int(deadline.left(min(until, self._next_ping)) * 1000 + 0.999)):
             if deadline.passed(self._next_ping):
-                self._ping()
+                self.hurry()
             return
         with contextlib.suppress(zmq.Again):
             while True:
@@ -43,6 +45,10 @@ class ZmqLink(Link):
 
     def end(self) -> bool:
         return bool(self.lane) and self._send(msgpack.packb({"op": "end"}), [])
+
+    def hurry(self) -> None:
+        self._next_ping = time.monotonic() + _PING
+        self._send(msgpack.packb({"op": "ping"}), [])
 
     def close(self) -> None:
         if self.lane:
@@ -71,10 +77,6 @@ class ZmqLink(Link):
         self._socket.close()
         self._dial()
 
-    def _ping(self) -> None:
-        self._next_ping = time.monotonic() + _PING
-        self._send(msgpack.packb({"op": "ping"}), [])
-
     def _announce(self, chunk: Chunk, arrays: list[Any]) -> bool:
         assert self.gate
         label = Label(self.source, self.seq, chunk.label.stamps, chunk.label.meta)
@@ -83,12 +85,12 @@ class ZmqLink(Link):
     def _send(self, packed_header: bytes, arrays: list[Any]) -> bool:
         send, last = self._socket.send, len(arrays) - 1
         try:
-            send(self._topic, zmq.SNDMORE | zmq.NOBLOCK)
+            send(self._topic, _MORE_NOW)
         except zmq.Again:  # libzmq has given up on a peer of the wrong kind.
             raise ConfigError(f"{self._endpoint} is not a daemon's --listen socket.") from None
-        send(packed_header, zmq.SNDMORE if arrays else 0)
+        send(packed_header, _MORE if arrays else 0)
         for index, array in enumerate(arrays):
-            send(array, 0 if index == last else zmq.SNDMORE, copy=False)
+            send(array, 0 if index == last else _MORE, copy=False)
         return True
 
     def _handle(self, reply: Any) -> None:

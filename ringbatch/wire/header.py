@@ -44,6 +44,9 @@ def decode(gate: Gate, header: dict[Any, Any], payloads: Sequence[Any]) -> Chunk
     )
     fields = header.get("fields")
     if fields is None:
+        single = stamps is None and len(payloads) == 1
+        if single and (chunk := gate.usual(header.get("dtype"), header.get("shape"), payloads[0], label)):
+            return chunk
         if len(gate.spec.fields) > 1:
             raise gate.refusal(label.source, 'a header without "fields".')
         fields = [header]

@@ -1,0 +1,55 @@
+"""A stream's memory on a GPU, as its one writer sees it."""
+
+import numpy as np
+
+from ringbatch.frames.arrays import Array
+from ringbatch.ledger.placement import Run
+from ringbatch.memory.cuda import CudaBlock
+from ringbatch.memory.gpu import Gpu
+from ringbatch.memory.host import HostMirror
+from ringbatch.memory.store import Store
+from ringbatch.memory.upload import Uploader
+from ringbatch.settings import RingSettings
+
+
+class CudaStore(Store):
+    """Its spare stays on the host, where it costs nothing until it is needed."""
+
+    # Each piece ends with a wait for the upload, so it takes longer ones to keep the bus busy.
+    piece_bytes = 64 << 20
+
+    def __init__(self, gpu: Gpu, settings: RingSettings, shared: bool) -> None:
+        self._gpu = gpu
+        self.device, self.gpu_uuid = f"cuda:{gpu.index}", gpu.uuid
+        super().__init__(settings, shared)
+        self.uploader = Uploader(gpu)
+
+    def write(self, run: Run, arrays: list[Array]) -> None:
+        if run.spare:
+            return super().write(run, arrays)
+        try:
+            for block, field, offset, array in zip(self._blocks, self.spec.fields, run.offsets, arrays, strict=True):
+                if isinstance(array, np.ndarray):
+                    self.uploader.upload(block.mirror.address + offset, array, field.carrier)
+                else:
+                    # On the caller's stream, so that it follows the kernels that make the tensor.
+                    block.mirror.tensor(offset, tuple(array.shape), array.dtype).copy_(array)
+                    self._gpu.finish_torch_work()
+        finally:
+            self.uploader.mark()
+
+    def finished(self) -> bool:
+        return self.uploader.finished()
+
+    def finish(self) -> None:
+        self.uploader.finish()
+
+    def pin(self, source: HostMirror) -> None:
+        self.uploader.pin(source)
+
+    def _free_bytes(self) -> int:
+        return int(self._gpu.call("cuMemGetInfo"))
+
+    def _allocate(self, sizes: list[int], shared: bool) -> list[CudaBlock]:
+        self._blocks = [CudaBlock(self._gpu, size, shared) for size in sizes]
+        return self._blocks
