@@ -58,7 +58,7 @@ def consume(pipe: Connection, way: Way, index: int) -> None:
     while now < began + case.seconds:
         now = step()
         if case.rate:
-            latencies.append(now - frames.planned(start, received))
+            latencies.append(now - way.latency_from(frames.planned(start, received)))
     pipe.send((received - before, now - began, latencies))
     step(whole=True)
     pipe.send("checked")

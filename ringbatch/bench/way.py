@@ -37,5 +37,9 @@ class Way(ABC):
     def receiver(self, index: int) -> Callable[[], torch.Tensor | None]:
         """Sets up a consumer, and returns its call for the next batch. A way that only counts frames returns None."""
 
+    def latency_from(self, planned: float) -> float:
+        """When the clock started for the batch just received, whose last frame was to be sent at `planned`."""
+        return planned
+
     def tidy(self, pids: list[int]) -> None:  # noqa: B027 (most ways leave nothing behind)
         """Removes what the killed processes have left outside `folder`."""

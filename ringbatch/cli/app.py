@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from ringbatch.cli.bench import bench
 from ringbatch.cli.demo import demo
 from ringbatch.cli.publish import publish
 from ringbatch.cli.serve import serve
@@ -20,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, publish, status, demo):
+for command in (serve, publish, status, demo, bench):
     app.command()(command)
 
 

@@ -3,6 +3,8 @@
 from ringbatch.frames.spec import Spec
 from ringbatch.settings import RingSettings
 
+# A lane of twice this size no longer stayed in the cache, and was a third slower.
+_LANE_BYTES = 12 << 20
 _QUEUE_BYTES = 24 << 20
 MAX_QUEUED_FRAMES = 4096
 _MAX_QUEUED_MESSAGES = 256
@@ -10,7 +12,7 @@ _MAX_QUEUED_MESSAGES = 256
 
 def frames_in_flight(settings: RingSettings) -> int:
     """For a `Producer`. No more than the capacity, so that it soon feels a full "block" ring."""
-    return max(2, min(_QUEUE_BYTES // settings.spec.max_bytes, settings.capacity, MAX_QUEUED_FRAMES))
+    return max(2, min(max(4, _LANE_BYTES // settings.spec.max_bytes), settings.capacity, MAX_QUEUED_FRAMES))
 
 
 def messages_in_flight(spec: Spec) -> int:

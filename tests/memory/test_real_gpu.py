@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import ringbatch as rb
+from ringbatch.memory.host import HostBlock
 from tests.support import roles
 from tests.support.helpers import PATIENCE, numbered, numbers
 from tests.support.rig import Rig
@@ -80,7 +81,7 @@ def test_cuda_graph_capture_survives_the_end_of_a_lease():
 
 def test_cuda_lanes_can_be_pinned():
     ring = rb.Ring(SPEC, 4, device="cuda")
-    uploader, mirror = ring._stream.store.uploader, rb.memory.host.HostBlock(1 << 22, False, True).mirror
+    uploader, mirror = ring._stream.store.uploader, HostBlock(1 << 22, False, True).mirror
     uploader.pin(mirror)
     assert uploader._is_pinned(mirror.array(mirror.size - 8, (4,), ring.spec.fields[0].carrier))
 

@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Runs the GPU tests and benchmarks in under 8 minutes, and writes one report.
+# Usage: bench/gpu_check.sh [REPORT]. Needs the "test" extra's packages and pytest-benchmark; ringbatch itself may be uninstalled.
+set -uo pipefail
+report=$(realpath "${1:-gpu_report.txt}")
+cd "$(dirname "$0")/.."
+export PYTHONUNBUFFERED=1 PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}"
+
+failed=0
+step() {
+    local title=$1 seconds=$2
+    shift 2
+    echo "== $title"
+    timeout --kill-after=3 "$seconds" "$@" || { echo "== FAILED with code $?: $title"; failed=1; }
+}
+
+check() {
+    step "machine" 25 python3 -c '
+import sys, torch, cuda.bindings
+if not torch.cuda.is_available():
+    sys.exit(f"torch {torch.__version__} finds no GPU, so nothing was checked.")
+print(torch.cuda.get_device_name(), "| torch", torch.__version__, "| cuda-bindings", cuda.bindings.__version__)'
+    [ "$failed" = 0 ] || return 1
+    step "what only a GPU can settle" 70 python3 -m pytest -q -rA --tb=short tests/memory/test_real_gpu.py
+    step "the shared suite on CUDA" 200 python3 -m pytest -q --tb=short --timeout=60 -k cuda --ignore=tests/memory tests
+    step "benchmarks" 140 python3 -m pytest -q --tb=short --rounds=3 --benchmark-quiet bench/test_gpu.py
+    step "demo" 25 python3 -m ringbatch demo --device cuda --seconds 2
+    return "$failed"
+}
+
+check 2>&1 | tee "$report"
