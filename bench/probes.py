@@ -1,13 +1,18 @@
 """Ways that isolate one step of ringbatch, and their peers."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 import ringbatch as rb
 from ringbatch.bench.ours import Lane
 from ringbatch.bench.way import Way
+from ringbatch.frames.spec import notation
+
+CLIP = 16
 
 
 class Handover(Lane):
@@ -25,6 +30,50 @@ class Handover(Lane):
 
     def latency_from(self, planned: float) -> float:
         return int(self._batch.arrivals[-1]) / 1e9
+
+
+class RaggedLane(Lane):
+    """The same bytes as `Lane`, as clouds whose lengths the ring can't know ahead. They stay under their bound."""
+
+    def spec(self) -> str:
+        length, *row = self.case.shape
+        return notation(self.case.dtype, [f"<={length * 6 // 5}", *row])
+
+    def receiver(self, index: int) -> Callable[[], Any]:
+        ragged = super().receiver(index)
+        return lambda: ragged().values.view(self.case.batch_size, *self.case.shape)
+
+
+class Clips(Way):
+    """Each new frame gives a window of the last `CLIP`. The harness checks its newest frame."""
+
+    name = "ringbatch clips"
+    one_process = True
+
+    def receiver(self, index: int) -> Callable[[], Any]:
+        ring = rb.Ring(self.case.spec, self.case.capacity, device=self.case.device)
+        consumer = ring.consumer(CLIP, step=1)
+        ring.extend(np.zeros((CLIP - 1, *self.case.shape), self.case.dtype))
+
+        def next_clip() -> Any:
+            ring.push(next(self.source))
+            return consumer.get().tensor[-1:]
+
+        return next_clip
+
+
+class DequeAndStack(Way):
+    name = "deque + stack"
+    one_process = True
+
+    def receiver(self, index: int) -> Callable[[], torch.Tensor]:
+        frames: deque[torch.Tensor] = deque(maxlen=CLIP)
+
+        def next_clip() -> torch.Tensor:
+            frames.append(torch.from_numpy(next(self.source)).clone())
+            return torch.stack(list(frames))[-1:]
+
+        return next_clip
 
 
 class PinnedCopy(Way):

@@ -88,3 +88,14 @@ def test_cost_at_ten_times_the_size(compare):
     compare.run(usual=(ours.Lane, usual), **{key: (ours.Lane, case) for key, case in larger.items()})
     for key in larger:
         compare.ratio("CPU of all processes per frame", key, "usual", at_most=1.3, metric="CPU/frame")
+
+
+def test_ragged_frames(compare):
+    compare.run(**on(Case((215146, 3), batch_size=8, capacity=32), ragged=probes.RaggedLane, fixed=ours.Lane))
+    compare.ratio("clouds of 215146 points, lane", "ragged", "fixed", at_least=0.9)
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_clips(compare, name):
+    compare.run(**on(replace(LARGE[name], batch_size=1), embedded=probes.Clips, deque_stack=probes.DequeAndStack))
+    compare.ratio(f"{name}, clips of 16, step 1", "embedded", "deque_stack", at_least=5)

@@ -21,15 +21,19 @@ if TYPE_CHECKING:
     from ringbatch.batch.ragged import Ragged
     from ringbatch.consumer.consumer import Consumer
     from ringbatch.daemon.server import Server
+    from ringbatch.dataset import Dataset
     from ringbatch.ring import Ring
+    from ringbatch.sync.sync import Sync
 
 # These need torch, which a sensor's process shouldn't have to load.
 _ON_FIRST_USE = {
     "Batch": "batch.batch",
     "Consumer": "consumer.consumer",
+    "Dataset": "dataset",
     "Ragged": "batch.ragged",
     "Ring": "ring",
     "Server": "daemon.server",
+    "Sync": "sync.sync",
 }
 
 __all__ = [
@@ -37,6 +41,7 @@ __all__ = [
     "ClosedError",
     "ConfigError",
     "Consumer",
+    "Dataset",
     "EndOfStream",
     "Error",
     "FrameError",
@@ -46,6 +51,7 @@ __all__ = [
     "ResourceError",
     "Ring",
     "Server",
+    "Sync",
     "Timeout",
     "status",
 ]

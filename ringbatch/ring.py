@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from ringbatch import deadline, forks
-from ringbatch.consumer.consumer import Consumer
+from ringbatch.batch.batch import Batch
+from ringbatch.consumer.consumer import Consumer, Sampler
 from ringbatch.consumer.local import LocalLink, Shared
 from ringbatch.errors import ClosedError, ConfigError, Timeout
 from ringbatch.frames import labels
@@ -91,6 +92,10 @@ class Ring:
     def consumer(self, batch_size: int = 1, **options: Any) -> Consumer:
         """Takes the options of `Consumer`."""
         return Consumer(LocalLink(self._shared), "", batch_size, **options)
+
+    def sample(self, n: int, timeout: float | None = None) -> Batch:
+        """As `Consumer.sample`."""
+        return Sampler(LocalLink(self._shared), "", n, copy=True).get(timeout)
 
     def close(self) -> None:
         """Ends the stream: consumers get what is left, and their loops finish. Batches in hand stay valid."""

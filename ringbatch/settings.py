@@ -1,6 +1,7 @@
 """The settings of a ring and the options of a consumer, checked."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,9 @@ DEFAULT_CAPACITY = 128
 # Over an hour of a 4 kHz sensor.
 MAX_CAPACITY = 1 << 24
 MAX_CONSUMERS = 256
+MAX_ROWS = 1024
+# In seconds: no two stamps are further apart.
+_ANY_STAMP = 2.0**64 / 1e9
 
 
 def device_name(device: object) -> str:
@@ -58,14 +62,58 @@ class ReadOptions:
     max_wait: float | None
     start: str
     copy: bool
+    latest: bool
+    step: int | None
+    group: str | None
+    redeliver: bool
+    sources: tuple[str, ...] | None
+    tolerance: float | None
+    sample: bool
 
     @classmethod
     def checked(
-        cls, batch_size: Any = 1, max_wait: Any = None, start: Any = "oldest", copy: Any = False
+        cls,
+        batch_size: Any = 1,
+        max_wait: Any = None,
+        start: Any = "oldest",
+        copy: Any = False,
+        latest: Any = False,
+        step: Any = None,
+        group: Any = None,
+        redeliver: Any = True,
+        sources: Any = None,
+        tolerance: Any = None,
+        sample: Any = False,
     ) -> "ReadOptions":
+        batch_size = checks.whole("batch_size", batch_size, 1, MAX_CAPACITY)
+        if sources is not None:
+            sources = _sources(sources)
+            if batch_size not in (1, len(sources)):
+                raise ConfigError(f"a batch has one row for each of {len(sources)} sources, so leave batch_size out.")
+            batch_size = len(sources)
+        elif tolerance is not None:
+            raise ConfigError("tolerance matches the frames of several sources, so it needs sources.")
+        if step is not None and (sources or latest or max_wait is not None):
+            raise ConfigError("step gives whole windows in order, so it can't go with sources, latest or max_wait.")
+        if sample and (group or sources):
+            raise ConfigError("a sample has no group or sources.")
         return cls(
-            checks.whole("batch_size", batch_size, 1, MAX_CAPACITY),
+            batch_size,
             None if max_wait is None else checks.seconds("max_wait", max_wait),
             checks.choice("start", start, ("oldest", "now")),
             bool(copy),
+            bool(latest),
+            None if step is None else checks.whole("step", step, 1, MAX_CAPACITY),
+            None if group is None else checks.name("group", group),
+            bool(redeliver),
+            sources,
+            None if tolerance is None else min(checks.seconds("tolerance", tolerance), _ANY_STAMP),
+            bool(sample),
         )
+
+
+def _sources(sources: object) -> tuple[str, ...]:
+    names = tuple(sources) if isinstance(sources, Iterable) and not isinstance(sources, str | set) else ()
+    if not 0 < len(names) <= MAX_ROWS or any(not isinstance(name, str) for name in names) or len({*names}) < len(names):
+        raise ConfigError(f"sources must be a list of 1 to {MAX_ROWS} different names, not {quoted(sources)}.")
+    return names

@@ -1,6 +1,6 @@
 """A batch, and what is known about each of its frames."""
 
-from collections.abc import KeysView
+from collections.abc import KeysView, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,20 +11,18 @@ from numpy.typing import NDArray
 from ringbatch.batch.ragged import Ragged
 from ringbatch.errors import ConfigError, quoted
 from ringbatch.frames.labels import unpack_meta
-from ringbatch.ledger.ledger import Grant
-from ringbatch.ledger.window import Record
+from ringbatch.ledger.window import ABSENT, Record
 
 
 class Batch:
     """Frames in the order in which the ring took them. Keep it, or any part of it, for as long as you like."""
 
-    def __init__(self, fields: dict[str, torch.Tensor | Ragged], grant: Grant, is_view: bool, restarted: bool) -> None:
+    def __init__(self, fields: dict[str, torch.Tensor | Ragged], frames: int, records: Sequence[Any]) -> None:
         self._fields = fields
-        self._frames = grant.frames
-        self._packed_records = grant.records
-        self.missed = grant.missed
-        self.is_view = is_view
-        self.restarted = restarted
+        self._frames = frames
+        self._packed_records = records
+        self.missed = 0
+        self.is_view = self.redelivered = self.restarted = False
 
     @property
     def tensor(self) -> Any:
@@ -62,11 +60,7 @@ class Batch:
     @cached_property
     def stamps(self) -> NDArray[np.int64]:
         """Nanoseconds on the sender's clock."""
-        packed = bytearray().join(
-            stamps.to_bytes(8, "little", signed=True) * record.frames if isinstance(stamps, int) else stamps
-            for record in self._records
-            for stamps in (record.stamps,)
-        )
+        packed = bytearray().join(record.packed_stamps() for record in self._records)
         return np.frombuffer(packed, np.int64)
 
     @cached_property
@@ -80,7 +74,8 @@ class Batch:
 
     @cached_property
     def present(self) -> NDArray[np.bool_]:
-        return np.ones(self._frames, np.bool_)
+        """False for the row of a source that had no frame."""
+        return np.asarray(self.seqs != ABSENT)
 
     def __repr__(self) -> str:
         return f"Batch({self._frames} frames, missed={self.missed}, is_view={self.is_view})"
@@ -95,6 +90,30 @@ class Batch:
 
     def _spread(self, values: Any) -> NDArray[np.int64]:
         return np.repeat(np.asarray(values, np.int64), self._counts)
+
+
+def copy_of_rows(pieces: Sequence[tuple[Batch, int, int]]) -> Batch:
+    """One new batch from the rows `start` to `stop` of several."""
+    fields: dict[str, torch.Tensor | Ragged] = {}
+    for name, kind in pieces[0][0]._fields.items():
+        if isinstance(kind, Ragged):
+            frames = [batch[name][row] for batch, start, stop in pieces for row in range(start, stop)]
+            fields[name] = Ragged(torch.cat(frames), [len(frame) for frame in frames])
+        else:
+            fields[name] = torch.cat([batch[name][start:stop] for batch, start, stop in pieces])
+    records = []
+    for batch, start, stop in pieces:
+        row = 0
+        for record in batch._records:
+            if start < row + record.frames and row < stop:
+                records.append(record._replace(first=row).between(start, stop))
+            row += record.frames
+    joined = Batch(fields, sum(record.frames for record in records), records)
+    for batch in (batch for batch, start, _ in pieces if not start):
+        joined.missed += batch.missed
+        joined.redelivered |= batch.redelivered
+        joined.restarted |= batch.restarted
+    return joined
 
 
 class _NoSuchField(ConfigError, KeyError):

@@ -12,7 +12,7 @@ from ringbatch.batch.lease import release_after
 from ringbatch.batch.ragged import Ragged
 from ringbatch.errors import ConfigError, quoted
 from ringbatch.frames.spec import Spec, notation
-from ringbatch.ledger.ledger import Grant
+from ringbatch.ledger.reader import Grant
 from ringbatch.memory.views import Views
 
 
@@ -38,7 +38,6 @@ def build_batch(
     release: Callable[[], None],
     device: torch.device,
     out: list[torch.Tensor] | None,
-    restarted: bool,
 ) -> Batch:
     if views.fences:
         release = functools.partial(views.fences.defer, release)
@@ -58,7 +57,9 @@ def build_batch(
         name: tensor if lengths is None else Ragged(tensor, lengths)
         for name, tensor, lengths in zip(views.spec.names, tensors, grant.lengths, strict=True)
     }
-    return Batch(named, grant, is_view, restarted)
+    batch = Batch(named, grant.frames, grant.records)
+    batch.missed, batch.redelivered, batch.is_view = grant.missed, grant.redelivered, is_view
+    return batch
 
 
 @torch.no_grad()
@@ -69,9 +70,11 @@ def _gather(views: Views, grant: Grant, index: int, device: torch.device, out: t
         out = torch.empty((rows, *field.row_shape), dtype=views.dtypes[index], device=device)
     row = 0
     for _, _, spare, offsets, sizes in grant.runs:
-        source = views.tensor(index, spare, offsets[index], sizes[index])
-        out[row : row + len(source)].copy_(source)
-        row += len(source)
+        target = out[row : (row := row + sizes[index] // field.row_bytes)]
+        if offsets:
+            target.copy_(views.tensor(index, spare, offsets[index], sizes[index]))
+        else:
+            target.zero_()
     if rows == len(out):
         return out
     out[rows:].zero_()

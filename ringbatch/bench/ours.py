@@ -19,7 +19,7 @@ class Lane(Way):
     def service(self) -> Callable[[], object]:
         """The real command, in place of this process."""
         case = self.case
-        flags = {"name": "bench", "stream": f"cam:{case.spec}", "capacity": case.capacity, "device": case.device}
+        flags = {"name": "bench", "stream": f"cam:{self.spec()}", "capacity": case.capacity, "device": case.device}
         flags |= {"overflow": "block", "consumers": case.consumers}
         flags |= {kind: f"ipc://{self.folder}/{kind}" for kind in ("listen", "pull")}
         return lambda: become([sys.executable, "-m", "ringbatch", "serve", *(f"--{k}={v}" for k, v in flags.items())])
@@ -36,6 +36,9 @@ class Lane(Way):
 
     def address(self) -> str:
         return "bench"
+
+    def spec(self) -> str:
+        return self.case.spec
 
 
 class Zmq(Lane):

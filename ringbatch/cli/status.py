@@ -33,7 +33,7 @@ def status(
         _table([sizes], "device", "overflow", "capacity", "hold", "memory", "frames", "held", "refused")
         _table(stream["producers"], "source", "transport", "pid", "frames")
         consumers = [{**consumer, "consumer pid": consumer["pid"]} for consumer in stream["consumers"]]
-        _table(consumers, "consumer pid", "batch_size", "received", "missed", "behind")
+        _table(consumers, "consumer pid", "batch_size", "group", "received", "missed", "behind")
         if stream["last_refusal"]:
             console.print("last refusal:", plain(stream["last_refusal"]))
     if report["refused"]:

@@ -1,20 +1,23 @@
 """The public consumer."""
 
+import asyncio
+import contextlib
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 
 import torch
 
 from ringbatch import deadline
 from ringbatch.batch.batch import Batch
 from ringbatch.batch.build import build_batch, checked_out
+from ringbatch.consumer.bell import Bell
 from ringbatch.consumer.link import Link
 from ringbatch.consumer.remote import RemoteLink
 from ringbatch.errors import ClosedError, EndOfStream, Timeout
 from ringbatch.frames.spec import Spec
-from ringbatch.ledger.ledger import Grant
+from ringbatch.ledger.reader import Grant
 from ringbatch.memory.gpu import resolve_device
 from ringbatch.memory.views import Views
 from ringbatch.settings import ReadOptions, device_name
@@ -26,6 +29,8 @@ _FENCE_POLL = 0.001
 class Consumer:
     """Reads batches from a stream of the daemon `name`, which may start later. `Ring.consumer` makes one too."""
 
+    _samples = False
+
     def __init__(
         self,
         name: str | Link,
@@ -36,11 +41,21 @@ class Consumer:
         start: str = "oldest",
         copy: bool = False,
         device: str | torch.device | None = None,
+        latest: bool = False,
+        step: int | None = None,
+        group: str | None = None,
+        redeliver: bool = True,
+        sources: Sequence[str] | None = None,
+        tolerance: float | None = None,
     ) -> None:
-        self._options = ReadOptions.checked(batch_size, max_wait, start, copy)
+        self._options = ReadOptions.checked(
+            batch_size, max_wait, start, copy, latest, step, group, redeliver, sources, tolerance, self._samples
+        )
         self._device = None if device is None else resolve_device(device_name(device))
         self._reading = threading.Lock()
         self._closed = self._warned = False
+        self._bell: Bell | None = None
+        self._sampler: Sampler | None = None
         self._link = name if isinstance(name, Link) else RemoteLink(name, stream)
         self._link.open(self._options)
 
@@ -75,39 +90,96 @@ class Consumer:
                 if deadline.passed(until):
                     raise Timeout(f"no batch of {self.batch_size} came within {timeout} s.")
         finally:
-            self._reading.release()
+            try:
+                if self._bell and not self._closed:
+                    link.watch(self._bell)
+            finally:
+                self._reading.release()
+
+    def sample(self, n: int, timeout: float | None = None) -> Batch:
+        """A copy of `n` random frames of the ring, read or not, all different if it has so many. It waits for one."""
+        if self._closed:
+            raise ClosedError("this consumer is closed.")
+        sampler = self._sampler
+        if not sampler or sampler.batch_size != n:
+            sampler = self._sampler = Sampler(self._link.sibling(), "", n, copy=True, device=self._device)
+        return sampler.get(timeout)
+
+    def fileno(self) -> int:
+        """A descriptor for event loops: readable when `get(timeout=0)` is worth calling. Never read from it."""
+        if not self._bell:
+            self._lock(deadline.NEVER, None)
+            try:
+                self._bell = Bell()
+                if self._closed:
+                    self._bell.ring()
+                else:
+                    self._link.watch(self._bell)
+            finally:
+                self._reading.release()
+        return self._bell.fileno()
 
     def __iter__(self) -> Iterator[Batch]:
         return self
 
     def __next__(self) -> Batch:
-        try:
-            return self.get()
-        except EndOfStream:
-            raise StopIteration from None
-        except ClosedError:
-            if self._closed:
-                raise StopIteration from None
-            raise
+        if batch := self._next(None):
+            return batch
+        raise StopIteration
+
+    def __aiter__(self) -> AsyncIterator[Batch]:
+        return self
+
+    async def __anext__(self) -> Batch:
+        loop, descriptor = asyncio.get_running_loop(), self.fileno()
+        while True:
+            # A batch is taken only after the last `await`, so cancelling this loses none.
+            readable = asyncio.Event()
+            loop.add_reader(descriptor, readable.set)
+            try:
+                await readable.wait()
+            finally:
+                loop.remove_reader(descriptor)
+            with contextlib.suppress(Timeout):
+                if batch := self._next(0):
+                    return batch
+                raise StopAsyncIteration
 
     def close(self) -> None:
         """Gives up this consumer's place, and ends a loop over it in any thread. Batches in hand stay valid."""
+        self._leave(finished=True)
+
+    def __enter__(self) -> "Consumer":
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        self._leave(finished=failure is None)
+
+    def _next(self, timeout: float | None) -> Batch | None:
+        try:
+            return self.get(timeout)
+        except EndOfStream:
+            return None
+        except ClosedError:
+            if self._closed:
+                return None
+            raise
+
+    def _leave(self, finished: bool) -> None:
         if self._closed or self._link.inherited:
             return
         self._closed = True
         self._link.interrupt()
         with self._reading:
             views = self._link.views
-            self._link.close()
+            self._link.close(finished)
+        if self._sampler:
+            self._sampler.close()
+        if self._bell:
+            self._bell.ring()
         if views and views.fences:
             while views.fences.advance():
                 time.sleep(_FENCE_POLL)
-
-    def __enter__(self) -> "Consumer":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _lock(self, until: float, timeout: float | None) -> None:
         if self._link.inherited:
@@ -141,8 +213,8 @@ class Consumer:
 
     def _batch(self, views: Views, grant: Grant, out: list[torch.Tensor] | None) -> Batch:
         link, device = self._link, self._device or views.device
-        batch = build_batch(views, grant, link.releaser(grant.lease), device, out, link.restarted)
-        link.restarted = False
+        batch = build_batch(views, grant, link.releaser(grant.lease), device, out)
+        batch.restarted, link.restarted = link.restarted, False
         if views.fences and not batch.is_view:
             views.fences.advance()  # Fences the copy alone, ahead of the model's work.
         if grant.past_hold and not self._warned and out is None and device == views.device:
@@ -154,3 +226,9 @@ class Consumer:
                 stacklevel=3,
             )
         return batch
+
+
+class Sampler(Consumer):
+    """Draws each batch at random. It has no place in the stream, so it holds nothing back and never ends."""
+
+    _samples = True

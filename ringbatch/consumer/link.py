@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from ringbatch.ledger.ledger import Answer
+from ringbatch.consumer.bell import Bell
+from ringbatch.ledger.reader import Answer
 from ringbatch.memory.views import Views
 from ringbatch.settings import ReadOptions
 
@@ -36,7 +37,16 @@ class Link(ABC):
         """From another thread: makes a waiting `attach` or `take` return soon."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def watch(self, bell: Bell) -> None:
+        """Has the bell rung when `take` is worth calling. That call ends the watch."""
+
+    @abstractmethod
+    def sibling(self) -> "Link":
+        """A new link to the same ring, not yet open."""
+
+    @abstractmethod
+    def close(self, finished: bool) -> None:
+        """Unless `finished`, the last batch goes back to the consumer's group."""
 
     @property
     @abstractmethod

@@ -8,10 +8,11 @@ from collections import deque
 from collections.abc import Callable
 
 from ringbatch import deadline
+from ringbatch.consumer.bell import Bell
 from ringbatch.consumer.link import Link
 from ringbatch.errors import ClosedError
 from ringbatch.ledger.leases import Holder
-from ringbatch.ledger.ledger import Answer, Grant, Reader
+from ringbatch.ledger.reader import Answer, Grant, Reader
 from ringbatch.memory.views import Views
 from ringbatch.settings import ReadOptions
 from ringbatch.stream import Stream
@@ -35,7 +36,7 @@ class Shared:
         while self.ended_leases:
             self.ledger.leases.release(*self.ended_leases.popleft())
         while self.abandoned:
-            self.ledger.detach(self.abandoned.popleft())
+            self.ledger.detach(self.abandoned.popleft(), False, time.monotonic())
 
     def disown(self) -> None:
         self.inherited = True
@@ -59,8 +60,8 @@ class LocalLink(Link):
         with shared.lock:
             shared.collect()
             self._reader = shared.ledger.attach(options, self._mailbox.deliver)
-            self._reader.nudge = self._mailbox.changed.notify
-            if shared.closed:
+            self._reader.nudge = self._mailbox.nudge
+            if shared.closed and not options.sample:
                 shared.ledger.end(time.monotonic())
             shared.room.notify_all()
         # A consumer that is dropped without `close` must not hold up a "block" ring.
@@ -72,6 +73,7 @@ class LocalLink(Link):
     def take(self, until: float) -> Answer:
         shared, mailbox = self._shared, self._mailbox
         with shared.lock:
+            mailbox.bell = None
             while not self._interrupted:
                 if not mailbox.answer:
                     shared.collect()
@@ -91,12 +93,27 @@ class LocalLink(Link):
             self._interrupted = True
             self._mailbox.changed.notify()
 
-    def close(self) -> None:
+    def watch(self, bell: Bell) -> None:
+        mailbox = self._mailbox
+        with self._shared.lock:
+            bell.hush()
+            mailbox.bell = bell
+            if mailbox.answer:
+                bell.ring()
+            else:
+                self._shared.ledger.watch(self._reader, time.monotonic())
+                self._shared.room.notify_all()
+
+    def sibling(self) -> Link:
+        return LocalLink(self._shared)
+
+    def close(self, finished: bool) -> None:
         shared = self._shared
         with shared.lock:
-            shared.ledger.detach(self._reader)
             if isinstance(unread := self._mailbox.answer, Grant):
                 shared.ledger.leases.release(self._reader.holder, unread.lease)
+                finished = False
+            shared.ledger.detach(self._reader, finished, time.monotonic())
             shared.room.notify_all()
 
     @property
@@ -109,8 +126,17 @@ class _Mailbox:
 
     def __init__(self, lock: threading.Lock) -> None:
         self.answer: Answer | None = None
+        self.bell: Bell | None = None
         self.changed = threading.Condition(lock)
 
     def deliver(self, answer: Answer) -> None:
-        self.answer = answer
+        if answer != "ready":
+            self.answer = answer
+            self.changed.notify()
+        if self.bell:
+            self.bell.ring()
+
+    def nudge(self, wake_time: float) -> None:
         self.changed.notify()
+        if self.bell:
+            self.bell.ring_at(wake_time)

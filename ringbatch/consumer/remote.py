@@ -12,16 +12,18 @@ from collections.abc import Callable
 from typing import Any
 
 from ringbatch import checks, deadline, forks
+from ringbatch.consumer.bell import Bell
 from ringbatch.consumer.link import Link
 from ringbatch.errors import ConfigError
 from ringbatch.frames.spec import Spec
-from ringbatch.ledger.ledger import Answer, Grant
+from ringbatch.ledger.reader import Answer, Grant
 from ringbatch.memory.views import Views
 from ringbatch.settings import ReadOptions
 from ringbatch.wire.channel import Disconnected
 from ringbatch.wire.dialer import PATIENCE, Dialer
 
 _FIRST_GREETING = 5.0
+_REDIAL = 0.1
 
 
 class _LeasePipe:
@@ -47,7 +49,7 @@ class RemoteLink(Link):
             raise ConfigError(
                 "a consumer shares memory with its daemon, so it takes the daemon's name, not an endpoint."
             )
-        self._dialer = Dialer(name)
+        self._name, self._dialer = name, Dialer(name)
         self._stream = checks.name("stream", stream)
         self._pipe: _LeasePipe | None = None
         self._asked = False
@@ -77,7 +79,8 @@ class RemoteLink(Link):
             if not self._asked:  # Else the last wait was cut short, and its answer is still to come.
                 channel.send(deadline.left(until))
                 self._asked = True
-            answer = channel.receive(until + PATIENCE)
+            while (answer := channel.receive(until + PATIENCE)) == "ready":
+                pass
         except Disconnected:
             if not self._dialer.interrupted.is_set():
                 self._dialer.lost()
@@ -94,11 +97,23 @@ class RemoteLink(Link):
     def interrupt(self) -> None:
         self._dialer.interrupt()
 
-    def close(self) -> None:
+    def watch(self, bell: Bell) -> None:
+        bell.hush()
+        if not (channel := self._dialer.channel):
+            return bell.ring_at(deadline.after(_REDIAL))  # Only a `get` can find a new daemon.
+        bell.ring_with(channel.socket)
+        if self._pipe and not self._asked:
+            with contextlib.suppress(Disconnected):  # Which rings the bell too.
+                channel.send("watch")
+
+    def sibling(self) -> Link:
+        return RemoteLink(self._name, self._stream)
+
+    def close(self, finished: bool) -> None:
         channel = self._dialer.channel
         if self._pipe and channel:
             with contextlib.suppress(Disconnected):
-                channel.send({"op": "leave", "last_lease": self._last_lease})
+                channel.send({"op": "leave", "last_lease": self._last_lease, "finished": finished})
         self._dialer.hang_up()
         self._pipe = None
 

@@ -24,7 +24,7 @@ class ConsumerPeer(Peer):
         read_end, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._pipe = open(read_end, "rb", buffering=0)  # noqa: SIM115 (it lives as long as the leases do)
         with open(write_end, "wb", buffering=0):
-            self._reader = hosted.ledger.attach(options, self.send)
+            self._reader = hosted.ledger.attach(options, self.send, pid)
             super().__init__(channel, loop, hosted.refusals)
             layout, fds = hosted.stream.store.export()
             self.send({**hosted.welcome(), "memory": layout}, [*fds, write_end])
@@ -34,21 +34,28 @@ class ConsumerPeer(Peer):
 
     def handle(self, messages: list[Any]) -> None:
         self._collect_leases()  # A lease that ended before this request must not count against `hold`.
+        now = time.monotonic()
         for message in messages:
             if isinstance(message, dict) and message.get("op") == "leave":
-                seen = checks.whole("last_lease", message.get("last_lease"), 0, 1 << 63)
-                for lease in [lease for lease in self._reader.holder.leases if lease > seen]:
-                    self._ledger.leases.release(self._reader.holder, lease)
-                return self.drop()
-            now = time.monotonic()
-            self._ledger.ask(self._reader, now + checks.seconds("a request", message), now)
+                return self._leave(message)
+            if message == "watch":
+                self._ledger.watch(self._reader, now)
+            else:
+                self._ledger.ask(self._reader, now + checks.seconds("a request", message), now)
         self._hosted.stir()
 
-    def drop(self) -> None:
+    def drop(self, finished: bool = False) -> None:
         super().drop()
-        self._ledger.detach(self._reader)
+        self._ledger.detach(self._reader, finished, time.monotonic())
         self._hosted.consumers.pop(self, None)
         self._release_if_gone()
+
+    def _leave(self, message: dict[str, Any]) -> None:
+        seen = checks.whole("last_lease", message.get("last_lease"), 0, 1 << 63)
+        unread = [lease for lease in self._reader.holder.leases if lease > seen]
+        for lease in unread:
+            self._ledger.leases.release(self._reader.holder, lease)
+        self.drop(bool(message.get("finished")) and not unread)
 
     def _collect_leases(self) -> None:
         notes = None if self._pipe.closed else self._pipe.read(1 << 16)
@@ -71,7 +78,8 @@ class ConsumerPeer(Peer):
         return {
             "pid": self._pid,
             "batch_size": reader.rule.options.batch_size,
+            "group": reader.rule.options.group,
             "received": reader.received,
             "missed": reader.missed,
-            "behind": self._ledger.window.head - reader.rule.position,
+            "behind": 0 if reader.rule.options.sample else self._ledger.window.head - reader.rule.position,
         }

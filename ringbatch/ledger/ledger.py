@@ -4,49 +4,16 @@ Times are seconds on the monotonic clock, passed in by the caller.
 """
 
 import math
-from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, TypeAlias
 
 from ringbatch.errors import ConfigError, ResourceError
 from ringbatch.frames.chunk import Chunk
-from ringbatch.ledger.leases import Holder, Leases
+from ringbatch.ledger.groups import Groups
+from ringbatch.ledger.leases import Leases
 from ringbatch.ledger.placement import Placement, Run
-from ringbatch.ledger.rules.in_order import InOrder
-from ringbatch.ledger.rules.rule import Rule
-from ringbatch.ledger.window import Excerpt, Record, Window
+from ringbatch.ledger.reader import Answer, Grant, Reader
+from ringbatch.ledger.window import Window
 from ringbatch.settings import MAX_CONSUMERS, ReadOptions, RingSettings
-
-
-class Grant(NamedTuple):
-    """A batch, as the ledger describes it. Its bytes stay as they are until `lease` is released."""
-
-    lease: int
-    frames: int
-    runs: list[Run]
-    lengths: list[list[int] | None]
-    records: list[Record]
-    missed: int
-    view: bool
-    past_hold: bool
-
-
-Answer: TypeAlias = Grant | Literal["timeout", "end"]
-
-
-class Reader:
-    """A consumer's place in the stream. Each `ask` leads to one call of `deliver`."""
-
-    def __init__(self, rule: Rule, deliver: Callable[[Answer], None]) -> None:
-        self.rule = rule
-        self.deliver = deliver
-        # While it is asking: when to ask again at the latest, and a call for when that moves closer.
-        self.wake_time = math.inf
-        self.nudge: Callable[[], None] = lambda: None
-        self.holder = Holder()
-        self.ends: deque[int] = deque()  # Ends of the stream that it has yet to reach.
-        self.ended_at = -1
-        self.received = self.missed = 0
 
 
 class Ledger:
@@ -56,12 +23,13 @@ class Ledger:
         self._placement = Placement(settings.spec, ring_sizes, spare_sizes, 2 * (settings.capacity + settings.hold))
         self.window = Window(self._placement, settings.capacity)
         self.leases = Leases(self._placement, settings.hold)
-        self.readers: list[Reader] = []
+        self._groups = Groups(self.window, self._blocking)
+        self._readers: list[Reader] = []  # Without those that only sample, which have no place in the stream.
         self._awaited = settings.consumers  # Falls to 0 once that many have been attached at once.
         self._lossless = settings.consumers > 0
         self._floor = 0  # Under "block", no frame from here on may be dropped. Brought up to date only when it binds.
         self._ended_at = -1
-        self._asking: dict[Reader, float] = {}
+        self._waiting: dict[Reader, None] = {}
         self._wake_head = self.wake_time = math.inf
 
     def room(self, wanted: int) -> int:
@@ -92,87 +60,115 @@ class Ledger:
 
     def end(self, now: float) -> None:
         """Readers get what is left as a short batch, and then "end". Later frames start the stream again."""
-        if self._ended_at != self.window.head:
-            self._ended_at = self.window.head
-            for reader in self.readers:
-                # Of the ends whose frames are all gone, one is enough to finish the reader's loop.
-                while len(reader.ends) > 1 and reader.ends[1] < self.window.tail:
-                    del reader.ends[1]
-        for reader in self.readers:
+        self._ended_at = self.window.head
+        for reader in self._readers:
+            # Of the ends whose frames are all gone, one is enough to finish the reader's loop.
+            while len(reader.ends) > 1 and reader.ends[1] < self.window.tail:
+                del reader.ends[1]
             if not reader.ends or reader.ends[-1] != self._ended_at:
                 reader.ends.append(self._ended_at)
         self.answer(now)
 
-    def attach(self, options: ReadOptions, deliver: Callable[[Answer], None]) -> Reader:
+    def attach(self, options: ReadOptions, deliver: Callable[[Answer], None], process: int = 0) -> Reader:
         if options.batch_size > self._capacity:
             raise ConfigError(
                 f"batch_size {options.batch_size} is more than the ring's capacity, {self._capacity}. "
                 "Lower the one or raise the other."
             )
-        if len(self.readers) >= MAX_CONSUMERS:
+        if len(self._readers) >= MAX_CONSUMERS:
             raise ResourceError(f"the stream has {MAX_CONSUMERS} consumers already, which is the limit.")
-        reader = Reader(InOrder(self.window, options), deliver)
-        if self._ended_at == self.window.head and options.start == "oldest":
-            reader.ends.append(self._ended_at)
-        self.readers.append(reader)
-        self._floor = min(self._floor, reader.rule.position)
-        if len(self.readers) >= self._awaited:
-            self._awaited = 0
+        sees_the_past = options.start == "oldest" or options.group in self._groups
+        reader = Reader(self._groups.join(options), options.copy, deliver, process)
+        if not options.sample:
+            if self._ended_at == self.window.head and sees_the_past:
+                reader.ends.append(self._ended_at)
+            self._readers.append(reader)
+            self._floor = min(self._floor, max(reader.rule.floor(), self.window.tail))
+            if len(self._readers) >= self._awaited:
+                self._awaited = 0
         return reader
 
-    def detach(self, reader: Reader) -> None:
-        """Gives up a reader's place. Its leases stay."""
-        if reader in self.readers:
+    def detach(self, reader: Reader, finished: bool, now: float) -> None:
+        """Gives up a reader's place. Its leases stay. Unless it `finished` its last batch, its group gets that back."""
+        self._waiting.pop(reader, None)
+        if reader in self._readers:
             self._raise_floor()
-            self.readers.remove(reader)
-            self._asking.pop(reader, None)
+            self._readers.remove(reader)
+            (reader.group.acknowledge if finished else reader.group.take_back)(reader)
+            self._groups.leave(reader.group)
+            self.answer(now)
 
     def ask(self, reader: Reader, deadline: float, now: float) -> None:
-        self._asking[reader] = deadline
-        self._try(reader, now)
+        """Leads to one answer, by the deadline. It also acknowledges the reader's last batch."""
+        reader.group.acknowledge(reader)
+        self._wait(reader, deadline, False, now)
+        if reader.group.redelivers and self._ended_at >= reader.rule.position:
+            self.answer(now)  # Others may have been kept from the end by that batch.
+
+    def watch(self, reader: Reader, now: float) -> None:
+        """Leads to "ready" once an `ask` would be answered at once, and takes nothing. An `ask` replaces it."""
+        if reader not in self._waiting:
+            self._wait(reader, math.inf, True, now)
 
     def answer(self, now: float) -> None:
         """Answers every reader that can be. The owner calls this once `wake_time` has come."""
         self._wake_head = self.wake_time = math.inf
-        for reader in list(self._asking):
-            if reader in self._asking:
-                self._try(reader, now)
+        for reader in list(self._waiting):
+            self._try(reader, now)
+
+    def _wait(self, reader: Reader, deadline: float, watching: bool, now: float) -> None:
+        reader.deadline, reader.watching, reader.wake_time = deadline, watching, math.inf
+        self._waiting[reader] = None
+        self._try(reader, now)
 
     def _try(self, reader: Reader, now: float) -> None:
-        deadline = self._asking[reader]
-        answer = self._next(reader, now) or ("timeout" if now >= deadline else None)
+        answer = self._next(reader, now) or ("timeout" if now >= reader.deadline else None)
         if answer:
-            del self._asking[reader]
+            del self._waiting[reader]
             reader.deliver(answer)
         else:
             head, time = reader.rule.due()
             self._wake_head = min(self._wake_head, head)
-            before, reader.wake_time = reader.wake_time, min(time, deadline)
+            before, reader.wake_time = reader.wake_time, min(time, reader.deadline)
             self.wake_time = min(self.wake_time, reader.wake_time)
             if reader.wake_time < before:
-                reader.nudge()
+                reader.nudge(reader.wake_time)
 
     def _next(self, reader: Reader, now: float) -> Answer | None:
-        ends = reader.ends
-        if excerpt := reader.rule.pick(ends[0] if ends else self.window.head, bool(ends), now):
-            return self._grant(reader, excerpt, now)
-        if ends:
-            reader.ended_at = ends.popleft()
-            return "end"
-        return "end" if reader.ended_at == self.window.head else None
+        ends, group = reader.ends, reader.group
+        stop = ends[0] if ends else self.window.head
+        if group.returned or reader.rule.ready(stop, bool(ends), now):
+            return "ready" if reader.watching else self._grant(reader, stop, now)
+        if not ends and reader.ended_at != self.window.head:
+            return None
+        if reader.watching and reader in group.working:
+            return "ready"  # Only by asking can it acknowledge, which the others wait for.
+        # A worker stays while another process may yet die with a batch.
+        if ends and any(other.process != reader.process and other in group.working for other in self._readers):
+            return None
+        if reader.watching:
+            return "ready"
+        reader.ended_at = ends.popleft() if ends else reader.ended_at
+        return "end"
 
-    def _grant(self, reader: Reader, excerpt: Excerpt, now: float) -> Grant:
-        rule, runs = reader.rule, excerpt.runs
-        view = not rule.options.copy and len(runs) == 1 and not runs[0].spare
-        past_hold = not rule.options.copy and any(run.spare for run in runs)
+    def _grant(self, reader: Reader, stop: int, now: float) -> Grant:
+        rule, group = reader.rule, reader.group
+        redelivered = bool(group.returned)
+        excerpt = group.take_returned() if redelivered else rule.take(stop)
+        group.lend(reader, excerpt)
+        runs = excerpt.runs
+        view = not reader.copy and len(runs) == 1 and not runs[0].spare
+        past_hold = not reader.copy and any(run.spare for run in runs)
         if view and not self.leases.allows_view(reader.holder, runs[0]):
             view, past_hold = False, True
         missed, rule.missed = rule.missed, 0
         reader.received += excerpt.frames
         reader.missed += missed
-        return Grant(self.leases.grant(reader.holder, runs, view, now), *excerpt, missed, view, past_hold)
+        lease = self.leases.grant(reader.holder, runs, view, now)
+        return Grant(lease, *excerpt, missed, view, past_hold, redelivered)
 
     def _raise_floor(self) -> None:
-        if not self._awaited and (self.readers or not self._lossless):
-            positions = [reader.rule.position for reader in self.readers if reader.rule.holds_back]
-            self._floor = min(positions, default=self.window.head)
+        if not self._awaited and (self._readers or not self._lossless):
+            floor = min((reader.rule.floor() for reader in self._readers), default=self.window.head)
+            self._floor = max(floor, self.window.tail)
+            self._groups.shed_lapped()

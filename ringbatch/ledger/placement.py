@@ -8,6 +8,7 @@ until it is touched, and from which batches are always copied.
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import pairwise
+from operator import add
 from typing import NamedTuple
 
 from ringbatch.frames.chunk import Bounds
@@ -16,7 +17,10 @@ from ringbatch.ledger.space import Space
 
 
 class Run(NamedTuple):
-    """Frames that are adjacent in every field. `offsets` and `sizes` are bytes, for each field."""
+    """Frames that are adjacent in every field. `offsets` and `sizes` are bytes, for each field.
+
+    A hole, which stands for an absent frame, has no offsets.
+    """
 
     first: int
     frames: int
@@ -85,8 +89,27 @@ class Placement:
     def pin(self, runs: list[Run], change: int) -> None:
         """Keeps the writer off these bytes (+1), or lets it back (-1). Pins add up."""
         for run in runs:
-            for field, space in enumerate(self._areas[run.spare]):
-                space.claim(run.offsets[field], run.sizes[field], change)
+            for field, offset in enumerate(run.offsets):
+                self._areas[run.spare][field].claim(offset, run.sizes[field], change)
+
+    def hole(self) -> tuple[Run, list[list[int] | None]]:
+        """The run and the lengths of an absent frame."""
+        sizes = [0 if totals else row_bytes for row_bytes, totals in zip(self._row_bytes, self._rows, strict=True)]
+        return Run(-1, 1, False, [], sizes), [totals and [0] for totals in self._rows]
+
+    def merged(self, runs: list[Run]) -> list[Run]:
+        """The same frames in the same order, with each run that carries on from the last made one with it."""
+        merged = runs[:1]
+        for run in runs[1:]:
+            first, frames, spare, offsets, sizes = merged[-1]
+            if offsets and run.first == first + frames and run.spare == spare and run.offsets == self._ends(merged[-1]):
+                merged[-1] = Run(first, frames + run.frames, spare, offsets, list(map(add, sizes, run.sizes)))
+            else:
+                merged.append(run)
+        return merged
+
+    def _ends(self, run: Run) -> list[int]:
+        return [(run.offsets[at] + run.sizes[at]) % space.size for at, space in enumerate(self._areas[run.spare])]
 
     def _sizes(self, first: int, stop: int) -> list[int]:
         return [

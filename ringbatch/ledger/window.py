@@ -1,6 +1,7 @@
 """The frames that a ring has now, numbered from 0 in the order in which it took them."""
 
 from bisect import bisect_right
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from ringbatch.frames.chunk import Chunk, Stamps, stamps_between
@@ -8,6 +9,8 @@ from ringbatch.ledger.placement import Placement, Run
 
 # Past this many, the source that has been silent longest is forgotten.
 MAX_SOURCES = 4096
+# The seq of a row that has no frame.
+ABSENT = -1
 
 
 class Record(NamedTuple):
@@ -20,6 +23,11 @@ class Record(NamedTuple):
     stamps: Stamps
     arrival: int
     meta: bytes | None
+
+    def packed_stamps(self) -> bytes:
+        """An int64 for each frame."""
+        stamps = self.stamps
+        return stamps.to_bytes(8, "little", signed=True) * self.frames if isinstance(stamps, int) else stamps
 
     def between(self, first: int, stop: int) -> "Record":
         start, end = max(first - self.first, 0), min(stop - self.first, self.frames)
@@ -44,6 +52,7 @@ class Window:
         self.capacity = capacity
         self.tail = self.head = 0
         self.newest: dict[str, Record] = {}
+        self.watchers: dict[str, list[Callable[[Record], None]]] = {}  # By source: who is told of each new record.
         self._firsts: list[int] = []
         self._records: list[Record] = []
 
@@ -59,6 +68,8 @@ class Window:
         self._firsts.append(run.first)
         self._records.append(record)
         self.head += run.frames
+        for watcher in self.watchers.get(source, ()):
+            watcher(record)
         if self.tail - self._firsts[0] > self.capacity:
             dropped = bisect_right(self._firsts, self.tail) - 1
             del self._firsts[:dropped], self._records[:dropped]
@@ -79,3 +90,17 @@ class Window:
     def excerpt(self, first: int, stop: int) -> Excerpt:
         place = self.placement
         return Excerpt(stop - first, place.runs(first, stop), place.lengths(first, stop), self.records(first, stop))
+
+    def absent(self, source: str) -> Excerpt:
+        """A row of zeros, or of length 0 in a ragged field."""
+        run, lengths = self.placement.hole()
+        return Excerpt(1, [run], lengths, [Record(ABSENT, 1, source, ABSENT, 0, 0, None)])
+
+    def join(self, excerpts: Collection[Excerpt]) -> Excerpt:
+        columns = zip(*[excerpt.lengths for excerpt in excerpts], strict=True)
+        return Excerpt(
+            sum(excerpt.frames for excerpt in excerpts),
+            self.placement.merged([run for excerpt in excerpts for run in excerpt.runs]),
+            [column[0] and [length for lengths in column for length in lengths] for column in columns],
+            [record for excerpt in excerpts for record in excerpt.records],
+        )

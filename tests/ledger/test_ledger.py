@@ -11,7 +11,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from ringbatch.frames.chunk import Chunk, Label
 from ringbatch.ledger.coverage import Coverage
-from ringbatch.ledger.ledger import Grant, Ledger
+from ringbatch.ledger.ledger import Ledger
+from ringbatch.ledger.reader import Grant
 from ringbatch.settings import ReadOptions, RingSettings
 
 SPECS = ["uint8[3]", "uint8[<=4]", "a=uint8[2];b=uint8[<=3,2]"]
@@ -125,7 +126,7 @@ class LedgerAgainstAList(RuleBasedStateMachine):
     @precondition(lambda self: len(self.readings) > 1)
     @rule()
     def detach(self):
-        self.ledger.detach(self.readings.pop(0).reader)
+        self.ledger.detach(self.readings.pop(0).reader, True, self.now)
 
     @invariant()
     def kept_views_never_change(self):

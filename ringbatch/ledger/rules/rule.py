@@ -8,24 +8,36 @@ from ringbatch.settings import ReadOptions
 
 
 class Rule(ABC):
-    # Whether a "block" stream's writer waits for this rule to pass a frame before dropping it.
-    holds_back = True
-
     def __init__(self, window: Window, options: ReadOptions) -> None:
         self.window = window
         self.options = options
-        self.position = window.head if options.start == "now" else window.tail
+        self.position = window.head if options.start == "now" else window.tail  # The first frame not yet looked at.
         self.missed = 0  # Frames passed over since the last batch.
 
     @abstractmethod
-    def pick(self, stop: int, final: bool, now: float) -> Excerpt | None:
-        """The next batch from the frames before `stop`, if one is due. `final`: the stream ends at `stop`."""
+    def ready(self, stop: int, final: bool, now: float) -> bool:
+        """Whether the frames before `stop` make a batch. `final` says that the stream ends at `stop`."""
+
+    @abstractmethod
+    def take(self, stop: int) -> Excerpt:
+        """The batch that `ready` has just found."""
 
     def due(self) -> tuple[int, float]:
-        """After a `pick` that found nothing: the head, or else the time, at which to try again."""
+        """After `ready` has found nothing: the head, or else the time, at which to try again."""
         return self.window.head + 1, math.inf
+
+    def floor(self) -> int:
+        """The first frame that a "block" stream must keep for this rule."""
+        return self.position
+
+    def close(self) -> None:  # noqa: B027 (most rules pin nothing)
+        """Lets go of the frames that the rule has pinned."""
 
     def skip_to(self, frame: int) -> None:
         if frame > self.position:
             self.missed += frame - self.position
             self.position = frame
+
+    def patience_ends(self, arrival: float) -> float:
+        """When a frame that arrived then has waited for `max_wait`."""
+        return math.inf if self.options.max_wait is None else arrival + self.options.max_wait

@@ -1,0 +1,36 @@
+"""`latest=True`: the newest frames, at least one of them new."""
+
+import math
+
+from ringbatch.ledger.rules.rule import Rule
+from ringbatch.ledger.window import Excerpt, Window
+from ringbatch.settings import ReadOptions
+
+
+class Latest(Rule):
+    def __init__(self, window: Window, options: ReadOptions) -> None:
+        super().__init__(window, options)
+        self._start = self.position
+
+    def ready(self, stop: int, final: bool, now: float) -> bool:
+        first = self._first(stop)
+        self.skip_to(min(first, stop))
+        if self.position >= stop:
+            return False
+        return stop - first == self.options.batch_size or final or now >= self._short_batch_time()
+
+    def take(self, stop: int) -> Excerpt:
+        self.position = stop
+        return self.window.excerpt(self._first(stop), stop)
+
+    def due(self) -> tuple[int, float]:
+        return self.window.head + 1, self._short_batch_time() if self.position < self.window.head else math.inf
+
+    def floor(self) -> int:
+        return self.window.head
+
+    def _first(self, stop: int) -> int:
+        return max(stop - self.options.batch_size, self.window.tail, self._start)
+
+    def _short_batch_time(self) -> float:
+        return self.patience_ends(self.window.arrival(max(self.position, self.window.tail)))

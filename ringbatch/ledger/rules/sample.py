@@ -1,0 +1,18 @@
+"""`sample(n)`: frames drawn at random from all that the ring has."""
+
+import random
+
+from ringbatch.ledger.rules.rule import Rule
+from ringbatch.ledger.window import Excerpt
+
+
+class Sample(Rule):
+    _random = random.Random()  # Not the module's, whose sequence an embedding program may rely on.
+
+    def ready(self, stop: int, final: bool, now: float) -> bool:
+        return stop > self.window.tail
+
+    def take(self, stop: int) -> Excerpt:
+        frames, count = range(self.window.tail, stop), self.options.batch_size
+        drawn = self._random.sample(frames, count) if count <= len(frames) else self._random.choices(frames, k=count)
+        return self.window.join([self.window.excerpt(frame, frame + 1) for frame in drawn])

@@ -1,0 +1,1 @@
+"""Matches the batches of several consumers by stamp."""
