@@ -40,7 +40,9 @@ class Clips(Rule):
     def take(self, stop: int) -> Excerpt:
         partial, step, self._full = self._full, self.options.step, None
         assert partial and step
-        clip = self.window.join(partial.frames)
+        first, last = partial.frames[0].runs[0].first, partial.frames[-1].runs[0].first
+        unmixed = first >= self.window.tail and last - first < len(partial.frames)
+        clip = self.window.excerpt(first, last + 1) if unmixed else self.window.join(partial.frames)
         partial.unseen, partial.to_skip = 0, max(0, step - clip.frames)
         self._unpin(partial, min(step, clip.frames))
         return clip
