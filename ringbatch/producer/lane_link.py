@@ -68,6 +68,7 @@ class LaneLink(Link):
             return not self._choked
         except Disconnected:
             while self.lane:  # Its last acknowledgements are still there to read.
+                channel.unsent = b""
                 self.pump(0.0)
             return False
 

@@ -34,6 +34,11 @@ class ZmqLink(Link):
     def first_patience(self) -> float:
         return self._patience
 
+    def send(self, chunk: Chunk, start: int) -> int:
+        if deadline.passed(self._next_ping):  # Else a slow sensor would hear of a new daemon only with a full lane.
+            self.pump(0.0)
+        return super().send(chunk, start)
+
     def pump(self, until: float) -> None:
         if not self._socket.poll(int(deadline.left(min(until, self._next_ping)) * 1000 + 0.999)):
             if deadline.passed(self._next_ping):

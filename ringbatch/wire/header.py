@@ -99,6 +99,8 @@ def _offer(gate: Gate, label: Label, field: dict[Any, Any], lengths: Any, payloa
     # With no bytes to bound it, a shape could stand for any number of empty frames.
     if not nbytes and (shape[0] > MAX_FRAMES or math.prod(filter(None, shape)) >> 48):
         raise gate.refusal(label.source, f"an empty {notation(dtype, shape)}, over the limit of {MAX_FRAMES} frames.")
+    if gate.spec.ragged and len(shape) > max(len(field.shape) for field in gate.spec.fields) and shape[0] > MAX_FRAMES:
+        raise gate.refusal(label.source, f"a chunk of {shape[0]} frames, over the limit of {MAX_FRAMES}.")
     return Offer(dtype, np.ndarray(shape, carrier, payload), lengths)
 
 
