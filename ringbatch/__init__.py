@@ -14,6 +14,7 @@ from ringbatch.errors import (
     Timeout,
 )
 from ringbatch.producer.producer import Producer
+from ringbatch.sources.reading import read
 from ringbatch.wire.dialer import status
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ __all__ = [
     "Server",
     "Sync",
     "Timeout",
+    "read",
     "status",
 ]
 

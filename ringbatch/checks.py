@@ -3,7 +3,8 @@
 import math
 import numbers
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from ringbatch.errors import ConfigError, quoted
 
@@ -32,3 +33,15 @@ def name(kind: str, value: object, punctuation: str = "_-./") -> str:
             f"a {kind} name is 1 to 64 letters, digits or any of {' '.join(punctuation)}, not {quoted(value)}."
         )
     return value
+
+
+def keys(table: Mapping[Any, Any], allowed: Collection[str]) -> dict[str, Any]:
+    folded: dict[str, Any] = {}
+    for key, value in table.items():
+        folded_key = str(key).strip().lower()
+        if folded_key not in allowed:
+            raise ConfigError(f"{quoted(key)} is not a key here. The keys are {', '.join(allowed)}.")
+        if folded_key in folded:
+            raise ConfigError(f"{folded_key} is set twice.")
+        folded[folded_key] = value
+    return folded

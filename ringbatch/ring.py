@@ -36,8 +36,9 @@ class Ring:
         device: str | torch.device = "auto",
         overflow: str = "overwrite",
         consumers: int = 1,
+        convert: Mapping[str, Any] | None = None,
     ) -> None:
-        settings = RingSettings.checked(spec, capacity, hold, device, overflow, consumers)
+        settings = RingSettings.checked(spec, capacity, hold, device, overflow, consumers, convert)
         self._stream = Stream("", settings, shared=False)
         self._shared = Shared(self._stream)
         # Held for a whole push. The ledger's lock is not, so consumers go on during the copy.
@@ -134,7 +135,7 @@ class Ring:
                         )
                     run, piece = place
                     try:
-                        stream.store.write(run, piece.arrays)
+                        stream.write(run, piece)
                     finally:
                         stream.store.finish()
                     with shared.lock:

@@ -43,9 +43,10 @@ class RingSettings:
         device: Any = "auto",
         overflow: Any = "overwrite",
         consumers: Any = 1,
+        convert: Any = None,
     ) -> "RingSettings":
         return cls(
-            Spec.parse(spec),
+            Spec.parse(spec).converting(convert),
             checks.whole("capacity", capacity, 1, MAX_CAPACITY),
             checks.whole("hold", capacity if hold is None else hold, 0, MAX_CAPACITY),
             device_name(device),

@@ -2,7 +2,7 @@
 
 import time
 
-from ringbatch.frames.admit import Gate
+from ringbatch.convert.gate import gate_for
 from ringbatch.frames.chunk import Chunk
 from ringbatch.ledger.ledger import Ledger
 from ringbatch.ledger.placement import Run
@@ -21,17 +21,22 @@ def _open_store(settings: RingSettings, shared: bool) -> Store:
 
 
 class Stream:
-    """Every frame goes the same way: `gate`, `reserve`, `store.write`, `store.finish`, `publish`."""
+    """Every frame goes the same way: `gate`, `reserve`, `write`, `store.finish`, `publish`."""
 
     def __init__(self, name: str, settings: RingSettings, shared: bool) -> None:
         self.name = name
         self.settings = settings
-        self.gate = Gate(name, settings.spec)
+        self.gate = gate_for(name, settings.spec)
         self.store = _open_store(settings, shared)
         self.ledger = Ledger(
             settings, [block.size for block in self.store.ring], [block.size for block in self.store.spare]
         )
         self.longest_piece = max(1, self.store.piece_bytes // settings.spec.max_bytes)
+        self._converter = None
+        if settings.spec.convert:
+            from ringbatch.convert.converter import Converter  # Loads torch.
+
+            self._converter, self.longest_piece = Converter(settings.spec), 1
 
     def reserve(self, chunk: Chunk, start: int) -> tuple[Run, Chunk] | None:
         """A place for the next piece of a chunk from frame `start` on, and that piece. None if there is no room."""
@@ -42,5 +47,12 @@ class Stream:
         run = self.ledger.reserve(piece, time.monotonic())
         return run and (run, piece if run.frames == count else piece.part(0, run.frames))
 
+    def write(self, run: Run, piece: Chunk) -> None:
+        if self._converter:
+            with self.store.slot(run) as slot:
+                self._converter.convert(piece.arrays[0][0], slot)
+        else:
+            self.store.write(run, piece.arrays)
+
     def publish(self, run: Run, piece: Chunk) -> None:
-        self.ledger.publish(run, piece, time.monotonic())
+        self.ledger.publish(run, self._converter.labelled(piece) if self._converter else piece, time.monotonic())

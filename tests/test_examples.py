@@ -1,6 +1,9 @@
 """The programs in producers/ and consumers/, run as a user would."""
 
+import os
+import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -59,3 +62,23 @@ def test_the_point_network_keeps_clouds_apart(serve, launch):
     rows = np.array([line.split() for line in output.splitlines()], float)
     assert rows[:, 0].tolist() == [700, 69792, 0, 700, 69792], errors
     assert np.allclose(rows[:2], rows[3:], atol=0.002) and not np.allclose(rows[0, 1:], rows[1, 1:], atol=0.002)
+
+
+def test_the_lidar_producer_sends_real_scans(serve, launch):
+    scans = sensor_file("clouds")
+    serve("--stream", "lidar:float32[<=250000,3]", "--capacity", "8")
+    launch(sys.executable, ROOT / "producers/lidar.py", "robot", "lidar", scans)
+    assert [batch.tensor.lengths.tolist() for batch in rb.Consumer("robot", "lidar", 8)] == [[6700, 69792, 69088]]
+
+
+@pytest.mark.skipif(
+    not os.environ.get("CI") and not Path("/usr/include/msgpack.hpp").exists(), reason="see publisher.cpp"
+)
+def test_the_cpp_producer_builds_and_sends(serve, launch, tmp_path):
+    program = tmp_path / "publisher"
+    build = ["c++", "-std=c++17", "-Wall", "-Werror", "-DMSGPACK_NO_BOOST", ROOT / "producers/publisher.cpp", "-lzmq"]
+    subprocess.run([*build, "-o", program], check=True)
+    daemon = serve("--stream", CAM, "--pull", "*")
+    assert launch(program, daemon.banner[-1].split()[1]).wait(PATIENCE) == 0
+    batch = rb.Consumer("robot", "cam", 64).get(PATIENCE)
+    assert batch.tensor[:, 2, -1, -1].tolist() == batch.seqs.tolist() == list(range(64)) and batch.sources[0] == "cpp"

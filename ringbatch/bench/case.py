@@ -49,14 +49,14 @@ class Frames:
         random = np.random.default_rng(0)
         self._bytes = random.integers(0, 256, (POOL, case.field.max_bytes), np.uint8)
         self._bytes[:, 0] = np.arange(POOL)
-        self._pool = self._bytes.view(case.field.carrier).reshape(POOL, *case.shape)
+        self.pool = self._bytes.view(case.field.carrier).reshape(POOL, *case.shape)
         self.end_columns = slice(None, None, max(1, case.field.max_bytes - 1))
         self._ends = self._bytes[:, self.end_columns].copy()
         self._checked = 0
 
     def source(self, start: float, producer: int, chunk: int) -> Iterator[NDArray[Any]]:
         """Chunks, or single frames if `chunk` is 1, each at the time planned for its last frame."""
-        case, pool = self._case, self._pool
+        case, pool = self._case, self.pool
         items = (
             list(pool) if chunk == 1 else [pool[np.arange(at * chunk, at * chunk + chunk) % POOL] for at in range(POOL)]
         )

@@ -19,10 +19,13 @@ class Lane(Way):
     def service(self) -> Callable[[], object]:
         """The real command, in place of this process."""
         case = self.case
-        flags = {"name": "bench", "stream": f"cam:{self.spec()}", "capacity": case.capacity, "device": case.device}
+        (config := self.folder / "bench.toml").write_text(self.config())
+        flags = {"name": "bench", "capacity": case.capacity, "device": case.device}
         flags |= {"overflow": "block", "consumers": case.consumers}
         flags |= {kind: f"ipc://{self.folder}/{kind}" for kind in ("listen", "pull")}
-        return lambda: become([sys.executable, "-m", "ringbatch", "serve", *(f"--{k}={v}" for k, v in flags.items())])
+        return lambda: become(
+            [sys.executable, "-m", "ringbatch", "serve", str(config), *(f"--{k}={v}" for k, v in flags.items())]
+        )
 
     def sender(self) -> Callable[[Frame], object]:
         producer = rb.Producer(self.address(), "cam")
@@ -36,6 +39,9 @@ class Lane(Way):
 
     def address(self) -> str:
         return "bench"
+
+    def config(self) -> str:
+        return f'[streams.cam]\nspec = "{self.spec()}"\n'
 
     def spec(self) -> str:
         return self.case.spec

@@ -32,7 +32,7 @@ def consume(pipe: Connection, way: Way, index: int) -> None:
     case, frames = way.case, Frames(way.case)
     if not way.one_process:
         torch.set_num_threads(1)  # The other cores have the other processes to run.
-    next_batch = way.receiver(index)
+    next_batch, own_check = way.receiver(index), way.checker(frames.pool)
     pipe.send("ready")
     start = pipe.recv()
     way.source = frames.source(start, 0, case.chunk if way.takes_chunks else 1)
@@ -45,7 +45,9 @@ def consume(pipe: Connection, way: Way, index: int) -> None:
             torch.cuda.current_stream().synchronize()
         now = time.monotonic()
         received += case.batch_size
-        if batch is not None:
+        if batch is not None and own_check:
+            own_check(batch)
+        elif batch is not None:
             frames.check(_rows(batch, slice(None) if whole else frames.end_columns), whole)
         return now
 

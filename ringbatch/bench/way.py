@@ -37,6 +37,10 @@ class Way(ABC):
     def receiver(self, index: int) -> Callable[[], torch.Tensor | None]:
         """Sets up a consumer, and returns its call for the next batch. A way that only counts frames returns None."""
 
+    def checker(self, sent: Frame) -> Callable[[torch.Tensor], None] | None:
+        """For a way that changes the frames: its own check of a batch, given the frames that are sent in turn."""
+        return None
+
     def latency_from(self, planned: float) -> float:
         """When the clock started for the batch just received, whose last frame was to be sent at `planned`."""
         return planned

@@ -7,6 +7,7 @@ import typer
 
 from ringbatch.cli.bench import bench
 from ringbatch.cli.demo import demo
+from ringbatch.cli.init import init
 from ringbatch.cli.publish import publish
 from ringbatch.cli.serve import serve
 from ringbatch.cli.status import status
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, publish, status, demo, bench):
+for command in (init, serve, publish, status, demo, bench):
     app.command()(command)
 
 

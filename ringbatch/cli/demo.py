@@ -3,7 +3,6 @@
 import statistics
 import tempfile
 import time
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,43 +10,48 @@ from rich.live import Live
 from rich.table import Table
 
 from ringbatch.children import Children
-from ringbatch.cli.terminal import console
+from ringbatch.cli.options import SOURCES, Fields, Rate, Topic
+from ringbatch.cli.terminal import console, plain
 from ringbatch.demo import roles
 from ringbatch.errors import Error
-from ringbatch.sources.pace import parse_rate
-from ringbatch.sources.video import Video
+from ringbatch.sources.pace import Pace
+from ringbatch.sources.reading import open_source
 
 
 def demo(
-    file: Annotated[Path | None, typer.Argument(help="A video. Without one, a test pattern is sent.")] = None,
+    file: Annotated[str | None, typer.Argument(help=f"{SOURCES} Without one, a test pattern is sent.")] = None,
     seconds: Annotated[float, typer.Option(min=0, help="Stop after this long, or at the end of the file.")] = 5.0,
-    rate: Annotated[str, typer.Option(help='"recorded", "max" or frames a second.')] = "recorded",
+    rate: Rate = "recorded",
+    topic: Topic = None,
+    fields: Fields = None,
     batch_size: Annotated[int, typer.Option(min=1, max=1024)] = 8,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
 ) -> None:
     """Run a daemon, a ZeroMQ publisher and a model, and check every frame that the model gets."""
-    pace = parse_rate(rate)
-    if file:
-        Video(file)
+    job = roles.Job(file, topic, fields, Pace(rate), seconds)
+    source = open_source(file, topic, fields) if file else None
+    spec = roles.spec_for(source.natural_spec() if source else None)
     seen: list[roles.Seen] = []
     with tempfile.TemporaryDirectory(prefix="ringbatch-") as folder, Children({"RINGBATCH_DIR": folder}) as children:
         with console.status("starting the daemon and the model"):
-            endpoint = children.receive(children.start("daemon", roles.serve, device, 4 * batch_size))
+            endpoint = children.receive(children.start("daemon", roles.serve, spec, device, 4 * batch_size))
             model = children.start("model", roles.run_model, batch_size)
             device = children.receive(model)
         console.print(
-            f"{file.name if file else 'test pattern'} -> {endpoint} -> ring of {roles.SPEC} on {device} -> model"
+            f"{plain(source.name) if source else 'test pattern'} -> {endpoint} -> {spec} on {device} -> model"
         )
-        publisher = children.start("publisher", roles.publish, endpoint, file, pace, seconds)
+        publisher = children.start("publisher", roles.publish, endpoint, job)
         times: list[float] = []
         with Live(console=console, get_renderable=lambda: _table(list(seen), list(times))):
             while (report := children.receive(model, seconds + 120)) != "end":
                 times.append(time.monotonic())
                 seen.append(report)
-        sent = children.receive(publisher)
+        sent, unread = children.receive(publisher)
     got, wrong = sum(batch.frames for batch in seen), sum(batch.wrong for batch in seen)
     if wrong or got != sent:
         raise Error(f"the model got {got} of {sent} frames, and {wrong} of them were damaged or out of order.")
+    if unread:
+        raise Error(f"{unread[0]} Frames that couldn't be read: {len(unread)}. The other {sent} arrived whole.")
     console.print(f"\nok: all {sent} frames arrived in order, each with the checksum that it was sent with.")
 
 

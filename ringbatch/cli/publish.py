@@ -1,44 +1,67 @@
 """`ringbatch publish`."""
 
-import itertools
-from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 import ringbatch as rb
+from ringbatch.cli.options import SOURCES, Fields, Rate, Topic
 from ringbatch.cli.terminal import console, errors, plain
-from ringbatch.sources.pace import paced, parse_rate
-from ringbatch.sources.video import Picture, Video
+from ringbatch.sources.pace import Pace
+from ringbatch.sources.reading import open_source
+from ringbatch.sources.source import Source
 
 
 def publish(
     name: Annotated[str, typer.Argument(help="The daemon's name, or its --listen endpoint.")],
     stream: str,
-    files: Annotated[list[Path], typer.Argument(help="Video files, sent one after the other.")],
-    rate: Annotated[str, typer.Option(help='"recorded", "max" or frames a second.')] = "recorded",
+    files: Annotated[list[str], typer.Argument(help=f"{SOURCES} Several are sent one after the other.")],
+    rate: Rate = "recorded",
+    topic: Topic = None,
+    fields: Fields = None,
     source: Annotated[str | None, typer.Option(help="Who sends.", show_default="the first file's name")] = None,
     loop: Annotated[bool, typer.Option("--loop", help="Start again after the last file.")] = False,
     end: Annotated[bool, typer.Option("--end", help="Then end the stream, so that consumers' loops finish.")] = False,
     timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for the daemon to appear.")] = 30.0,
 ) -> None:
-    """Send video files to a stream, as RGB at the stream's own size and layout."""
-    pace, videos = parse_rate(rate), [Video(file) for file in files]
+    """Send files or a camera to a stream, fitted to its spec. What can't be read is reported and left out."""
+    pace, sent, failed = Pace(rate), 0, False
+
+    def report(error: rb.Error) -> None:
+        nonlocal failed
+        failed = True
+        errors.print(f"error: {plain(error)}")
+
+    sources: list[Source] = []
+    for file in files:
+        try:
+            sources.append(open_source(file, topic, fields))
+        except rb.FrameError as error:
+            report(error)
+    if not sources:
+        raise typer.Exit(1)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    sent = 0
-    with rb.Producer(name, stream, source=plain(files[0].name)[:256] if source is None else source) as producer:
+    with rb.Producer(name, stream, source=plain(sources[0].name)[:256] if source is None else source) as producer:
         with errors.status("waiting for the daemon"):
-            picture = Picture(producer.connect(timeout))
+            spec = producer.connect(timeout)
         with Progress(*columns, console=errors) as progress:
-            bar = progress.add_task("")
-            for video in itertools.cycle(videos) if loop else videos:
-                progress.reset(bar, total=video.frames, description=plain(video.path.name))
-                for frame in paced(video.read(picture), pace):
-                    producer.push(frame)
-                    progress.advance(bar)
-                    sent += 1
+            bar, before = progress.add_task(""), -1
+            while before < 0 or (loop and sent > before):
+                before = sent
+                for opened in sources:
+                    progress.reset(bar, total=opened.frames, description=plain(opened.name))
+                    for frame, stamp in opened.read(spec, report):
+                        if not opened.live:
+                            pace.wait(stamp)
+                        try:
+                            producer.push(frame, stamp=stamp)
+                            sent += 1
+                        except rb.FrameError as error:
+                            report(error)
+                        progress.advance(bar)
             if end:
                 producer.end()
             producer.flush()
     console.print(f"published {sent} frames to {stream}")
+    raise typer.Exit(int(failed))

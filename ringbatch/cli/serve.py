@@ -12,6 +12,7 @@ from ringbatch.cli.terminal import plain
 from ringbatch.daemon.config import Config
 from ringbatch.daemon.process import dedicate
 from ringbatch.errors import quoted
+from ringbatch.wire.formats import FORMATS
 
 
 def serve(
@@ -29,6 +30,11 @@ def serve(
     consumers: Annotated[int | None, typer.Option(help="How many block waits for at first.", show_default="1")] = None,
     listen: Annotated[list[str] | None, typer.Option(help="A ZeroMQ endpoint for rb.Producer. Repeatable.")] = None,
     pull: Annotated[list[str] | None, typer.Option(help="A ZeroMQ endpoint for PUSH senders. Repeatable.")] = None,
+    subscribe: Annotated[list[str] | None, typer.Option(help="A PUB socket to connect to. Repeatable.")] = None,
+    topic: Annotated[list[str] | None, typer.Option(help="What to subscribe to, if not all. Repeatable.")] = None,
+    format: Annotated[
+        str, typer.Option(help=f"Of subscribed messages: ringbatch, {', '.join(FORMATS)}.")
+    ] = "ringbatch",
 ) -> None:
     """Run the daemon until Ctrl-C or SIGTERM."""
     if not config and not stream:
@@ -43,6 +49,7 @@ def serve(
         "consumers": consumers,
         "listen": listen or None,
         "pull": pull or None,
+        "inputs": [{"connect": endpoint, "format": format, "topics": topic or []} for endpoint in subscribe or []],
     }
     settings = Config.load(config or {}, {key: value for key, value in flags.items() if value is not None})
     for stop in (signal.SIGINT, signal.SIGTERM):
@@ -74,7 +81,7 @@ def _announce(status: dict[str, Any]) -> None:
             f"stream {name}: {stream['spec']}, capacity {stream['capacity']} + hold {stream['hold']}, "
             f"{decimal(stream['memory_bytes'])} on {stream['device']}, {stream['overflow']}"
         )
-    for kind in ("listen", "pull"):
+    for kind in ("listen", "pull", "inputs"):
         for endpoint in status[kind]:
             print(kind, plain(endpoint))
     print(f"ringbatch {status['name']} ready", flush=True)

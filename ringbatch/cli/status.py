@@ -24,7 +24,7 @@ def status(
         return
     streams = report["streams"]
     console.print(f"daemon {report['name']}, pid {report['pid']}")
-    for kind in ("listen", "pull"):
+    for kind in ("listen", "pull", "inputs"):
         for endpoint in report[kind]:
             console.print(kind, plain(endpoint))
     for title, stream in streams.items():

@@ -1,7 +1,8 @@
 """A daemon's configuration, from a TOML file or a dict of the same shape. See docs/daemon.md."""
 
 import os
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import tomli
 
 from ringbatch import checks
+from ringbatch.daemon.inputs import Input
 from ringbatch.errors import ConfigError, quoted
 from ringbatch.settings import RingSettings
 from ringbatch.wire import address
@@ -25,10 +27,11 @@ class Config:
     listen: list[str]
     # Each endpoint, and the streams that it takes frames for.
     pull: list[tuple[str, list[str]]]
+    inputs: list[Input]
 
     @classmethod
     def load(cls, source: str | os.PathLike[str] | Mapping[str, Any], flags: Mapping[str, Any] = {}) -> "Config":
-        """`flags` are top-level keys that win over the file, even over a stream's own. Their streams are added."""
+        """`flags` are top-level keys that win over the file, even over a stream's own. Streams and inputs add up."""
         if isinstance(source, Mapping):
             return _parse(source, flags)
         table = _read(Path(source))
@@ -55,9 +58,13 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _parse(table: Mapping[str, Any], flags: Mapping[str, Any]) -> Config:
-    top = _keys(table, ("name", "listen", "pull", "streams", *RING_KEYS))
+    top = checks.keys(table, ("name", "listen", "pull", "streams", "inputs", *RING_KEYS))
     if isinstance(listed := top.get("streams", {}), Mapping):
-        top |= {**flags, "streams": {**listed, **flags.get("streams", {})}}
+        top |= {
+            **flags,
+            "inputs": [*_tables(top), *flags.get("inputs", [])],
+            "streams": {**listed, **flags.get("streams", {})},
+        }
     if not isinstance(top["streams"], Mapping) or not top["streams"]:
         raise ConfigError('there is no stream. Add a table such as [streams.cam], with spec = "uint8[3,256,224]".')
     defaults = {key: top[key] for key in RING_KEYS if key in top}
@@ -66,33 +73,37 @@ def _parse(table: Mapping[str, Any], flags: Mapping[str, Any]) -> Config:
     for name, entry in top["streams"].items():
         checks.name("stream", name)
         try:
-            own = _keys(entry if isinstance(entry, Mapping) else {"spec": entry}, ("spec", "pull", *RING_KEYS))
+            own = checks.keys(
+                entry if isinstance(entry, Mapping) else {"spec": entry}, ("spec", "convert", "pull", *RING_KEYS)
+            )
             if "spec" not in own:
                 raise ConfigError('it has no spec. Add one such as spec = "uint8[3,256,224]".')
             pull += [(endpoint, [name]) for endpoint in _endpoints(own, "pull")]
             own.pop("pull", None)
-            streams[name] = RingSettings.checked(
-                **defaults | own | {key: flags[key] for key in RING_KEYS if key in flags}
-            )
+            given = defaults | own | {key: flags[key] for key in RING_KEYS if key in flags}
+            streams[name] = RingSettings.checked(**{key: _unquoted(value) for key, value in given.items()})
         except ConfigError as error:
             raise ConfigError(f"stream {quoted(name)}: {error}") from None
+    inputs = []
+    for number, entry in enumerate(top["inputs"], 1):
+        try:
+            inputs.append(Input.checked(entry, streams))
+        except ConfigError as error:
+            raise ConfigError(f"input {number}: {error}") from None
     listen = _endpoints(top, "listen")
     bound = [endpoint for endpoint in listen + [endpoint for endpoint, _ in pull] if not endpoint.endswith((":0", "*"))]
     if twice := next((endpoint for endpoint in set(bound) if bound.count(endpoint) > 1), None):
         raise ConfigError(f"{twice} is named twice. Each listen and pull needs an endpoint of its own.")
-    return Config(address.daemon_name(top.get("name", DEFAULT_NAME)), streams, listen, pull)
+    return Config(address.daemon_name(top.get("name", DEFAULT_NAME)), streams, listen, pull, inputs)
 
 
-def _keys(table: Mapping[Any, Any], allowed: Collection[str]) -> dict[str, Any]:
-    folded: dict[str, Any] = {}
-    for key, value in table.items():
-        name = str(key).strip().lower()
-        if name not in allowed:
-            raise ConfigError(f"{quoted(key)} is not a key here. The keys are {', '.join(allowed)}.")
-        if name in folded:
-            raise ConfigError(f"{name} is set twice.")
-        folded[name] = value
-    return folded
+def _unquoted(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,12}\s*", value) else value
+
+
+def _tables(top: dict[str, Any]) -> list[Any]:
+    inputs = top.get("inputs", [])
+    return list(inputs) if isinstance(inputs, list | tuple) else [inputs]
 
 
 def _endpoints(table: dict[str, Any], key: str) -> list[str]:

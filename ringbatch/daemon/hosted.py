@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ringbatch.daemon.loop import Loop, Task
@@ -34,27 +35,37 @@ class Hosted:
         self.consumers: dict[object, Callable[[], dict[str, Any]]] = {}
         self._loop = loop
         self._parked: dict[Task, None] = {}
-        self._uploading: tuple[Run, Chunk, Callable[[int], None]] | None = None
+        self._writing: tuple[Run, Chunk, Callable[[int], None]] | None = None
+        # On a thread, so that other streams don't wait for it.
+        self._converting = ThreadPoolExecutor(1, "ringbatch convert") if settings.spec.convert else None
         self._unended: set[object] = set()
         self._end_asked = False
 
     def write(self, chunk: Chunk, start: int, published: Callable[[int], None], retry: Task) -> int:
         """Writes a piece of a chunk and returns its length. If that is 0, `retry` is called when there may be room."""
-        place = None if self._uploading else self.stream.reserve(chunk, start)
+        place = None if self._writing else self.stream.reserve(chunk, start)
         if not place:
             self._parked[retry] = None
             if (relief := self.ledger.leases.relief) > time.monotonic():
                 self._loop.no_later_than(relief, self.stir)
             return 0
         run, piece = place
-        self.stream.store.write(run, piece.arrays)
-        self._uploading = run, piece, published
-        self._publish_when_copied()
+        self._writing = run, piece, published
+        if self._converting:
+            job = self._converting.submit(self.stream.write, run, piece)
+            job.add_done_callback(lambda job: self._loop.post(lambda: self._publish_when_copied(job.exception())))
+        else:
+            self.stream.write(run, piece)
+            self._publish_when_copied()
         return run.frames
+
+    def close(self) -> None:
+        if self._converting:
+            self._converting.shutdown()
 
     def stir(self) -> None:
         """Follows any change to the ledger."""
-        if self._parked and not self._uploading and self.ledger.room(1):
+        if self._parked and not self._writing and self.ledger.room(1):
             for task in self._parked:
                 self._loop.soon(task)
             self._parked.clear()
@@ -81,7 +92,13 @@ class Hosted:
 
     def welcome(self) -> dict[str, Any]:
         settings = self.stream.settings
-        return {"spec": str(settings.spec), "overflow": settings.overflow, "hold": settings.hold, "depth": self.depth}
+        return {
+            "spec": str(settings.spec),
+            "convert": settings.spec.convert and vars(settings.spec.convert),
+            "overflow": settings.overflow,
+            "hold": settings.hold,
+            "depth": self.depth,
+        }
 
     def describe(self) -> dict[str, Any]:
         settings, store, window = self.stream.settings, self.stream.store, self.ledger.window
@@ -100,18 +117,21 @@ class Hosted:
             "consumers": [describe() for describe in self.consumers.values()],
         }
 
-    def _publish_when_copied(self) -> None:
-        assert self._uploading
-        if not self.stream.store.finished():
+    def _publish_when_copied(self, failure: BaseException | None = None) -> None:
+        assert self._writing
+        if not failure and not self.stream.store.finished():
             return self._loop.soon(self._publish_when_copied)
-        (run, piece, published), self._uploading = self._uploading, None
-        self.stream.publish(run, piece)
+        (run, piece, published), self._writing = self._writing, None
+        if failure:  # Such as a GPU with no memory left to convert in.
+            self.refusals.add(ResourceError(f"can't convert a frame of {quoted(piece.label.source)}: {failure!r}"))
+        else:
+            self.stream.publish(run, piece)
         published(run.frames)
         self._end_if_agreed()
         self.stir()
 
     def _end_if_agreed(self) -> None:
-        if self._end_asked and not self._unended and not self._uploading:
+        if self._end_asked and not self._unended and not self._writing:
             self._end_asked = False
             self.ledger.end(time.monotonic())
             self.stir()

@@ -15,7 +15,8 @@ class Inbox:
     def __init__(self, hosted: Hosted, published: Callable[[int], None], retry: Task) -> None:
         self.chunks: deque[Chunk] = deque()
         self._hosted, self._published, self._retry = hosted, published, retry
-        self._joins = not hosted.gate.spec.ragged and hosted.gate.spec.max_bytes <= _SMALL_BYTES
+        spec = hosted.gate.spec
+        self._joins = not (spec.ragged or spec.convert) and spec.max_bytes <= _SMALL_BYTES
         self._start = 0
 
     def write(self) -> bool:

@@ -1,8 +1,10 @@
 """The daemon's end of a lane. Nothing that the producer says is trusted."""
 
+import math
 from itertools import groupby
 from typing import Any
 
+from ringbatch.convert.recipe import DTYPES
 from ringbatch.daemon.feed import Feed
 from ringbatch.daemon.hosted import Hosted
 from ringbatch.daemon.loop import Loop
@@ -11,6 +13,7 @@ from ringbatch.errors import FrameError, quoted
 from ringbatch.frames import labels
 from ringbatch.frames.admit import Offer
 from ringbatch.frames.chunk import Label, Stamps
+from ringbatch.frames.spec import CARRIERS
 from ringbatch.wire.channel import Channel
 from ringbatch.wire.header import is_counts
 from ringbatch.wire.lane import Lane, lane_blocks
@@ -34,7 +37,7 @@ class LanePeer(Peer):
     def handle(self, messages: list[Any]) -> None:
         for kind, group in groupby(messages, type):
             notes = list(group)
-            if kind is int:
+            if kind is int and not self._gate.spec.convert:
                 stamps = labels.stamp(notes[0]) if len(notes) == 1 else labels.stamps(notes)
                 self._take(len(notes), stamps, None, self._no_lengths)
             else:
@@ -47,14 +50,20 @@ class LanePeer(Peer):
         self._feed.close()
 
     def _take_described(self, note: Any) -> None:
+        spec = self._gate.spec
         match note:
             case "end":
                 self._feed.end()
             case "hurry":
                 self._feed.hurry()
-            case [int(count), int() | bytes() as stamps, meta, list(lengths)] if len(lengths) == len(self._no_lengths):
-                stamps = stamps if isinstance(stamps, bytes) else labels.stamp(stamps)
-                self._take(count, stamps, None if meta is None else labels.packed_meta(meta), lengths)
+            case ["image", stamps, meta, str(dtype), shape] if spec.convert and dtype in DTYPES and is_counts(shape, 3):
+                self._feed.check_credit(1)
+                if not 0 < math.prod(shape) * CARRIERS[dtype].itemsize <= spec.sent_bytes:
+                    raise self._gate.refusal(self._source, f"an image of {quoted(shape)}, which its lane can't hold.")
+                (image,) = arrays = self._lane.next_image(shape, dtype)
+                self._add([Offer(dtype, image)], arrays, *_checked(stamps, meta))
+            case [int(count), stamps, meta, list(lengths)] if len(lengths) == len(spec.fields) and not spec.convert:
+                self._take(count, *_checked(stamps, meta), lengths)
             case _:
                 raise FrameError(f"the lane of source {quoted(self._source)} sent the note {quoted(note)}.")
 
@@ -67,6 +76,18 @@ class LanePeer(Peer):
             rows.append(sum(sizes) if field.ragged else count)
         arrays = self._lane.next_arrays(rows)
         offers = [Offer(field.dtype, arrays[at], lengths[at]) for at, field in enumerate(fields)]
-        self._feed.add(self._gate.admit(offers, Label(self._source, self._seq, stamps, meta)))
+        self._add(offers, arrays, stamps, meta)
+
+    def _add(self, offers: list[Offer], arrays: list[Any], stamps: Stamps, meta: bytes | None) -> None:
+        chunk = self._gate.admit(
+            offers, Label(self._source, self._seq, stamps, meta), stacked=bool(self._gate.spec.convert)
+        )
+        self._feed.add(chunk)
         self._lane.advance(arrays)
-        self._seq += count
+        self._seq += chunk.count
+
+
+def _checked(stamps: object, meta: object) -> tuple[Stamps, bytes | None]:
+    return stamps if isinstance(stamps, bytes) else labels.stamp(stamps), None if meta is None else labels.packed_meta(
+        meta
+    )

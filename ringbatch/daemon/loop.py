@@ -1,8 +1,11 @@
 """The daemon's one thread: descriptors to watch, tasks that take turns, and timers."""
 
 import math
+import os
 import select
 import time
+import weakref
+from collections import deque
 from collections.abc import Callable
 
 from ringbatch import deadline
@@ -19,6 +22,15 @@ class Loop:
         self._ready: dict[Task, None] = {}
         self._timers: dict[Task, float] = {}
         self._next_timer = math.inf
+        self._posted: deque[Task] = deque()
+        self._bell = os.eventfd(0)
+        weakref.finalize(self, os.close, self._bell).atexit = False  # Other threads may post until they have ended.
+        self.watch(self._bell, self._run_posted)
+
+    def post(self, task: Task) -> None:
+        """The one call that another thread may make."""
+        self._posted.append(task)
+        os.eventfd_write(self._bell, 1)
 
     def watch(self, fd: int, task: Task, events: int = select.EPOLLIN) -> None:
         (self._epoll.modify if fd in self._watchers else self._epoll.register)(fd, events)
@@ -56,3 +68,9 @@ class Loop:
         self._watchers.clear()
         self._ready.clear()
         self._timers.clear()
+        self._posted.clear()
+
+    def _run_posted(self) -> None:
+        os.eventfd_read(self._bell)
+        for _ in range(len(self._posted)):
+            self._posted.popleft()()

@@ -32,6 +32,9 @@ def dedicate() -> None:
     libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
     # A full collection over all that has been imported would pause every stream.
     gc.freeze()
+    # Each converting stream has a thread already, and the other cores have producers and models to run.
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
     # Peers and fields take a few descriptors each, and the usual soft limit is 1024.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

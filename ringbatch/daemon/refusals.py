@@ -1,6 +1,7 @@
 """Counts what was refused, and logs it at a rate that a broken sender can't raise."""
 
 import logging
+import threading
 import time
 
 log = logging.getLogger("ringbatch")
@@ -11,6 +12,7 @@ _LINES_A_SECOND = 0.2
 
 class Refusals:
     def __init__(self) -> None:
+        self._lock = threading.Lock()
         self.count = 0
         self.last: str | None = None
         self._unlogged = 0
@@ -18,6 +20,10 @@ class Refusals:
         self._updated = time.monotonic()
 
     def add(self, error: Exception) -> None:
+        with self._lock:  # Inputs have threads of their own.
+            self._add(error)
+
+    def _add(self, error: Exception) -> None:
         self.count += 1
         self.last = str(error)
         now = time.monotonic()

@@ -14,6 +14,7 @@ from ringbatch import forks
 from ringbatch.daemon.config import Config
 from ringbatch.daemon.door import Claim, Door
 from ringbatch.daemon.hosted import Hosted
+from ringbatch.daemon.listener import Listener
 from ringbatch.daemon.loop import Loop
 from ringbatch.daemon.pull import Pull
 from ringbatch.daemon.refusals import Refusals
@@ -53,9 +54,8 @@ class Server:
         with self._closing:
             if not self._stopping:
                 self._stopping = True
-                os.eventfd_write(self._bell, 1)
+                self._loop.post(lambda: None)
                 self._thread.join()
-                os.close(self._bell)
                 gc.collect()  # Peers and streams refer to each other, and rings are too large to leave lying about.
 
     def disown(self) -> None:
@@ -74,7 +74,9 @@ class Server:
         cleanup.callback(loop.close)
         streams, refusals = self._streams, self._refusals
         cleanup.callback(streams.clear)
-        streams.update((name, Hosted(name, settings, loop)) for name, settings in config.streams.items())
+        for name, ring in config.streams.items():
+            streams[name] = Hosted(name, ring, loop)
+            cleanup.callback(streams[name].close)
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         cleanup.callback(context.destroy, 0)
         self.listen = [Router(context, endpoint, loop, streams, refusals).endpoint for endpoint in config.listen]
@@ -83,9 +85,12 @@ class Server:
             self.pull.append(Pull(context, endpoint, loop, {name: streams[name] for name in names}, refusals).endpoint)
             if len(names) > 1 and any(config.streams[name].overflow == "block" for name in names):
                 log.warning('%s is shared: a full "block" stream will stall the others that are sent to it.', endpoint)
+        self.inputs = []
+        for settings in config.inputs:
+            listener = Listener(settings, loop, streams, refusals)
+            cleanup.callback(listener.close)
+            self.inputs.append(listener.endpoint)
         Door(claim, loop, streams, refusals, self._describe, cleanup)
-        self._bell = os.eventfd(0)
-        loop.watch(self._bell, lambda: None)
 
     def _run(self, cleanup: ExitStack) -> None:
         try:
@@ -103,6 +108,7 @@ class Server:
             "name": self.name,
             "listen": self.listen,
             "pull": self.pull,
+            "inputs": self.inputs,
             "refused": self._refusals.count,
             "last_refusal": self._refusals.last,
             "streams": {name: hosted.describe() for name, hosted in self._streams.items()},

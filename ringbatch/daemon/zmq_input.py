@@ -28,15 +28,7 @@ class ZmqInput(ABC):
         self, socket: zmq.Socket[bytes], endpoint: str, loop: Loop, streams: dict[str, Hosted], refusals: Refusals
     ) -> None:
         self.socket, self.loop, self.streams, self.refusals = socket, loop, streams, refusals
-        socket.maxmsgsize = max(MAX_PART_BYTES, *(2 * hosted.gate.spec.max_bytes for hosted in streams.values()))
-        socket.ipv6 = "[" in endpoint
-        try:
-            socket.bind(endpoint)
-        except zmq.ZMQError as error:
-            raise ResourceError(f"can't bind {endpoint}: {zmq.strerror(error.errno or 0)}.") from error
-        self.endpoint = socket.getsockopt_string(zmq.LAST_ENDPOINT)
-        if not self.endpoint.startswith(("ipc://", "tcp://127.", "tcp://[::1]")):
-            log.warning("%s is open to the network: anyone who can reach it can send frames.", self.endpoint)
+        self.endpoint = open_endpoint(socket, endpoint, list(streams.values()), binds=True)
         # The descriptor signals only a change, so `read` must go on until the socket is empty, and after each send.
         loop.watch(int(socket.getsockopt(zmq.FD)), self.read)
         loop.soon(self.read)
@@ -65,6 +57,22 @@ class ZmqInput(ABC):
             if len(parts) <= _MAX_PARTS:
                 parts.append(part)
         return parts
+
+
+def open_endpoint(socket: zmq.Socket[bytes], endpoint: str, streams: list[Hosted], binds: bool) -> str:
+    """Returns the endpoint, with the port that was picked if it asked for any."""
+    socket.maxmsgsize = max(MAX_PART_BYTES, *(2 * hosted.gate.spec.sent_bytes for hosted in streams))
+    socket.ipv6 = "[" in endpoint
+    verb = "bind" if binds else "connect to"
+    try:
+        (socket.bind if binds else socket.connect)(endpoint)
+    except zmq.ZMQError as error:
+        raise ResourceError(f"can't {verb} {endpoint}: {zmq.strerror(error.errno or 0)}.") from error
+    if binds:
+        endpoint = socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        if not endpoint.startswith(("ipc://", "tcp://127.", "tcp://[::1]")):
+            log.warning("%s is open to the network: anyone who can reach it can send frames.", endpoint)
+    return endpoint
 
 
 def stream_name(parts: list[Any]) -> str:

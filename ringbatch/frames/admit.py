@@ -26,6 +26,7 @@ class Gate:
     def __init__(self, stream: str, spec: Spec) -> None:
         self.spec = spec
         self._who = f"stream {quoted(stream)}" if stream else "the ring"
+        self._takes = str(spec)
         self._fixed = (None,) * len(spec.fields)
         # Most streams have one field of one size, and most frames fit it exactly.
         self._usual = spec.fields[0] if self._fixed == (None,) and not spec.ragged else None
@@ -78,7 +79,7 @@ class Gate:
 
     def refusal(self, source: str, what_came: str) -> FrameError:
         sender = f"source {quoted(source)} sent" if source else "was sent"
-        return FrameError(f"{self._who} takes {self.spec}, but {sender} {what_came}")
+        return FrameError(f"{self._who} takes {self._takes}, but {sender} {what_came}")
 
     def _offers(self, frame: Any, label: Label) -> list[Offer]:
         fields = self.spec.fields
@@ -149,8 +150,10 @@ class Gate:
 
 def _hint(field: Field, dtype: str, shape: tuple[int, ...]) -> str:
     if len(field.shape) == 3 and shape[-3:] != field.shape:
-        if shape[-3:] == (*field.shape[1:], field.shape[0]):
-            return " That looks like HWC: send frame.transpose(2, 0, 1)."
+        if shape[-1:] == field.shape[:1] and len(shape) >= 3 and field.shape[0] in (1, 3):
+            return (
+                ' That looks like HWC: send frame.transpose(2, 0, 1), or give the stream convert = { layout = "hwc" }.'
+            )
         if shape[-3:] == (field.shape[2], *field.shape[:2]):
             return " That looks like CHW: send frame.transpose(1, 2, 0)."
     return f" Convert it to {field.dtype} first." if dtype != field.dtype else ""

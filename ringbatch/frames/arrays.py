@@ -39,8 +39,10 @@ def copy_in_parallel(target: NDArray[Any], source: Array) -> None:
     """On torch's threads, if the copy is long enough to repay them and torch can view the source."""
     if target.nbytes >= _PARALLEL_BYTES and isinstance(source, np.ndarray):
         flags = source.flags
-        if flags.c_contiguous and flags.writeable and flags.aligned and source.dtype == target.dtype:
-            target, source = target.reshape(-1), sys.modules["torch"].from_numpy(source.reshape(-1))
+        if flags.carray and min(source.strides) >= 0 and source.dtype == target.dtype:
+            from_numpy = sys.modules["torch"].from_numpy
+            from_numpy(target).copy_(from_numpy(source))
+            return
     copy_into(target, source)
 
 

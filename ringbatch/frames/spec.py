@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ringbatch import checks
+from ringbatch.convert.recipe import Recipe
 from ringbatch.errors import ConfigError, quoted
 
 _NUMPY_NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
@@ -69,6 +70,20 @@ class Spec:
     """The fields of a stream's frames. A spec written without names has one field, named ""."""
 
     fields: tuple[Field, ...]
+    convert: Recipe | None = None
+
+    def converting(self, table: object) -> "Spec":
+        """The same frames, made from images by the stream's `convert` setting."""
+        if table is None:
+            return self
+        shape, dtype = self.fields[0].shape, self.fields[0].dtype
+        real = dtype != "bool" and not dtype.startswith("complex")
+        if len(self.fields) > 1 or self.ragged or len(shape) != 3 or shape[0] not in (1, 3) or not real:
+            raise ConfigError(f"convert makes one field of numbers, [3,H,W] or [1,H,W], but the spec is {self}.")
+        try:
+            return Spec(self.fields, Recipe.checked(table, shape[0]))
+        except ConfigError as error:
+            raise ConfigError(f"convert: {error}") from None
 
     @classmethod
     def parse(cls, spec: object) -> "Spec":
@@ -103,6 +118,11 @@ class Spec:
     @cached_property
     def max_bytes(self) -> int:
         return sum(field.max_bytes for field in self.fields)
+
+    @cached_property
+    def sent_bytes(self) -> int:
+        """The most that a frame takes on its way to the ring."""
+        return self.convert.max_bytes if self.convert else self.max_bytes
 
     @cached_property
     def ragged(self) -> bool:

@@ -1,6 +1,11 @@
 """A stream's memory on a GPU, as its one writer sees it."""
 
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
+import torch
 
 from ringbatch.frames.arrays import Array
 from ringbatch.ledger.placement import Run
@@ -37,6 +42,16 @@ class CudaStore(Store):
                     self._gpu.finish_torch_work()
         finally:
             self.uploader.mark()
+
+    @contextlib.contextmanager
+    def slot(self, run: Run) -> Iterator[Any]:
+        if run.spare:
+            with super().slot(run) as slot:
+                yield slot
+        else:
+            field = self.spec.fields[0]
+            yield self._blocks[0].mirror.tensor(run.offsets[0], field.shape, getattr(torch, field.dtype))
+            self._gpu.finish_torch_work()
 
     def finished(self) -> bool:
         return self.uploader.finished()

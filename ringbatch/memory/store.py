@@ -1,6 +1,7 @@
 """A stream's memory, as its one writer sees it. A host ring loads no torch."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 from rich.filesize import decimal
@@ -51,6 +52,15 @@ class Store:
         for index, field in enumerate(self.spec.fields):
             array = arrays[index]
             self._copy(blocks[index].mirror.array(run.offsets[index], array.shape, field.carrier), array)
+
+    @contextlib.contextmanager
+    def slot(self, run: Run) -> Iterator[Any]:
+        """A tensor to write one frame of one field to. The frame is in place on leaving the block."""
+        import torch
+
+        field, (block,) = self.spec.fields[0], self.spare if run.spare else self._host_ring
+        array = block.mirror.array(run.offsets[0], field.shape, field.carrier)
+        yield torch.from_numpy(array).view(getattr(torch, field.dtype))
 
     def finished(self) -> bool:
         """Whether all that was written can be read, and its sources are free."""

@@ -51,7 +51,9 @@ class LaneLink(Link):
     def _announce(self, chunk: Chunk, arrays: list[Any]) -> bool:
         _, _, stamps, meta = chunk.label
         note: Any = stamps  # The usual frame is announced by its stamp alone, so that the daemon can take many at once.
-        if chunk.count > 1 or meta or isinstance(stamps, bytes) or any(chunk.bounds):
+        if self.lane and self.lane.spec.convert:
+            note = ["image", stamps, meta, arrays[0].dtype.name, arrays[0].shape[1:]]
+        elif chunk.count > 1 or meta or isinstance(stamps, bytes) or any(chunk.bounds):
             lengths = [rows and [high - low for low, high in pairwise(rows)] for rows in chunk.bounds]
             note = [chunk.count, stamps, meta, lengths]
         if not self._note(note):

@@ -4,9 +4,10 @@ import logging
 from abc import ABC, abstractmethod
 from typing import Any
 
+from ringbatch.convert.gate import gate_for
 from ringbatch.errors import ConfigError
 from ringbatch.frames.admit import Gate
-from ringbatch.frames.arrays import copy_into
+from ringbatch.frames.arrays import as_array, copy_into
 from ringbatch.frames.chunk import Chunk
 from ringbatch.frames.spec import Spec
 from ringbatch.wire.lane import Lane
@@ -38,8 +39,12 @@ class Link(ABC):
         if not lane or not room:
             return 0
         if chunk.count > 1:
-            chunk = chunk.part(start, start + min(room, max(1, _PIECE_BYTES // lane.spec.max_bytes)))
-        arrays = lane.next_arrays([len(array) for array in chunk.arrays])
+            chunk = chunk.part(start, start + min(room, max(1, _PIECE_BYTES // lane.spec.sent_bytes)))
+        if lane.spec.convert:
+            chunk = chunk.part(0, 1)
+            arrays = lane.next_image(chunk.arrays[0].shape[1:], as_array(chunk.arrays[0], lane.spec.fields[0])[0])
+        else:
+            arrays = lane.next_arrays([len(array) for array in chunk.arrays])
         for index, array in enumerate(arrays):
             copy_into(array, chunk.arrays[index])  # NumPy skips this for a loan, which is in place already.
         if not self._announce(chunk, arrays):
@@ -76,10 +81,10 @@ class Link(ABC):
         return {"op": "produce", "stream": self.stream, "source": self.source, "seq": self.seq}
 
     def _welcomed(self, welcome: dict[str, Any]) -> Spec:
-        spec = Spec.parse(welcome["spec"])
+        spec = Spec.parse(welcome["spec"]).converting(welcome["convert"])
         if self.gate and spec != self.gate.spec:
             raise ConfigError(f"{self} came back with {spec}, where it had {self.gate.spec}. Make a new producer.")
-        self.gate = Gate(self.stream, spec)
+        self.gate = gate_for(self.stream, spec)
         self.blocking = welcome["overflow"] == "block"
         return spec
 

@@ -91,6 +91,8 @@ class Producer:
         with self._turn(timeout) as until:
             self._wait(lambda: not self._backlog and link.room(), until, timeout)
             assert link.lane and link.gate
+            if link.gate.spec.convert:
+                raise ConfigError("a stream that converts takes images of any size, so it has none to lend. Use push.")
             fields = link.gate.spec.fields
             slots = link.lane.next_arrays([_loaned_rows(field, length) for field in fields])
             chunk = link.gate.admit([Offer(field.dtype, slots[at]) for at, field in enumerate(fields)], label)

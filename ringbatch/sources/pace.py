@@ -2,37 +2,38 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 from ringbatch.errors import ConfigError, quoted
 
-Frame = TypeVar("Frame")
-
+# For frames that have no stamps, such as a folder's.
+UNSTAMPED_RATE = 10
 # Held up for longer than this, as by a consumer that starts late, the pace starts afresh instead of rushing.
 _MAX_CATCH_UP = 0.5
+# A longer step between stamps is taken for a clock that was set.
+_MAX_PAUSE = 60.0
 
 
-def parse_rate(text: str) -> float | None:
-    """Frames a second, infinite for "max", and None for "recorded"."""
-    word = text.strip().lower()
-    if word == "recorded":
-        return None
-    try:
-        if (rate := math.inf if word == "max" else float(word)) >= 1e-3:
-            return rate
-    except ValueError:
-        pass
-    raise ConfigError(f'rate must be "recorded", "max" or frames a second, not {quoted(text)}.')
+class Pace:
+    def __init__(self, rate: str) -> None:
+        word = rate.strip().lower()
+        try:
+            self._rate = None if word == "recorded" else math.inf if word == "max" else float(word)
+        except ValueError:
+            self._rate = 0.0
+        if self._rate is not None and not self._rate >= 1e-3:
+            raise ConfigError(f'rate must be "recorded", "max" or frames a second, not {quoted(rate)}.')
+        self._due = -math.inf
+        self._stamp: int | None = None
+        self._step = 1 / UNSTAMPED_RATE
 
-
-def paced(frames: Iterable[tuple[float, Frame]], rate: float | None) -> Iterator[Frame]:
-    """`frames` come with their recorded times, in seconds from the first."""
-    origin = -math.inf
-    for index, (recorded, frame) in enumerate(frames):
-        due, now = recorded if rate is None else index / rate, time.monotonic()
-        if now - (origin + due) > _MAX_CATCH_UP:
-            origin = now - due
-        if origin + due > now:
-            time.sleep(origin + due - now)
-        yield frame
+    def wait(self, stamp: int | None) -> None:
+        """Until it is time for the frame with this stamp. Where stamps jump, the last step is used again."""
+        if self._rate:
+            self._step = 1 / self._rate
+        elif stamp is not None and self._stamp is not None and 0 <= stamp - self._stamp <= _MAX_PAUSE * 1e9:
+            self._step = (stamp - self._stamp) / 1e9
+        self._stamp, self._due, now = stamp, self._due + self._step, time.monotonic()
+        if now - self._due > _MAX_CATCH_UP:
+            self._due = now
+        elif self._due > now:
+            time.sleep(self._due - now)

@@ -12,9 +12,9 @@ _MAX_QUEUED_MESSAGES = 256
 
 def frames_in_flight(settings: RingSettings) -> int:
     """For a `Producer`. No more than the capacity, so that it soon feels a full "block" ring."""
-    return max(2, min(max(4, _LANE_BYTES // settings.spec.max_bytes), settings.capacity, MAX_QUEUED_FRAMES))
+    return max(2, min(max(4, _LANE_BYTES // settings.spec.sent_bytes), settings.capacity, MAX_QUEUED_FRAMES))
 
 
 def messages_in_flight(spec: Spec) -> int:
     """For a plain sender. libzmq counts messages, so this takes each for one frame."""
-    return max(2, min(_QUEUE_BYTES // spec.max_bytes, _MAX_QUEUED_MESSAGES))
+    return max(2, min(_QUEUE_BYTES // spec.sent_bytes, _MAX_QUEUED_MESSAGES))

@@ -76,8 +76,8 @@ def encode(spec: Spec, chunk: Chunk) -> bytes:
         header["meta"] = labels.unpack_meta(meta)
     fields: list[dict[str, Any]] = []
     for field, array, rows in zip(spec.fields, chunk.arrays, chunk.bounds, strict=True):
-        shape = field.shape if chunk.count == 1 and not rows else tuple(array.shape)
-        fields.append({"name": field.name, "shape": shape, "dtype": field.dtype})
+        shape = array.shape[chunk.count == 1 and not rows :]
+        fields.append({"name": field.name, "shape": shape, "dtype": array.dtype.name if spec.convert else field.dtype})
         if rows:
             fields[-1]["lengths"] = [high - low for low, high in pairwise(rows)]
     packed: bytes = msgpack.packb(header | ({"fields": fields} if len(fields) > 1 else fields[0]))

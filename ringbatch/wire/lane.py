@@ -8,12 +8,13 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ringbatch.frames.spec import Spec
+from ringbatch.frames.spec import CARRIERS, Spec
 from ringbatch.memory.host import HostBlock, HostMirror
 
 
 def lane_blocks(spec: Spec, depth: int) -> list[HostBlock]:
-    return [HostBlock(depth * field.max_bytes, populate=False, others_write=True) for field in spec.fields]
+    sizes = [spec.sent_bytes] if spec.convert else [field.max_bytes for field in spec.fields]
+    return [HostBlock(depth * size, populate=False, others_write=True) for size in sizes]
 
 
 class Lane:
@@ -29,6 +30,10 @@ class Lane:
             mirror.array(self._offsets[index], (rows[index], *field.row_shape), field.carrier)
             for index, (field, mirror) in enumerate(self._columns)
         ]
+
+    def next_image(self, shape: Sequence[int], dtype: str) -> list[NDArray[Any]]:
+        """For a stream that converts: a chunk of one image, of any size up to the stream's limit."""
+        return [self._columns[0][1].array(self._offsets[0], (1, *shape), CARRIERS[dtype])]
 
     def advance(self, arrays: Sequence[NDArray[Any]]) -> None:
         for index, (_, mirror) in enumerate(self._columns):

@@ -1,4 +1,5 @@
 import json
+import shlex
 import signal
 import subprocess
 
@@ -84,7 +85,7 @@ def test_publish_fits_the_stream_and_keeps_the_recorded_pace(serve, clip, spec, 
     (batch,) = rb.Consumer("robot", "cam", 32)
     first = batch.tensor[0].movedim(0, -1) if spec.endswith("[3,8,6]") else batch.tensor[0]
     assert first[0, 0].reshape(-1).tolist() == pytest.approx(pixel, rel=0.02) and batch.sources == [clip.name] * 11
-    assert batch.stamps[-1] - batch.stamps[0] > 0.4e9
+    assert batch.stamps[-1] == 500_000_000 and batch.arrivals[-1] - batch.arrivals[0] > 0.3e9
 
 
 @pytest.mark.parametrize(
@@ -122,3 +123,21 @@ def test_bench_reports_every_way_and_draws_them(tmp_path):
     assert 0 < lane["latency_p50_ms"] <= lane["latency_p99_ms"] and lane["cpu_us_per_frame"] > 0
     rates = [way["frames_per_second"]["median"] for way in (lane, copy)]
     assert report["ratios"]["ringbatch lane"]["memory copy"]["median"] == pytest.approx(rates[0] / rates[1])
+
+
+@pytest.mark.parametrize("topic", ["/png", "/depth", "/lidar", "/imu"])
+def test_a_new_user_starts_from_the_data(serve, tmp_path, topic):
+    bag = pytest.importorskip("tests.support.bags").write_bag(tmp_path, "mcap")
+    assert "ok: all 1 frames" in run("demo", bag, "--topic", topic).stdout
+    (config := tmp_path / "robot.toml").write_text(run("init", bag, "--topic", topic).stdout)
+    serve(config)
+    (advice,) = [line for line in config.read_text().splitlines() if "ringbatch publish" in line]
+    assert "published 1 frames" in run(*shlex.split(advice)[2:]).stdout
+
+
+def test_publish_reports_a_broken_file_sends_the_rest_and_fails(serve, clip, tmp_path):
+    serve("--stream", "cam:uint8[3,8,8]")
+    (tmp_path / "bad.jpg").write_bytes(b"\xff\xd8\xff")
+    result = run("publish", "robot", "cam", tmp_path / "bad.jpg", tmp_path / "absent.png", clip, "--rate", "max")
+    assert result.returncode == 1 and "bad.jpg" in result.stderr and "absent.png" in result.stderr
+    assert rb.status("robot")["streams"]["cam"]["frames"] == 11

@@ -42,6 +42,7 @@ def test_flags_win_over_the_file(tmp_path):
     "saved",
     [
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("= 64", '= "64"'),
         "\n\n" + CLEAN.replace("\n", "  \n\n\t"),
         CLEAN.replace("block", "Block").replace("capacity", "Capacity").replace("uint8[3,", "UINT8[3, "),
     ],

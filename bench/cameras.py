@@ -1,0 +1,82 @@
+"""From a camera's 1080p BGR frames to batches, with and without ringbatch."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import cv2
+import imagezmq
+import msgpack
+import numpy as np
+import torch
+
+from ringbatch.bench.by_hand import ZmqCatQueue, push_sender
+from ringbatch.bench.ours import Lane
+from ringbatch.bench.way import Frame
+
+HEIGHT, WIDTH = 256, 224
+MEAN, STD = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
+
+
+def by_opencv(bgr: Frame) -> Frame:
+    rgb = cv2.cvtColor(cv2.resize(bgr, (WIDTH, HEIGHT)), cv2.COLOR_BGR2RGB)
+    return (rgb.astype(np.float32).transpose(2, 0, 1) / 255 - MEAN[:, None, None]) / STD[:, None, None]
+
+
+class Normalised:
+    """Checks a few pixels of each frame against OpenCV's result, to within two grey levels."""
+
+    def checker(self, sent: Frame) -> Callable[[torch.Tensor], None]:
+        expected = np.stack([by_opencv(frame) for frame in sent])[..., ::97, ::89]
+        turns = iter(range(1 << 62))
+
+        def check(batch: torch.Tensor) -> None:
+            got = batch[..., ::97, ::89].cpu().numpy()
+            np.testing.assert_allclose(got, expected[[next(turns) % len(sent) for _ in got]], atol=2 / 255 / STD.min())
+
+        return check
+
+
+class OpenCvQueue(Normalised, ZmqCatQueue):
+    name = "OpenCV + stack + queue"
+
+    def batcher(self, index: int) -> Callable[[], torch.Tensor]:
+        socket = self.pull(index)
+        cv2.setNumThreads(1)
+
+        def frame() -> torch.Tensor:
+            header = msgpack.unpackb(socket.recv())
+            return torch.from_numpy(
+                by_opencv(np.frombuffer(socket.recv(copy=False), np.uint8).reshape(header["shape"]))
+            )
+
+        return lambda: torch.stack([frame() for _ in range(self.case.batch_size)])
+
+
+class Converting(Normalised, Lane):
+    name = "ringbatch lane, converting"
+
+    def spec(self) -> str:
+        return f"float32[3,{HEIGHT},{WIDTH}]"
+
+    def config(self) -> str:
+        recipe = {"color": "bgr", "resize": "stretch", "scale": 1 / 255, "mean": MEAN.tolist(), "std": STD.tolist()}
+        return super().config() + "".join(f"convert.{key} = {json.dumps(value)}\n" for key, value in recipe.items())
+
+
+class ConvertingPull(Converting):
+    name = "ringbatch pull, converting"
+
+    def sender(self) -> Callable[[Frame], object]:
+        return push_sender(self.case, [f"ipc://{self.folder}/pull"], b"cam")
+
+
+class ImageZmqInput(Lane):
+    name = "ringbatch as an imagezmq hub"
+
+    def config(self) -> str:
+        return super().config() + f'[[inputs]]\nsocket = "rep"\nformat = "imagezmq"\nbind = "ipc://{self.folder}/hub"\n'
+
+    def sender(self) -> Callable[[Frame], Any]:
+        sender = imagezmq.ImageSender(f"ipc://{self.folder}/hub")
+        return lambda frame: sender.send_image("cam", frame)

@@ -1,0 +1,27 @@
+"""Conversion on the way in, and an unchanged imagezmq sender."""
+
+import pytest
+
+from bench import cameras, peers
+from ringbatch.bench.case import Case
+
+pytestmark = pytest.mark.timeout(3600)
+
+BGR = Case((1080, 1920, 3), "uint8")
+
+
+def test_conversion(compare):
+    compare.run(
+        lane=(cameras.Converting, BGR),
+        opencv_stack_queue=(cameras.OpenCvQueue, BGR),
+        pull=(cameras.ConvertingPull, BGR),
+    )
+    for transport in ("lane", "pull"):
+        compare.ratio("1080p BGR to normalised float32 3x256x224", transport, "opencv_stack_queue", at_least=2)
+
+
+@pytest.mark.parametrize("shape", [(480, 640, 3), BGR.shape], ids=str)
+def test_imagezmq_sender(compare, shape):
+    case = Case(shape, "uint8")
+    compare.run(input=(cameras.ImageZmqInput, case), its_hub_and_stack=(peers.ImageZmq, case))
+    compare.ratio(f"imagezmq sender, {shape[0]}p", "input", "its_hub_and_stack", at_least=1)

@@ -1,0 +1,48 @@
+"""`ringbatch init`."""
+
+import shlex
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from ringbatch.cli.options import SOURCES, Fields, Topic
+from ringbatch.cli.terminal import plain
+from ringbatch.settings import DEFAULT_CAPACITY
+from ringbatch.sources.reading import open_source
+
+_RING_BYTES = 512 << 20
+_CONFIG = """\
+# Save this as robot.toml, and run:
+#   ringbatch serve robot.toml
+#   {publish}
+name = "robot"
+# listen = 5555  # For producers that come over ZeroMQ.
+
+[streams.{stream}]
+spec = "{spec}"
+capacity = {capacity}  # Frames that can wait. With as many again held as views, the ring takes {memory}.
+overflow = "overwrite"  # Or "block", which makes producers wait and loses nothing.
+device = "auto"  # Or "cpu", "cuda" or "cuda:1".
+"""
+_CONVERSION = """
+# To get model-ready frames from images of any size, use these in place of the spec above.
+# spec = "float32[3,256,224]"
+# [streams.cam.convert]
+# resize = "letterbox"
+# scale = 0.00392156862745098
+# mean = [0.485, 0.456, 0.406]
+# std = [0.229, 0.224, 0.225]
+"""
+
+
+def init(file: Annotated[str, typer.Argument(help=SOURCES)], topic: Topic = None, fields: Fields = None) -> None:
+    """Print a commented config that fits a file."""
+    spec = open_source(file, topic, fields).natural_spec()
+    stream = "lidar" if spec.ragged else "cam" if len(spec.fields[0].shape) == 3 else "imu"
+    options = [word for flag, value in (("--topic", topic), ("--fields", fields)) if value for word in (flag, value)]
+    capacity = max(8, min(DEFAULT_CAPACITY, _RING_BYTES // spec.max_bytes // 32 * 32))
+    publish = plain(shlex.join(["ringbatch", "publish", "robot", stream, file, *options]))
+    memory = decimal(2 * capacity * spec.max_bytes)
+    text = _CONFIG.format(publish=publish, stream=stream, spec=spec, capacity=capacity, memory=memory)
+    print(text + _CONVERSION * (stream == "cam"), end="")

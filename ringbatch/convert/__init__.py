@@ -1,0 +1,1 @@
+"""Images converted on their way into a ring."""
