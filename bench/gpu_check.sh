@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs the GPU tests and benchmarks in under 8 minutes, and writes one report.
-# Usage: bench/gpu_check.sh [REPORT]. Needs the "test" extra's packages and pytest-benchmark; ringbatch itself may be uninstalled.
+# Usage: bench/gpu_check.sh [REPORT]. Beside ringbatch's own needs: cuda-bindings, hypothesis, psutil, pytest,
+# pytest-benchmark and pytest-timeout. ringbatch itself need not be installed.
 set -uo pipefail
 report=$(realpath "${1:-gpu_report.txt}")
 cd "$(dirname "$0")/.."
@@ -16,9 +17,10 @@ step() {
 
 check() {
     step "machine" 25 python3 -c '
-import sys, torch, cuda.bindings
+import sys, torch
 if not torch.cuda.is_available():
     sys.exit(f"torch {torch.__version__} finds no GPU, so nothing was checked.")
+import cuda.bindings
 print(torch.cuda.get_device_name(), "| torch", torch.__version__, "| cuda-bindings", cuda.bindings.__version__)'
     [ "$failed" = 0 ] || return 1
     step "what only a GPU can settle" 70 python3 -m pytest -q -rA --tb=short tests/memory/test_real_gpu.py

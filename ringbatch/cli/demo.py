@@ -47,12 +47,13 @@ def demo(
                 times.append(time.monotonic())
                 seen.append(report)
         sent, unread = children.receive(publisher)
+    console.print()
     got, wrong = sum(batch.frames for batch in seen), sum(batch.wrong for batch in seen)
     if wrong or got != sent:
         raise Error(f"the model got {got} of {sent} frames, and {wrong} of them were damaged or out of order.")
     if unread:
         raise Error(f"{unread[0]} Frames that couldn't be read: {len(unread)}. The other {sent} arrived whole.")
-    console.print(f"\nok: all {sent} frames arrived in order, each with the checksum that it was sent with.")
+    console.print(f"ok: all {sent} frames arrived in order, each with the checksum that it was sent with.")
 
 
 def _table(seen: list[roles.Seen], times: list[float]) -> Table:

@@ -28,11 +28,10 @@ device = "auto"  # Or "cpu", "cuda" or "cuda:1".
 _CONVERSION = """
 # To get model-ready frames from images of any size, use these in place of the spec above.
 # spec = "float32[3,256,224]"
-# [streams.cam.convert]
-# resize = "letterbox"
-# scale = 0.00392156862745098
-# mean = [0.485, 0.456, 0.406]
-# std = [0.229, 0.224, 0.225]
+# convert.resize = "letterbox"
+# convert.scale = 0.00392156862745098
+# convert.mean = [0.485, 0.456, 0.406]
+# convert.std = [0.229, 0.224, 0.225]
 """
 
 
