@@ -47,6 +47,7 @@ class ConsumerPeer(Peer):
     def drop(self, finished: bool = False) -> None:
         super().drop()
         self._ledger.detach(self._reader, finished, time.monotonic())
+        self._reader.deliver = lambda answer: None  # Else the two would keep each other until a full collection.
         self._hosted.consumers.pop(self, None)
         self._release_if_gone()
 

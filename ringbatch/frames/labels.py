@@ -1,6 +1,7 @@
 """Checks of what travels beside a frame: source, seq, stamps and meta."""
 
 import numbers
+import re
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -16,11 +17,14 @@ MAX_SOURCE_LENGTH = 256
 MAX_META_BYTES = 64 * 1024
 # Leaves room to count on from any seq within an int64.
 MAX_SEQ = 1 << 62
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def source(value: object) -> str:
     if not isinstance(value, str) or len(value) > MAX_SOURCE_LENGTH:
         raise FrameError(f"source must be text of at most {MAX_SOURCE_LENGTH} characters, not {quoted(value)}.")
+    if not value.isascii() and _SURROGATE.search(value):
+        raise FrameError(f"source must be valid Unicode, unlike {quoted(value)}.")
     return value
 
 

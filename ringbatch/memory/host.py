@@ -69,6 +69,7 @@ class HostMirror:
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
         _map(addresses.start, size, protection, mmap.MAP_SHARED | _MAP_FIXED | (mmap.MAP_POPULATE * populate), fd)
         _map(addresses.start + size, size, protection, mmap.MAP_SHARED | _MAP_FIXED, fd)
+        self.owner = addresses  # Lives until this and every array from it have gone.
         self.address = addresses.start
         self.size = size
         self._bytes = np.asarray(addresses)

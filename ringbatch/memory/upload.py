@@ -70,7 +70,8 @@ class Uploader:
         """Lets uploads read a mirror in place for as long as it lives. If the driver declines, they are staged."""
         status, *_ = self._gpu.attempt("cuMemHostRegister", mirror.address, 2 * mirror.size, 0)
         if status == self._gpu.driver.CUresult.CUDA_SUCCESS:
-            weakref.finalize(mirror, self._gpu.tidy, ("cuMemHostUnregister", mirror.address)).atexit = False
+            # Finalizers run newest first, so this comes before the unmapping.
+            weakref.finalize(mirror.owner, self._gpu.tidy, ("cuMemHostUnregister", mirror.address)).atexit = False
 
     def _is_pinned(self, array: NDArray[Any]) -> bool:
         driver = self._gpu.driver

@@ -33,7 +33,7 @@ class Channel:
         self.takes_fds = takes_fds
         self.fds: list[int] = []
         self.unsent = b""
-        self._unpacker = msgpack.Unpacker(max_buffer_size=max_message)
+        self._unpacker = msgpack.Unpacker(read_size=_READ_BYTES, max_buffer_size=max_message)
         self._inbox: deque[Any] = deque()
         self._poll = select.poll()
         forks.disown_in_children(self)

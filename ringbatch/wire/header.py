@@ -105,4 +105,8 @@ def _offer(gate: Gate, label: Label, field: dict[Any, Any], lengths: Any, payloa
 
 
 def is_counts(value: Any, longest: int) -> TypeGuard[list[int]]:
-    return type(value) is list and len(value) <= longest and all(type(item) is int and item >= 0 for item in value)
+    return (
+        type(value) is list
+        and len(value) <= longest
+        and all(type(item) is int and 0 <= item < 1 << 64 for item in value)
+    )

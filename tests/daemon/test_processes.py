@@ -159,3 +159,19 @@ def test_a_flood_on_one_stream_or_from_one_producer_starves_nobody(make_served, 
             seen += consumer.get(PATIENCE).sources.count("slow")
         slow.result(PATIENCE)
     assert {p["source"]: p["frames"] for p in rig.status()["producers"]}["slow"] == 20
+
+
+def test_peers_that_come_and_go_leave_nothing_in_the_daemon(spawn):
+    daemon = spawn(roles.serve, {"streams": {"s": SPEC}, "device": "cpu"})
+    daemon.hear()
+    process = psutil.Process(daemon.process.pid)
+
+    def footprint():
+        return process.num_fds(), sum("memfd" in mapping.path for mapping in process.memory_maps(grouped=False))
+
+    before = footprint()
+    for n in range(50):
+        with rb.Consumer("robot", "s", start="now") as consumer, rb.Producer("robot", "s") as producer:
+            producer.push(numbered(n, n + 1))
+            assert numbers(consumer.get(PATIENCE).tensor) == [n]
+    wait_until(lambda: footprint() == before)
