@@ -1,5 +1,6 @@
 """Converts one image into its slot, on the ring's device."""
 
+import functools
 import warnings
 
 import msgpack
@@ -69,7 +70,10 @@ class Converter:
             planes = planes.float()
         # Adding the batch axis this way lets torch see that HWC pixels are channels-last, which is faster.
         batch = planes.permute(1, 2, 0)[None].permute(0, 3, 1, 2)
-        return functional.interpolate(batch, size, mode="bilinear", antialias=self._recipe.antialias)[0]
+        resize = functools.partial(functional.interpolate, mode="bilinear", antialias=self._recipe.antialias)
+        if batch.dtype is torch.uint8 and batch.shape[2] > 2 * size[0]:
+            batch = resize(batch, (size[0], batch.shape[3]))  # Rows first, so that most of them are never read.
+        return resize(batch, size)[0]
 
     def _coloured(self, planes: torch.Tensor) -> list[torch.Tensor]:
         color = self._recipe.color
@@ -87,11 +91,13 @@ class Converter:
         recipe = self._recipe
         mean, std = (values[channel % len(values)] for values in (recipe.mean, recipe.std))
         if (recipe.scale, mean, std) != (1, 0, 1):
-            plane = plane.to(torch.float32, copy=True).mul_(recipe.scale / std).sub_(mean / std)
+            plane = out.copy_(plane) if out.dtype is torch.float32 else plane.to(torch.float32, copy=True)
+            plane.mul_(recipe.scale / std).sub_(mean / std)
         if not out.is_floating_point() and plane.dtype is not out.dtype:
             limits = torch.iinfo(out.dtype)
             plane = plane.float().round().clamp_(limits.min, limits.max)
-        out.copy_(plane)
+        if plane is not out:
+            out.copy_(plane)
 
 
 def _tensor(image: Array) -> torch.Tensor:
