@@ -53,6 +53,9 @@ class ReadOnlyTensor(torch.Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.as_subclass(torch.Tensor))
 
+    def __format__(self, spec: str) -> str:
+        return format(self.as_subclass(torch.Tensor), spec)
+
     def __dlpack__(self, *args: Any, **options: Any) -> Any:
         """DLPack 1.0 has a read-only flag, which NumPy sets and torch doesn't."""
         flaggable = (options.get("max_version") or (0,))[0] >= 1 and self.is_cpu and self.dtype is not torch.bfloat16
@@ -103,7 +106,7 @@ def _read_only_among(values: Any) -> list[torch.Tensor]:
 
 def _guarded(result: Any, name: str, sources: list[torch.Tensor]) -> Any:
     tracing = torch.compiler.is_compiling() and admit_to_graphs(ReadOnlyTensor)
-    if type(result) is torch.Tensor:
+    if type(result) is torch.Tensor and (tracing or torch._C._has_storage(result)):  # A sparse tensor has none.
         for source in sources:
             if traced_alias(result, name, source) if tracing else _is_alias_of(result, source):
                 return result.as_subclass(ReadOnlyTensor)

@@ -52,15 +52,14 @@ class RemoteLink(Link):
         self._name, self._dialer = name, Dialer(name)
         self._stream = checks.name("stream", stream)
         self._pipe: _LeasePipe | None = None
-        self._asked = False
+        self._asked = self._older = False
         self._last_lease = 0
 
     def open(self, options: ReadOptions) -> None:
         self._options = options
         if self._dialer.dial(self._hello()):
             self.attach(deadline.after(_FIRST_GREETING))
-        # Any daemon that it finds from here on is younger than this consumer, so all of its frames are new.
-        self._options = dataclasses.replace(options, start="oldest")
+        self._older = True  # Than any daemon that it finds from here on.
 
     def attach(self, until: float) -> bool:
         if not self._pipe and (welcome := self._dialer.greet(self._hello(), until)):
@@ -125,7 +124,8 @@ class RemoteLink(Link):
         return str(self._dialer)
 
     def _hello(self) -> dict[str, Any]:
-        return {"op": "consume", "stream": self._stream, "options": dataclasses.asdict(self._options)}
+        options = dataclasses.asdict(self._options)
+        return {"op": "consume", "stream": self._stream, "options": options, "older": self._older}
 
     def _map(self, welcome: dict[str, Any]) -> None:
         channel, spec = self._dialer.channel, Spec.parse(welcome["spec"])

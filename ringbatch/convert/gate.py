@@ -2,10 +2,10 @@
 
 import math
 
-from ringbatch.convert.recipe import DTYPES
 from ringbatch.frames.admit import Gate, Offer
 from ringbatch.frames.arrays import Array
 from ringbatch.frames.chunk import Label
+from ringbatch.frames.recipe import DTYPES
 from ringbatch.frames.spec import CARRIERS, Field, Spec
 
 

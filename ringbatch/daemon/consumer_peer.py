@@ -1,5 +1,6 @@
 """The daemon's end of a consumer: its place in the stream, and the pipe on which its leases end."""
 
+import dataclasses
 import os
 import struct
 import time
@@ -20,6 +21,8 @@ class ConsumerPeer(Peer):
             options = ReadOptions.checked(**hello["options"])
         except (KeyError, TypeError):
             raise ConfigError(f"this daemon doesn't know the options {quoted(hello.get('options'))}.") from None
+        if hello.get("older"):  # It was waiting before this daemon began, so every frame is its own, read or missed.
+            options = dataclasses.replace(options, start="first")
         self._hosted, self._ledger, self._pid = hosted, hosted.ledger, pid
         read_end, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._pipe = open(read_end, "rb", buffering=0)  # noqa: SIM115 (it lives as long as the leases do)

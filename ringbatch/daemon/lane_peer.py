@@ -4,7 +4,6 @@ import math
 from itertools import groupby
 from typing import Any
 
-from ringbatch.convert.recipe import DTYPES
 from ringbatch.daemon.feed import Feed
 from ringbatch.daemon.hosted import Hosted
 from ringbatch.daemon.loop import Loop
@@ -13,6 +12,7 @@ from ringbatch.errors import FrameError, quoted
 from ringbatch.frames import labels
 from ringbatch.frames.admit import Offer
 from ringbatch.frames.chunk import Label, Stamps
+from ringbatch.frames.recipe import DTYPES
 from ringbatch.frames.spec import CARRIERS
 from ringbatch.wire.channel import Channel
 from ringbatch.wire.header import is_counts

@@ -77,7 +77,7 @@ class Ledger:
             )
         if len(self._readers) >= MAX_CONSUMERS:
             raise ResourceError(f"the stream has {MAX_CONSUMERS} consumers already, which is the limit.")
-        sees_the_past = options.start == "oldest" or options.group in self._groups
+        sees_the_past = options.start != "now" or options.group in self._groups
         reader = Reader(self._groups.join(options), options.copy, deliver, process)
         if not options.sample:
             if self._ended_at == self.window.head and sees_the_past:

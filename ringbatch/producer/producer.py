@@ -127,8 +127,8 @@ class Producer:
             return
         link = self._link
         try:
-            if self._lock.acquire(timeout=_SLICE):  # Else another thread is waiting in `push`, and is cut short.
-                self._lock.release()
+            # If not, another of the user's threads is waiting in `push`, and is cut short.
+            if self._courier or self._is_idle():
                 with self._turn(timeout) as until:
                     self._confirm(lambda: link.received if link.blocking else link.published, until, timeout)
         finally:
@@ -147,6 +147,11 @@ class Producer:
         else:
             with contextlib.suppress(Error):  # It would hide the exception on its way up.
                 self.close(timeout=_SLICE)
+
+    def _is_idle(self) -> bool:
+        if idle := self._lock.acquire(timeout=_SLICE):
+            self._lock.release()
+        return idle
 
     def _abandon(self) -> None:
         self._closed = "this producer is closed."

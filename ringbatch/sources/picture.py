@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ringbatch.convert.recipe import Recipe
 from ringbatch.errors import ConfigError, FrameError, import_extra
+from ringbatch.frames.recipe import Recipe
 from ringbatch.frames.spec import Spec, notation
 
 

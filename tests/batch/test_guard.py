@@ -109,3 +109,21 @@ def test_code_that_the_compiler_gives_up_on_still_computes_the_right_thing():
 
     torch.compiler.reset()
     assert torch.equal(torch.compile(statistics, backend="aot_eager")(view_on("cpu")), statistics(FRAMES))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: f"{x[0, 0, 0, 0]:.2f}",
+        lambda x: x.to_sparse().to_dense().tolist(),
+        lambda x: torch.vmap(lambda row: row * x[0])(x).tolist(),
+        lambda x: torch.func.grad(lambda w: (w * x).sum())(torch.ones(())).item(),
+        lambda x: x.to("meta").shape,
+        lambda x: torch.utils.data.default_collate([x[0], x[1]]).tolist(),
+        lambda x: np.sin(x).tolist(),
+        lambda x: torch.nn.utils.rnn.pad_sequence([x[0], x[1, :2]]).tolist(),
+        lambda x: torch.export.export(torch.nn.Tanh(), (x,)).module()(x).tolist(),
+    ],
+)
+def test_a_view_reads_like_any_other_tensor(use):
+    assert use(view_on("cpu")) == use(FRAMES)

@@ -133,3 +133,11 @@ def test_a_burst_of_small_frames_keeps_each_frames_stamp(make_served):
     batch = rig.consumer(3000).get(PATIENCE)
     assert batch.tensor.tolist() == batch.seqs.tolist() == (batch.stamps // 2).tolist() == list(range(3000))
     assert [meta["n"] for meta in batch.meta if meta] == list(range(0, 3000, 500))
+
+
+def test_a_consumer_that_was_there_first_counts_what_it_came_too_late_for():
+    with rb.Consumer("robot", "s", 4) as consumer, rb.Server({"streams": {"s": SPEC}, "device": "cpu", "capacity": 4}):
+        with rb.Producer("robot", "s") as producer:
+            producer.extend(numbered(0, 10))
+        batch = consumer.get(PATIENCE)
+    assert (numbers(batch.tensor), batch.missed) == ([6, 7, 8, 9], 6)

@@ -18,7 +18,7 @@ class Rows(Rule):
         self._sources = {name: Candidates(window, newest_only=not self._matching) for name in options.sources or ()}
         self._all = list(self._sources.values())
         self._first_arrival = math.inf  # Since the last batch. Newer frames replace that one, but not its wait.
-        for record in window.records(self.position, window.head):
+        for record in window.records(max(self.position, window.tail), window.head):
             if record.source in self._sources:
                 self._notice(record)
         for name in self._sources:

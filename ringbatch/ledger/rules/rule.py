@@ -11,7 +11,8 @@ class Rule(ABC):
     def __init__(self, window: Window, options: ReadOptions) -> None:
         self.window = window
         self.options = options
-        self.position = window.head if options.start == "now" else window.tail  # The first frame not yet looked at.
+        # The first frame not yet looked at.
+        self.position = {"now": window.head, "oldest": window.tail, "first": 0}[options.start]
         self.missed = 0  # Frames passed over since the last batch.
 
     @abstractmethod
