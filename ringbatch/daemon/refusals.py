@@ -24,8 +24,8 @@ class Refusals:
             self._add(error)
 
     def _add(self, error: Exception) -> None:
+        self.last = str(error)  # First, so that whoever sees the new count sees its cause.
         self.count += 1
-        self.last = str(error)
         now = time.monotonic()
         self._allowance = min(_BURST, self._allowance + (now - self._updated) * _LINES_A_SECOND)
         self._updated = now
