@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from ringbatch.ring import Ring
     from ringbatch.sync.sync import Sync
 
-# These need torch, which a sensor's process shouldn't have to load.
+# These load torch or the daemon, which a sensor's process has no use for.
 _ON_FIRST_USE = {
     "Batch": "batch.batch",
     "Consumer": "consumer.consumer",

@@ -24,7 +24,6 @@ class Stream:
     """Every frame goes the same way: `gate`, `reserve`, `write`, `store.finish`, `publish`."""
 
     def __init__(self, name: str, settings: RingSettings, shared: bool) -> None:
-        self.name = name
         self.settings = settings
         self.gate = gate_for(name, settings.spec)
         self.store = _open_store(settings, shared)
@@ -43,9 +42,9 @@ class Stream:
         count = self.ledger.room(min(chunk.count - start, self.longest_piece))
         if not count:
             return None
-        piece = chunk if count == chunk.count else chunk.part(start, start + count)
+        piece = chunk.part(start, start + count)
         run = self.ledger.reserve(piece, time.monotonic())
-        return run and (run, piece if run.frames == count else piece.part(0, run.frames))
+        return run and (run, piece.part(0, run.frames))
 
     def write(self, run: Run, piece: Chunk) -> None:
         if self._converter:

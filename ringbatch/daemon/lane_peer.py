@@ -88,6 +88,5 @@ class LanePeer(Peer):
 
 
 def _checked(stamps: object, meta: object) -> tuple[Stamps, bytes | None]:
-    return stamps if isinstance(stamps, bytes) else labels.stamp(stamps), None if meta is None else labels.packed_meta(
-        meta
-    )
+    checked = stamps if isinstance(stamps, bytes) else labels.stamp(stamps)
+    return checked, None if meta is None else labels.packed_meta(meta)

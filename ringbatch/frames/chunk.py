@@ -1,6 +1,7 @@
 """Checked frames on their way to a ring."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,6 +16,10 @@ Bounds: TypeAlias = tuple[list[int] | None, ...]
 
 def stamps_between(stamps: Stamps, start: int, stop: int) -> Stamps:
     return stamps if isinstance(stamps, int) else stamps[8 * start : 8 * stop]
+
+
+def lengths_of(bounds: list[int]) -> list[int]:
+    return [high - low for low, high in pairwise(bounds)]
 
 
 class Label(NamedTuple):

@@ -7,11 +7,10 @@ until it is touched, and from which batches are always copied.
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import pairwise
 from operator import add
 from typing import NamedTuple
 
-from ringbatch.frames.chunk import Bounds
+from ringbatch.frames.chunk import Bounds, lengths_of
 from ringbatch.frames.spec import Spec
 from ringbatch.ledger.space import Space
 
@@ -84,7 +83,7 @@ class Placement:
 
     def lengths(self, first: int, stop: int) -> list[list[int] | None]:
         span = slice(first - self._base, stop - self._base + 1)
-        return [totals and [high - low for low, high in pairwise(totals[span])] for totals in self._rows]
+        return [totals and lengths_of(totals[span]) for totals in self._rows]
 
     def pin(self, runs: list[Run], change: int) -> None:
         """Keeps the writer off these bytes (+1), or lets it back (-1). Pins add up."""

@@ -1,11 +1,10 @@
 """A producer on the daemon's host: frames go through shared memory, and only notes about them through the socket."""
 
 import select
-from itertools import pairwise
 from typing import Any
 
 from ringbatch import deadline
-from ringbatch.frames.chunk import Chunk
+from ringbatch.frames.chunk import Chunk, lengths_of
 from ringbatch.memory.host import HostMirror
 from ringbatch.producer.link import Link
 from ringbatch.wire.channel import Disconnected
@@ -54,7 +53,7 @@ class LaneLink(Link):
         if self.lane and self.lane.spec.convert:
             note = ["image", stamps, meta, arrays[0].dtype.name, arrays[0].shape[1:]]
         elif chunk.count > 1 or meta or isinstance(stamps, bytes) or any(chunk.bounds):
-            lengths = [rows and [high - low for low, high in pairwise(rows)] for rows in chunk.bounds]
+            lengths = [rows and lengths_of(rows) for rows in chunk.bounds]
             note = [chunk.count, stamps, meta, lengths]
         if not self._note(note):
             return False

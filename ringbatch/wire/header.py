@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any, TypeGuard
 
 import msgpack
@@ -11,7 +10,7 @@ import numpy as np
 from ringbatch.errors import FrameError, quoted
 from ringbatch.frames import labels
 from ringbatch.frames.admit import Gate, Offer
-from ringbatch.frames.chunk import Chunk, Label
+from ringbatch.frames.chunk import Chunk, Label, lengths_of
 from ringbatch.frames.spec import CARRIERS, MAX_AXES, Spec, notation
 
 # Room for a stamp and a length for each frame of a long chunk.
@@ -79,7 +78,7 @@ def encode(spec: Spec, chunk: Chunk) -> bytes:
         shape = array.shape[chunk.count == 1 and not rows :]
         fields.append({"name": field.name, "shape": shape, "dtype": array.dtype.name if spec.convert else field.dtype})
         if rows:
-            fields[-1]["lengths"] = [high - low for low, high in pairwise(rows)]
+            fields[-1]["lengths"] = lengths_of(rows)
     packed: bytes = msgpack.packb(header | ({"fields": fields} if len(fields) > 1 else fields[0]))
     return packed
 

@@ -11,7 +11,7 @@ class InOrder(Rule):
         if self.position < self.window.tail:
             self.skip_to(self._first_whole_batch(min(self.window.tail, stop), stop))
         waiting = stop - self.position
-        return waiting >= self.options.batch_size or (waiting > 0 and (final or now >= self._short_batch_time()))
+        return waiting >= self.options.batch_size or (waiting > 0 and (final or now >= self.short_batch_time()))
 
     def take(self, stop: int) -> Excerpt:
         first, self.position = self.position, min(self.position + self.options.batch_size, stop)
@@ -19,11 +19,8 @@ class InOrder(Rule):
 
     def due(self) -> tuple[int, float]:
         if self.position < self.window.head:
-            return self.position + self.options.batch_size, self._short_batch_time()
+            return self.position + self.options.batch_size, self.short_batch_time()
         return self.position + (self.options.batch_size if self.options.max_wait is None else 1), math.inf
-
-    def _short_batch_time(self) -> float:
-        return self.patience_ends(self.window.arrival(max(self.position, self.window.tail)))
 
     def _first_whole_batch(self, first: int, stop: int) -> int:
         """A consumer that was lapped has a gap already. A slightly wider one can spare it a copy."""

@@ -17,20 +17,17 @@ class Latest(Rule):
         self.skip_to(min(first, stop))
         if self.position >= stop:
             return False
-        return stop - first == self.options.batch_size or final or now >= self._short_batch_time()
+        return stop - first == self.options.batch_size or final or now >= self.short_batch_time()
 
     def take(self, stop: int) -> Excerpt:
         self.position = stop
         return self.window.excerpt(self._first(stop), stop)
 
     def due(self) -> tuple[int, float]:
-        return self.window.head + 1, self._short_batch_time() if self.position < self.window.head else math.inf
+        return self.window.head + 1, self.short_batch_time() if self.position < self.window.head else math.inf
 
     def floor(self) -> int:
         return self.window.head
 
     def _first(self, stop: int) -> int:
         return max(stop - self.options.batch_size, self.window.tail, self._start)
-
-    def _short_batch_time(self) -> float:
-        return self.patience_ends(self.window.arrival(max(self.position, self.window.tail)))

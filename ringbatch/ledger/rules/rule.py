@@ -42,3 +42,7 @@ class Rule(ABC):
     def patience_ends(self, arrival: float) -> float:
         """When a frame that arrived then has waited for `max_wait`."""
         return math.inf if self.options.max_wait is None else arrival + self.options.max_wait
+
+    def short_batch_time(self) -> float:
+        """When the oldest waiting frame has waited for `max_wait`."""
+        return self.patience_ends(self.window.arrival(max(self.position, self.window.tail)))
