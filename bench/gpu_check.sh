@@ -1,34 +1,56 @@
 #!/usr/bin/env bash
-# Runs the GPU tests and benchmarks in under 8 minutes, and writes one report.
-# Usage: bench/gpu_check.sh [REPORT]. Beside ringbatch's own needs: cuda-bindings, hypothesis, psutil, pytest,
-# pytest-benchmark and pytest-timeout. ringbatch itself need not be installed.
+# Checks and times ringbatch on a GPU within 8 minutes, the most telling steps first, and writes one report.
+# Usage: bench/gpu_check.sh [REPORT]. It installs nothing. On an offline machine it needs gpu_kit/: see docs/gpu.md.
 set -uo pipefail
 report=$(realpath "${1:-gpu_report.txt}")
 cd "$(dirname "$0")/.."
-export PYTHONUNBUFFERED=1 PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}"
+packages=$(mktemp -d)
+trap 'rm -rf "$packages"' EXIT
+export PYTHONUNBUFFERED=1 PYTHONPATH="$PWD:$packages${PYTHONPATH:+:$PYTHONPATH}"
+for video in gpu_kit/video/*; do
+    [ -f "$video" ] && export RINGBATCH_TEST_VIDEO="$PWD/$video"
+done
 
+LIMIT=465
+verdicts=()
 failed=0
+
+# A step gets its own time at most, and no more than is left. Ctrl-C's signal lets pytest print what it has.
 step() {
-    local title=$1 seconds=$2
+    local title=$1 seconds=$(($2 < LIMIT - SECONDS ? $2 : LIMIT - SECONDS)) began=$SECONDS verdict=ok
     shift 2
     echo "== $title"
-    timeout --kill-after=3 "$seconds" "$@" || { echo "== FAILED with code $?: $title"; failed=1; }
+    if [ "$seconds" -le 0 ]; then
+        verdict="NOT RUN, no time left"
+    else
+        timeout --signal=INT --kill-after=8 "$seconds" "$@" </dev/null
+        case $? in 0) ;; 124 | 137) verdict="OUT OF TIME" ;; *) verdict=FAILED ;; esac
+    fi
+    [ "$verdict" = ok ] || failed=1
+    verdicts+=("$verdict: $title ($((SECONDS - began)) s)")
 }
 
 check() {
-    step "machine" 25 python3 -c '
+    local pytest=(python3 -m pytest -q -ra --tb=short --show-capture=stderr -p no:cacheprovider)
+    local workers=$(($(nproc) < 6 ? $(nproc) : 6)) rounds=3
+    [ -z "${RINGBATCH_REHEARSAL:-}" ] || rounds=1
+    step "packages" 20 python3 bench/gpu_kit.py unpack "$packages"
+    step "machine" 60 python3 -c '
 import sys, torch
 if not torch.cuda.is_available():
     sys.exit(f"torch {torch.__version__} finds no GPU, so nothing was checked.")
-import cuda.bindings
-print(torch.cuda.get_device_name(), "| torch", torch.__version__, "| cuda-bindings", cuda.bindings.__version__)'
-    [ "$failed" = 0 ] || return 1
-    step "what only a GPU can settle" 70 python3 -m pytest -q -rA --tb=short tests/memory/test_real_gpu.py
-    step "the shared suite on CUDA" 190 python3 -m pytest -q --tb=short --timeout=60 -k cuda tests/test_{batches,converter,fields,ring}.py \
-        tests/{batch,consumer,producer,sync} tests/daemon/test_{processes,plain_senders,frozen_consumers}.py
-    step "benchmarks" 140 python3 -m pytest -q --tb=short --rounds=3 --benchmark-quiet bench/test_gpu.py
-    step "doctor" 25 python3 -m ringbatch doctor
-    step "demo" 25 python3 -m ringbatch demo --device cuda --seconds 2
+print(torch.cuda.device_count(), "x", torch.cuda.get_device_name(), "| torch", torch.__version__, "|", sys.version)'
+    if [ "$failed" = 0 ]; then
+        step "a video to two models" 60 env CI=1 "${pytest[@]}" -m cuda tests/test_main_job.py
+        step "what only a GPU can settle" 90 "${pytest[@]}" --timeout=60 -n "$workers" -m cuda tests/memory
+        step "timings" 230 "${pytest[@]}" --rounds="$rounds" --benchmark-quiet bench/test_gpu.py
+        step "the other tests, on CUDA" 150 "${pytest[@]}" --timeout=90 -n "$workers" -m cuda \
+            --ignore=tests/memory --ignore=tests/test_main_job.py
+        step "doctor" 30 python3 -m ringbatch doctor
+        step "demo" 30 python3 -m ringbatch demo --device cuda --seconds 2
+    fi
+    echo "== summary"
+    printf '%s\n' "${verdicts[@]}"
     return "$failed"
 }
 

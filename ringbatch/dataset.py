@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 from ringbatch.batch.batch import Batch
 from ringbatch.consumer.consumer import Consumer
@@ -26,6 +26,8 @@ class Dataset(IterableDataset[Batch]):
         if isinstance(self._name, Ring):
             consumer = self._name.consumer(self._batch_size, **self._options)
         else:
-            consumer = Consumer(self._name, self._stream, self._batch_size, **self._options)
+            # A worker is forked, so it can't use CUDA once its parent has.
+            options = {"device": "cpu" if get_worker_info() else None, **self._options}
+            consumer = Consumer(self._name, self._stream, self._batch_size, **options)
         with consumer:
             yield from consumer

@@ -15,6 +15,7 @@ from ringbatch.errors import ClosedError, ConfigError, Timeout
 from ringbatch.frames import labels
 from ringbatch.frames.chunk import Chunk, Label
 from ringbatch.frames.spec import Spec
+from ringbatch.graph_capture import relaxed_if_torch_uses_cuda
 from ringbatch.ledger.placement import Run
 from ringbatch.settings import DEFAULT_CAPACITY, RingSettings
 from ringbatch.stream import Stream
@@ -76,7 +77,8 @@ class Ring:
     ) -> None:
         """Copies in one frame. The caller's buffer is free again on return."""
         label = Label(labels.source(source), None, labels.stamp(stamp), labels.pack_meta(meta))
-        self._write([self._stream.gate.frame(frame, label)], timeout)
+        with relaxed_if_torch_uses_cuda():
+            self._write([self._stream.gate.frame(frame, label)], timeout)
 
     def extend(
         self,
@@ -89,7 +91,8 @@ class Ring:
     ) -> None:
         """Copies in any number of frames, stacked or in a list. If one is refused, none is written."""
         label = Label(labels.source(source), None, labels.stamps(stamps), labels.pack_meta(meta))
-        self._write(self._stream.gate.chunks(frames, label), timeout)
+        with relaxed_if_torch_uses_cuda():
+            self._write(self._stream.gate.chunks(frames, label), timeout)
 
     def consumer(self, batch_size: int = 1, **options: Any) -> Consumer:
         """Takes the options of `Consumer`."""

@@ -13,10 +13,11 @@ from ringbatch.settings import RingSettings
 
 def _open_store(settings: RingSettings, shared: bool) -> Store:
     if settings.device not in ("cpu", "pinned"):  # Only then is torch loaded.
+        from ringbatch.memory.choice import ring_device
         from ringbatch.memory.cuda_store import CudaStore
-        from ringbatch.memory.gpu import gpu_at, resolve_device
+        from ringbatch.memory.gpu import gpu_at
 
-        if (device := resolve_device(settings.device)).type == "cuda":
+        if (device := ring_device(settings.device, shared)).type == "cuda":
             return CudaStore(gpu_at(device.index), settings, shared)
     return Store(settings, shared)
 

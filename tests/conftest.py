@@ -1,21 +1,31 @@
 import contextlib
 import functools
 import gc
-import shutil
 import subprocess
 
 import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import standin
+from tests.rehearsal.knobs import REHEARSING, Knobs
 from tests.support.helpers import COMMAND, Child
 from tests.support.rig import Rig
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-HAS_GPU = torch.cuda.is_available()
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "driver" in item.fixturenames:
+            item.add_marker(pytest.mark.cuda)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        assert not REHEARSING, "torch doesn't find the rehearsal's GPUs"
+        pytest.skip("needs a GPU, or the rehearsal: see docs/gpu.md")
 
 
 def pytest_collection_finish():
@@ -28,29 +38,24 @@ def socket_folder(tmp_path, monkeypatch):
     return tmp_path / "sockets"
 
 
-@pytest.fixture(scope="session")
-def standin_library(tmp_path_factory):
-    if HAS_GPU or not shutil.which("cc"):
-        pytest.skip("the stand-in driver needs a C compiler, and a machine with no GPU")
-    return standin.build(tmp_path_factory.mktemp("standin"))
+@pytest.fixture(autouse=REHEARSING)
+def no_rule_of_the_driver_is_broken():
+    before = Knobs().broken_rules
+    yield
+    assert Knobs().broken_rules == before
 
 
 @pytest.fixture
-def driver(standin_library, monkeypatch):
-    monkeypatch.setenv(standin.VARIABLE, standin_library)
-    driver = standin.install(monkeypatch.setattr)
-    driver.broken_rules = 0
-    yield driver
-    driver.copies_stalled = driver.kernels_running = driver.export_refused = driver.pinning_refused = 0
-    driver.integrated = 0
-    assert driver.broken_rules == 0
+def driver():
+    """The switches and counters of the rehearsal's driver."""
+    if not REHEARSING:
+        pytest.skip("needs the rehearsal: see docs/gpu.md")
+    yield (knobs := Knobs())
+    knobs.reset()
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
-    """Without a GPU, "cuda" runs on the stand-in driver."""
-    if request.param == "cuda" and not HAS_GPU:
-        request.getfixturevalue("driver")
     return request.param
 
 

@@ -195,12 +195,13 @@ def test_sources_come_and_go_deepstream_services_library_1052_353(start):
 
 
 def test_a_gpu_ring_is_shared_with_no_cuda_ipc_call_pytorch_60401_137680(driver, spawn):
-    """The stand-in driver has no such call, as a Jetson's has none that works."""
-    assert not hasattr(driver.library, "cuIpcGetMemHandle")
+    calls = driver.ipc_calls
     with rb.Server(CONFIG | {"device": "cuda"}), rb.Producer("robot", "s") as producer:
         reader = spawn(roles.keep_batches, "robot", 1, {"batch_size": 4})
         send(producer, 0, 4)
         assert reader.hear() and reader.hear() == [[0, 1, 2, 3]]
+        with rb.Consumer("robot", "s", 4) as consumer:
+            assert consumer.get(PATIENCE).tensor.is_cuda and driver.ipc_calls == calls
 
 
 def test_processes_that_number_gpus_differently_agree_on_one_pytorch_1707(driver, spawn, monkeypatch):

@@ -10,7 +10,7 @@ from tests.support.helpers import ROOT
 
 # A part imports only from parts on earlier lines.
 LAYERS = """
-errors forks
+errors forks graph_capture
 checks children
 deadline frames
 settings converter sources

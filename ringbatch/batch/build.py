@@ -1,6 +1,5 @@
 """Makes a batch's tensors from a grant: views of the ring where possible, else copies."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from ringbatch.batch.batch import Batch
 from ringbatch.batch.guard import ReadOnlyTensor, read_only
 from ringbatch.batch.lease import release_after
 from ringbatch.batch.ragged import Ragged
+from ringbatch.batch.transfers import reachable_from
 from ringbatch.errors import ConfigError, quoted
 from ringbatch.frames.spec import Spec, notation
 from ringbatch.ledger.reader import Grant
@@ -39,8 +39,6 @@ def build_batch(
     device: torch.device,
     out: list[torch.Tensor] | None,
 ) -> Batch:
-    if views.fences:
-        release = functools.partial(views.fences.defer, release)
     fields = range(len(views.dtypes))
     is_view = grant.view and out is None and device == views.device
     if is_view:
@@ -72,7 +70,7 @@ def _gather(views: Views, grant: Grant, index: int, device: torch.device, out: t
     for _, _, spare, offsets, sizes in grant.runs:
         target = out[row : (row := row + sizes[index] // field.row_bytes)]
         if offsets:
-            target.copy_(views.tensor(index, spare, offsets[index], sizes[index]))
+            target.copy_(reachable_from(out.device, views.tensor(index, spare, offsets[index], sizes[index])))
         else:
             target.zero_()
     if rows == len(out):

@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
 import torch
 
 from ringbatch.batch.compiling import admit_to_graphs, compile_only_inline, make_traceable, traced_alias
+from ringbatch.batch.transfers import TRANSFERS, reduce_for_queue, staged_arguments
 from ringbatch.errors import ReadOnlyError
 
 _REFUSAL = (
@@ -35,6 +37,8 @@ class ReadOnlyTensor(torch.Tensor):
         if targets is not None and _read_only_among([targets]):
             raise ReadOnlyError(f"{name} {_REFUSAL}")
         with torch._C.DisableTorchFunctionSubclass():
+            if name in TRANSFERS:
+                args = staged_arguments(func, name, args, kwargs, ReadOnlyTensor)
             result = func(*args, **kwargs)
             if isinstance(result, torch.Tensor):
                 return _guarded(result, name, _read_only_among([*args, *kwargs.values()]))
@@ -71,6 +75,7 @@ class ReadOnlyTensor(torch.Tensor):
 
 compile_only_inline(ReadOnlyTensor.__torch_function__)
 make_traceable(ReadOnlyTensor)
+ForkingPickler.register(ReadOnlyTensor, reduce_for_queue)
 
 
 def read_only(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import warnings
 
 import typer
 
@@ -36,6 +37,7 @@ def main() -> None:
     if sys.argv[1:2] == ["serve"]:
         restart_with_streaming_copies()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {plain(message)}\n"
     try:
         app(prog_name="ringbatch")
     except Error as error:

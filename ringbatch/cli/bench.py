@@ -44,11 +44,11 @@ def bench(
     from ringbatch.bench import plot as plotting
     from ringbatch.bench.case import Case
     from ringbatch.bench.report import TRANSPORTS, measure
-    from ringbatch.memory.gpu import resolve_device
+    from ringbatch.memory.choice import ring_device
 
     transports = [checks.choice("transport", name, TRANSPORTS) for name in transport or TRANSPORTS]
     capacity = checks.whole("capacity", capacity or max(DEFAULT_CAPACITY, 4 * batch_size), batch_size, 1 << 24)
-    device = str(resolve_device(device_name(device)))
+    device = str(ring_device(device_name(device), shared=True))
     case = Case(field.shape, field.dtype, batch_size, capacity, producers, consumers, chunk, device, None, seconds)
     figure = plot and plotting.new_figure()
     with Progress(console=errors, transient=True) as progress:

@@ -23,6 +23,7 @@ log = logging.getLogger("ringbatch")
 _ROUND = 0.25
 _FIRST_ANSWER = 120.0
 _DEAD_SITES_SHOWN = 64
+_LOG_PAUSE = 5.0
 
 
 class Fleet:
@@ -37,6 +38,7 @@ class Fleet:
         self._lock = threading.Lock()  # Of the assignments. It is never held across a call to Ray.
         self.sites: list[Site] = []  # Replaced, never changed, so that any thread may read it.
         self._stopping = threading.Event()
+        self._quiet_until = 0.0
         self._thread = threading.Thread(target=self._run, name="ringbatch fleet", daemon=True)
         try:
             self._await_first_answers()
@@ -78,8 +80,9 @@ class Fleet:
         return {site.name: site.report for site in self.sites if site.up and site.report}
 
     def _close_sites(self) -> None:
-        if live := [site for site in self.sites if not site.gone]:
-            ray.wait([site.stop() for site in live], num_returns=len(live), timeout=5)
+        live = [site for site in self.sites if not site.gone]
+        if stopping := [asked for site in live if (asked := site.stop())]:
+            ray.wait(stopping, num_returns=len(stopping), timeout=5)
         for site in live:
             site.close()
 
@@ -102,13 +105,21 @@ class Fleet:
         while not self._stopping.wait(_ROUND) and ray.is_initialized():
             try:
                 self._follow_nodes()
+            except Exception as error:  # Such as Ray's head being out of reach. The daemons go on meanwhile.
+                self._log_trouble(error)
+            try:
                 inputs = self._spread_inputs()
-                for site in self.sites:
-                    if not site.gone:
-                        site.tend(inputs.get(site.name, {}))
-            except Exception:  # Such as Ray's head being out of reach. The daemons go on meanwhile.
-                log.exception("can't look after the cluster.")
-                self._stopping.wait(5)
+            except Error as error:
+                self._log_trouble(error)
+                continue
+            for site in self.sites:
+                if not site.gone:
+                    site.tend(inputs.get(site.name, {}))
+
+    def _log_trouble(self, error: Exception) -> None:
+        if deadline.passed(self._quiet_until):
+            self._quiet_until = deadline.after(_LOG_PAUSE)
+            log.error("can't look after the cluster.", exc_info=error)
 
     def _follow_nodes(self) -> None:
         nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}

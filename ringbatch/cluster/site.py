@@ -1,8 +1,9 @@
 """One daemon and its models, as Ray actors on one node or GPU."""
 
+import contextlib
 import logging
-import math
 import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import ray
@@ -15,7 +16,7 @@ from ringbatch.daemon.process import STREAMING_COPIES
 
 log = logging.getLogger("ringbatch")
 
-# A daemon that has been silent for this long loses the sources that ask again.
+# A daemon that has left a question unanswered for this long loses the sources that ask again.
 _SILENCE = 3.0
 _MODEL_PAUSE = 2.0
 
@@ -33,7 +34,8 @@ class Site:
         self.error: Exception | None = None
         self.model_error: str | None = None
         self.gone = False
-        self._heard = -math.inf
+        self._answering = False
+        self._asked_at = self._looked_at = 0.0
         self._models = models
         self._group = None
         self._options: dict[str, Any] = {"num_cpus": 0, "num_gpus": 0, "max_restarts": -1}
@@ -52,35 +54,48 @@ class Site:
 
     @property
     def up(self) -> bool:
-        return not self.gone and time.monotonic() - self._heard < _SILENCE
+        """Silence counts only up to the last look, so a pause of the coordinator's own is held against nobody."""
+        return not self.gone and self._answering and self._looked_at - self._asked_at < _SILENCE
 
     def tend(self, inputs: dict[int, Input]) -> None:
-        """Never waits, so that a node that hangs holds up no other."""
-        if self._asked and ray.wait([self._asked], timeout=0)[0]:
-            try:
-                self.report, self.error, self._heard = ray.get(self._asked), None, time.monotonic()
-            except ray.exceptions.RayError as error:
-                self.error, self._heard = getattr(error, "cause", None) or error, -math.inf
-            self._asked = None
-        self._asked = self._asked or self._member.report.remote(inputs)
+        """Never waits or raises, so that a node that hangs or dies holds up no other."""
+        with self._trouble_noted():
+            now = time.monotonic()
+            if self._asked and ray.wait([self._asked], timeout=0)[0]:
+                asked, self._asked = self._asked, None
+                self.report, self.error, self._answering = ray.get(asked), None, True
+            if not self._asked:
+                self._asked, self._asked_at = self._member.report.remote(inputs), now
+            self._looked_at = now
         if self.report:
-            self._tend_models()
+            with self._trouble_noted():
+                self._tend_models()
 
     def stop(self) -> Any:
-        """Asks the daemon to tidy up, and returns what to wait for before `close`."""
-        self._kill_models()
-        return self._member.close.remote()
+        """Asks the daemon to tidy up, and returns what to wait for before `close`, if anything."""
+        self._kill(self.models)
+        with self._trouble_noted():
+            return self._member.close.remote()
 
     def close(self) -> None:
         self.gone = True
-        self._kill_models()
-        ray.kill(self._member)
+        self._kill([*self.models, self._member])
         if self._group:
-            ray.util.remove_placement_group(self._group)
+            with self._trouble_noted():
+                ray.util.remove_placement_group(self._group)
 
-    def _kill_models(self) -> None:
-        for actor in self.models:
-            ray.kill(actor)
+    @contextlib.contextmanager
+    def _trouble_noted(self) -> Iterator[None]:
+        """While a node dies, any call about its actors can fail, and not only with the errors that name an actor."""
+        try:
+            yield
+        except Exception as error:
+            self.error, self._answering = getattr(error, "cause", None) or error, False
+
+    def _kill(self, actors: list[Any]) -> None:
+        for actor in actors:
+            with self._trouble_noted():
+                ray.kill(actor)
 
     def _tend_models(self) -> None:
         """Ray restarts a model whose process dies. One whose `run` raises is replaced here."""
@@ -93,11 +108,11 @@ class Site:
             except ray.exceptions.RayError as error:
                 self.model_error = str(error).strip().splitlines()[-1]
                 log.warning("a model of %s failed, and will be restarted: %r", self.name, self.model_error)
-                ray.kill(self.models[index])
+                self._kill([self.models[index]])
                 self._restart_at[index] = time.monotonic() + _MODEL_PAUSE
         for index in [index for index, when in self._restart_at.items() if when <= time.monotonic()]:
-            del self._restart_at[index]
             self.models[index] = self._start_model(index)
+            del self._restart_at[index]
 
     def _start_model(self, index: int) -> Any:
         actor = self._models.actor_class.options(**self._options).remote(self.name, *self._models.arguments)

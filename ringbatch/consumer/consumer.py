@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import threading
 import time
 import warnings
@@ -15,15 +16,16 @@ from ringbatch.batch.build import build_batch, checked_out
 from ringbatch.consumer.bell import Bell
 from ringbatch.consumer.link import Link
 from ringbatch.consumer.remote import RemoteLink
-from ringbatch.errors import ClosedError, EndOfStream, Timeout
+from ringbatch.errors import ClosedError, EndOfStream, ResourceError, Timeout
 from ringbatch.frames.spec import Spec
 from ringbatch.ledger.reader import Grant
+from ringbatch.memory import fences
 from ringbatch.memory.gpu import resolve_device
 from ringbatch.memory.views import Views
 from ringbatch.settings import ReadOptions, device_name
 
-# How often a waiting `get` looks whether the GPU has finished with earlier batches.
-_FENCE_POLL = 0.001
+# Even a `get` with no time left waits this long for the GPU, rather than turn the batch into a copy.
+_FENCE_PATIENCE = 0.005
 
 
 class Consumer:
@@ -57,7 +59,8 @@ class Consumer:
         self._views: Views | None = None
         self._bell: Bell | None = None
         self._sampler: Sampler | None = None
-        self._link = name if isinstance(name, Link) else RemoteLink(name, stream)
+        on_host = self._device is not None and self._device.type == "cpu"
+        self._link = name if isinstance(name, Link) else RemoteLink(name, stream, on_host)
         self._link.open(self._options)
 
     @property
@@ -134,9 +137,13 @@ class Consumer:
     async def __anext__(self) -> Batch:
         loop, descriptor = asyncio.get_running_loop(), self.fileno()
         while True:
+            while self._gpu_is_behind():
+                await asyncio.sleep(fences.POLL)
             # A batch is taken only after the last `await`, so cancelling this loses none.
             readable = asyncio.Event()
             loop.add_reader(descriptor, readable.set)
+            if self._views and self._views.fences and self._views.fences.waiting:
+                loop.call_later(fences.POLL, readable.set)  # Only a `get` ends their leases.
             try:
                 await readable.wait()
             finally:
@@ -179,8 +186,7 @@ class Consumer:
         if self._bell:
             self._bell.ring()
         if views and views.fences:
-            while views.fences.advance():
-                time.sleep(_FENCE_POLL)
+            views.fences.drain()
 
     def _lock(self, until: float, timeout: float | None) -> None:
         if self._link.inherited:
@@ -204,21 +210,33 @@ class Consumer:
         self._views = self._link.views.from_gpu(self._device) or self._link.views
         return self._views
 
+    def _gpu_is_behind(self) -> bool:
+        """A loop can queue work far ahead of the GPU. It has to wait before the batches of that work use up `hold`."""
+        views = self._views
+        if not views or not views.fences or self._link.inherited:
+            return False
+        return views.fences.advance() > max(0, self._link.hold // self.batch_size - 2)
+
+    def _wait_for_gpu(self, until: float) -> None:
+        while self._gpu_is_behind() and not deadline.passed(until):
+            time.sleep(fences.POLL / 10)
+
     def _poll_gpu(self, views: Views, until: float) -> float:
         """Ends the leases that the GPU has finished with, and returns how long `take` may wait."""
         assert views.fences
-        # A loop can queue work far ahead of the GPU. It waits here, before that would use up `hold`.
-        allowed = max(0, self._link.hold // self.batch_size - 2)
-        while (standing := views.fences.advance()) > allowed and not deadline.passed(until):
-            time.sleep(_FENCE_POLL / 10)
-        return min(until, time.monotonic() + _FENCE_POLL) if standing else until
+        self._wait_for_gpu(max(until, deadline.after(_FENCE_PATIENCE)))
+        return min(until, deadline.after(fences.POLL)) if views.fences.waiting else until
 
     def _batch(self, views: Views, grant: Grant, out: list[torch.Tensor] | None) -> Batch:
         link, device = self._link, (views is self._link.views and self._device) or views.device
-        batch = build_batch(views, grant, link.releaser(grant.lease), device, out)
+        release = link.releaser(grant.lease)
+        if views.fences:
+            release = functools.partial(views.fences.defer, release, views)
+        batch = build_batch(views, grant, release, device, out)
         batch.restarted, link.restarted = link.restarted, False
         if views.fences and not batch.is_view:
-            views.fences.advance()  # Fences the copy alone, ahead of the model's work.
+            with contextlib.suppress(ResourceError):  # The next `get` raises it, and this batch isn't lost.
+                views.fences.advance()  # Fences the copy alone, ahead of the model's work.
         if grant.past_hold and not self._warned and out is None and device == views.device:
             self._warned = True
             warnings.warn(

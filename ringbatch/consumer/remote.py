@@ -45,13 +45,15 @@ class _LeasePipe:
 
 
 class RemoteLink(Link):
-    def __init__(self, name: str, stream: str) -> None:
+    def __init__(self, name: str, stream: str, on_host: bool) -> None:
+        """With `on_host`, the daemon downloads the batches of a CUDA ring, so this process needs no GPU."""
         if isinstance(name, str) and "://" in name:
             raise ConfigError(
                 "a consumer shares memory with its daemon, so it takes the daemon's name, not an endpoint."
             )
         self._name, self._dialer = name, Dialer(name)
         self._stream = checks.name("stream", stream)
+        self._on_host = on_host
         self._pipe: _LeasePipe | None = None
         self._asked = self._older = False
         self._last_lease = 0
@@ -107,7 +109,7 @@ class RemoteLink(Link):
                 channel.send("watch")
 
     def sibling(self) -> Link:
-        return RemoteLink(self._name, self._stream)
+        return RemoteLink(self._name, self._stream, self._on_host)
 
     def close(self, finished: bool) -> None:
         channel = self._dialer.channel
@@ -127,7 +129,8 @@ class RemoteLink(Link):
     def _hello(self) -> dict[str, Any]:
         options = dataclasses.asdict(self._options)
         program = os.fsencode(os.path.basename(sys.argv[0] if sys.argv else "")).decode(errors="replace")
-        return {"op": "consume", "stream": self._stream, "options": options, "older": self._older, "program": program}
+        wishes = {"options": options, "older": self._older, "on_host": self._on_host}
+        return {"op": "consume", "stream": self._stream, "program": program, **wishes}
 
     def _map(self, welcome: dict[str, Any]) -> None:
         channel, spec = self._dialer.channel, Spec.parse(welcome["spec"])

@@ -5,13 +5,16 @@ import itertools
 import os
 import struct
 import time
+from concurrent.futures import Future
 from typing import Any
 
 from ringbatch import checks
 from ringbatch.daemon.hosted import Hosted
 from ringbatch.daemon.loop import Loop
 from ringbatch.daemon.peer import Peer
-from ringbatch.errors import ConfigError, quoted
+from ringbatch.errors import ConfigError, ResourceError, quoted
+from ringbatch.ledger.placement import Run
+from ringbatch.ledger.reader import Answer, Grant
 from ringbatch.settings import ReadOptions
 from ringbatch.wire.channel import Channel
 
@@ -27,14 +30,20 @@ class ConsumerPeer(Peer):
         if hello.get("older"):  # It was waiting before this daemon began, so every frame is its own, read or missed.
             options = dataclasses.replace(options, start="first")
         self._hosted, self._ledger = hosted, hosted.ledger
+        self._downloader = None
+        if hello.get("on_host") and (store := hosted.stream.store).gpu_uuid:
+            from ringbatch.memory.download import Downloader  # Loads torch.
+
+            options = dataclasses.replace(options, copy=True)
+            self._downloader = Downloader(store, min(options.batch_size, hosted.stream.settings.capacity))
         program = str(hello["program"])[:256] if isinstance(hello.get("program"), str) else ""
         number = next(_numbers)  # A peer in another PID namespace has the pid 0.
         read_end, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._pipe = open(read_end, "rb", buffering=0)  # noqa: SIM115 (it lives as long as the leases do)
         with open(write_end, "wb", buffering=0):
-            self._reader = hosted.ledger.attach(options, self.send, time.monotonic(), pid or -number)
+            self._reader = hosted.ledger.attach(options, self._deliver, time.monotonic(), pid or -number)
             super().__init__(channel, loop, hosted.refusals)
-            layout, fds = hosted.stream.store.export()
+            layout, fds = (self._downloader or hosted.stream.store).export()
             self.send({**hosted.welcome(), "memory": layout}, [*fds, write_end])
         loop.watch(read_end, self._collect_leases)
         hosted.consumers[self._reader] = {"id": number, "pid": pid, "program": program}
@@ -58,6 +67,20 @@ class ConsumerPeer(Peer):
         self._reader.deliver = lambda answer: None  # Else the two would keep each other until a full collection.
         self._hosted.consumers.pop(self._reader, None)
         self._release_if_gone()
+
+    def _deliver(self, answer: Answer) -> None:
+        if self._downloader and isinstance(answer, Grant):
+            job = self._hosted.downloads.submit(self._downloader.download, answer.runs)
+            job.add_done_callback(lambda job: self.loop.post(lambda: self._send_downloaded(answer, job)))
+        else:
+            self.send(answer)
+
+    def _send_downloaded(self, grant: Grant, job: Future[list[Run]]) -> None:
+        if failure := job.exception():
+            self._hosted.refusals.add(ResourceError(f"can't download a batch: {failure}"))
+            self.channel.interrupt()
+        else:
+            self.send(grant._replace(runs=job.result()))
 
     def _leave(self, message: dict[str, Any]) -> None:
         seen = checks.whole("last_lease", message.get("last_lease"), 0, 1 << 63)

@@ -47,6 +47,7 @@ class Hosted:
         self._writing: tuple[Run, Chunk, Callable[[Chunk], None]] | None = None
         # On a thread, so that other streams don't wait for it.
         self._converting = ThreadPoolExecutor(1, "ringbatch convert") if settings.spec.convert else None
+        self.downloads = ThreadPoolExecutor(1, "ringbatch download")
         self._unended: set[object] = set()
         self._end_asked = False
         if settings.consumer_timeout and settings.overflow == "block":
@@ -71,6 +72,7 @@ class Hosted:
         return run.frames
 
     def close(self) -> None:
+        self.downloads.shutdown()
         if self._converting:
             self._converting.shutdown()
 

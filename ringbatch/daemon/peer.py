@@ -35,7 +35,7 @@ class Peer(ABC):
             elif not self._deaf:
                 self.channel.send(message, fds)
         except Disconnected:
-            self._deaf, self.channel.unsent = True, b""
+            self._deaf, self.channel.unsent = True, bytearray()
         self._watch()
 
     def drop(self) -> None:
@@ -53,7 +53,7 @@ class Peer(ABC):
             try:
                 self.channel.flush()
             except Disconnected:
-                self._deaf, self.channel.unsent = True, b""
+                self._deaf, self.channel.unsent = True, bytearray()
             self._watch()
         try:
             if messages := self.channel.read():

@@ -51,10 +51,17 @@ def _from_tensor(torch: Any, tensor: Any) -> tuple[str, Array]:
     if name not in CARRIERS or tensor.layout is not torch.strided or tensor.is_meta or tensor.is_nested:
         raise FrameError(f"a {name} tensor of layout {tensor.layout} on {tensor.device}, which no stream can hold.")
     if torch.cuda.is_initialized() and tensor.is_cpu and tensor.is_pinned():
-        torch.cuda.current_stream().synchronize()  # A download into it may still be queued.
+        _finish_downloads(torch)
     if name == "bfloat16":
         tensor = tensor.detach().view(torch.int16)
     return name, tensor.numpy(force=True) if tensor.is_cpu else tensor.detach()
+
+
+def _finish_downloads(torch: Any) -> None:
+    """A copy into a pinned tensor may still be queued on any GPU. Asking one that isn't in use would cost it memory."""
+    for index in range(torch.cuda.device_count()):
+        if torch._C._cuda_hasPrimaryContext(index):
+            torch.cuda.current_stream(index).synchronize()
 
 
 def _from_python(value: Any, field: Field) -> NDArray[Any]:

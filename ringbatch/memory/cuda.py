@@ -23,9 +23,9 @@ def _locate(gpu: Gpu, location: Any) -> None:
 
 
 def _unmap(gpu: Gpu, address: int, size: int) -> None:
-    # The driver doesn't promise that unmapping waits for kernels that still read the memory.
+    """No work uses it any more: a writer waits for its own, and `Fences` keeps a reader's mapping until then."""
     halves = [("cuMemUnmap", address + offset, size) for offset in (0, size)]
-    gpu.tidy(("cuCtxSynchronize",), *halves, ("cuMemAddressFree", address, 2 * size))
+    gpu.tidy(*halves, ("cuMemAddressFree", address, 2 * size))
 
 
 class DeviceMirror:

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 
 from ringbatch.frames.arrays import Array
+from ringbatch.graph_capture import RelaxedCaptureMode
 from ringbatch.ledger.placement import Run
 from ringbatch.memory.cuda import CudaBlock
+from ringbatch.memory.fences import fences_of
 from ringbatch.memory.gpu import Gpu
 from ringbatch.memory.host import HostMirror
 from ringbatch.memory.store import Store
@@ -24,7 +26,7 @@ class CudaStore(Store):
     piece_bytes = 64 << 20
 
     def __init__(self, gpu: Gpu, settings: RingSettings, shared: bool) -> None:
-        self._gpu = gpu
+        self.gpu = gpu
         self.device, self.gpu_uuid = f"cuda:{gpu.index}", gpu.uuid
         super().__init__(settings, shared)
         self.uploader = Uploader(gpu)
@@ -33,13 +35,14 @@ class CudaStore(Store):
         if run.spare:
             return super().write(run, arrays)
         try:
-            for block, field, offset, array in zip(self._blocks, self.spec.fields, run.offsets, arrays, strict=True):
+            for block, field, offset, array in zip(self.blocks, self.spec.fields, run.offsets, arrays, strict=True):
                 if isinstance(array, np.ndarray):
                     self.uploader.upload(block.mirror.address + offset, array, field.carrier)
                 else:
-                    # On the caller's stream, so that it follows the kernels that make the tensor.
-                    block.mirror.tensor(offset, tuple(array.shape), array.dtype).copy_(array)
-                    self._gpu.finish_torch_work()
+                    # On the caller's stream, so that it follows the kernels that make the tensor. Another GPU has no
+                    # access to the ring, so its tensors come to this one first.
+                    block.mirror.tensor(offset, tuple(array.shape), array.dtype).copy_(array.to(self.gpu.device))
+                    self.gpu.finish_torch_work()
         finally:
             self.uploader.mark()
 
@@ -50,8 +53,11 @@ class CudaStore(Store):
                 yield slot
         else:
             field = self.spec.fields[0]
-            yield self._blocks[0].mirror.tensor(run.offsets[0], field.shape, getattr(torch, field.dtype))
-            self._gpu.finish_torch_work()
+            with RelaxedCaptureMode():
+                try:
+                    yield self.blocks[0].mirror.tensor(run.offsets[0], field.shape, getattr(torch, field.dtype))
+                finally:
+                    self.gpu.finish_torch_work()
 
     def finished(self) -> bool:
         return self.uploader.finished()
@@ -62,9 +68,13 @@ class CudaStore(Store):
     def pin(self, source: HostMirror) -> None:
         self.uploader.pin(source)
 
-    def _free_bytes(self) -> int:
-        return int(self._gpu.call("cuMemGetInfo"))
+    def _free_bytes(self, needed: int) -> int:
+        if self.gpu.integrated:  # Its driver leaves out the page cache, which the kernel gives up on demand.
+            return super()._free_bytes(needed)
+        if needed > self.gpu.call("cuMemGetInfo"):
+            fences_of(self.gpu).drain()  # Dropped batches may be all that keeps an earlier ring mapped.
+        return int(self.gpu.call("cuMemGetInfo"))
 
     def _allocate(self, sizes: list[int], shared: bool) -> list[CudaBlock]:
-        self._blocks = [CudaBlock(self._gpu, size, shared) for size in sizes]
-        return self._blocks
+        self.blocks = [CudaBlock(self.gpu, size, shared) for size in sizes]
+        return self.blocks

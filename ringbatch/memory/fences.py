@@ -2,13 +2,18 @@
 
 import functools
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from ringbatch.memory.gpu import Gpu
 
+# How often a waiting consumer looks whether the GPU has finished with earlier batches.
+POLL = 0.001
 _FIRST_WITH_CONTEXT_EVENTS = 12050
+
+_Lease = tuple[Callable[[], None], object]
 
 
 class Fences:
@@ -16,35 +21,45 @@ class Fences:
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._dropped: deque[Callable[[], None]] = deque()
-        self._fenced: deque[tuple[Any, list[Callable[[], None]]]] = deque()
+        self._dropped: deque[_Lease] = deque()
+        self._fenced: deque[tuple[Any, list[_Lease]]] = deque()
         self._spare_events: list[Any] = []
         self._lock = threading.Lock()
 
-    def defer(self, release: Callable[[], None]) -> None:
-        """Safe in a finalizer: a call to the driver there could break a graph capture in progress."""
-        self._dropped.append(release)
+    @property
+    def waiting(self) -> bool:
+        return bool(self._dropped or self._fenced)
+
+    def defer(self, release: Callable[[], None], memory: object) -> None:
+        """Safe in a finalizer, where a fence could break a graph capture. `memory` stays mapped until the release."""
+        self._dropped.append((release, memory))
 
     def advance(self) -> int:
         """Fences what was dropped, releases what has passed, and returns the number of fences still standing."""
         with self._lock:
-            if self._dropped:
-                releases = [self._dropped.popleft() for _ in range(len(self._dropped))]
-                self._fenced.append((self._record(), releases))
+            if count := len(self._dropped):
+                event = self._record()  # If this fails, they wait for the next fence.
+                self._fenced.append((event, [self._dropped.popleft() for _ in range(count)]))
             while self._fenced and self._gpu.has_passed(self._fenced[0][0]):
-                event, releases = self._fenced.popleft()
+                event, leases = self._fenced.popleft()
                 self._spare_events.append(event)
-                for release in releases:
+                for release, _ in leases:
                     release()
             return len(self._fenced)
 
+    def drain(self) -> None:
+        while self.advance():
+            time.sleep(POLL)
+
     def _record(self) -> Any:
-        event = self._spare_events.pop() if self._spare_events else self._gpu.new_event()
+        if not self._spare_events:
+            self._spare_events.append(self._gpu.new_event())
         if self._gpu.version >= _FIRST_WITH_CONTEXT_EVENTS:
-            self._gpu.call("cuCtxRecordEvent", self._gpu.context, event)  # Covers every stream, TensorRT's too.
+            # It covers every stream, TensorRT's too.
+            self._gpu.call("cuCtxRecordEvent", self._gpu.context, self._spare_events[-1])
         else:
             self._gpu.call("cuCtxSynchronize")  # The event, unrecorded, then counts as passed.
-        return event
+        return self._spare_events.pop()
 
 
 @functools.cache

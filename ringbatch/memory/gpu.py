@@ -8,6 +8,15 @@ from typing import Any
 import torch
 
 from ringbatch.errors import OutOfMemory, ResourceError, import_extra
+from ringbatch.graph_capture import RelaxedCaptureMode
+
+_HINTS = {
+    "CUDA_ERROR_NOT_INITIALIZED": (
+        " A process that is forked after its parent has used CUDA can't use it. "
+        'Start it with multiprocessing\'s "spawn", or give the consumer device="cpu".'
+    ),
+    "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED": " Don't call a consumer's get or close while a CUDA graph is captured.",
+}
 
 
 def resolve_device(name: str) -> torch.device:
@@ -73,7 +82,8 @@ class Gpu:
         """The driver's status and results. Any thread may call, and its current device stays as it was."""
         self._checked("cuCtxPushCurrent", self.driver.cuCtxPushCurrent(self.context))
         try:
-            return tuple(getattr(self.driver, function)(*arguments))
+            with RelaxedCaptureMode():
+                return tuple(getattr(self.driver, function)(*arguments))
         finally:
             self.driver.cuCtxPopCurrent()
 
@@ -85,6 +95,10 @@ class Gpu:
         if os.getpid() == self._pid:
             for call in calls:
                 self.attempt(*call)
+
+    def new_stream(self) -> Any:
+        """It neither waits for the default stream, where the model runs, nor holds that up."""
+        return self.call("cuStreamCreate", int(self.driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
     def new_event(self) -> Any:
         return self.call("cuEventCreate", int(self.driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
@@ -111,5 +125,5 @@ class Gpu:
         status = result[0]
         if status != self.driver.CUresult.CUDA_SUCCESS:
             kind = OutOfMemory if status == self.driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY else ResourceError
-            raise kind(f"{function} failed on {self.device} with {status.name}.")
+            raise kind(f"{function} failed on {self.device} with {status.name}.{_HINTS.get(status.name, '')}")
         return result[1] if len(result) > 1 else None

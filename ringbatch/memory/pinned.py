@@ -18,7 +18,5 @@ class PinnedMirror(DeviceMirror):
         finally:
             host.protect(mmap.PROT_READ)
         # Finalizers run newest first, so this comes before the unmapping.
-        weakref.finalize(
-            host.owner, gpu.tidy, ("cuCtxSynchronize",), ("cuMemHostUnregister", host.address)
-        ).atexit = False
+        weakref.finalize(host.owner, gpu.tidy, ("cuMemHostUnregister", host.address)).atexit = False
         self.address = int(gpu.call("cuMemHostGetDevicePointer", host.address, 0))

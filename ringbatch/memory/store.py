@@ -37,8 +37,8 @@ class Store:
         # A daemon leaves the other cores to producers and models. A ring in the user's process follows torch's threads.
         self._copy = copy_into if shared else copy_in_parallel
         frames = settings.capacity + settings.hold
-        needed, free = frames * self.spec.max_bytes, self._free_bytes()
-        if needed > free:
+        needed = frames * self.spec.max_bytes
+        if needed > (free := self._free_bytes(needed)):
             raise OutOfMemory(
                 f"a ring of {self.spec} with capacity {settings.capacity} and hold {settings.hold} needs "
                 f"{decimal(needed)}, but {self.device} has {decimal(free)} of memory free. Lower capacity or hold."
@@ -79,7 +79,7 @@ class Store:
         layout = {"gpu": self.gpu_uuid, "pinned": self.pinned, "sizes": [block.size for block in blocks]}
         return layout, [block.fd for block in blocks]
 
-    def _free_bytes(self) -> int:
+    def _free_bytes(self, needed: int) -> int:
         return available_bytes()
 
     def _allocate(self, sizes: list[int], shared: bool) -> Sequence[Block]:

@@ -31,8 +31,7 @@ class Uploader:
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        # Non-blocking: it neither waits for the default stream, where the model runs, nor holds that up.
-        self._stream = gpu.call("cuStreamCreate", int(gpu.driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self._stream = gpu.new_stream()
         address = int(gpu.call("cuMemHostAlloc", 2 * STAGING_BYTES, 0))
         self._staging = [(address + half * STAGING_BYTES, gpu.new_event()) for half in (0, 1)]
         self._done = gpu.new_event()

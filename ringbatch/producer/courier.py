@@ -161,7 +161,7 @@ class Courier:
     def _tend(self) -> None:
         link = self.link
         while not self.closed:
-            time.sleep(_BUSY_SLICE if self.backlog or not link.lane else SLICE)
+            time.sleep(_BUSY_SLICE if self.backlog or link.has_unsent or not link.lane else SLICE)
             if not self._lock.acquire(False):
                 continue
             self._tending = True

@@ -17,7 +17,6 @@ class LaneLink(Link):
     def __init__(self, name: str, sender: Sender) -> None:
         super().__init__(sender)
         self._dialer = Dialer(name)
-        self._choked = False
         # The seq and `redelivered` that the daemon will give the next frame, unless a note says otherwise.
         self._expected: tuple[int, bool] | None = None
         self._dialer.dial(self._hello())
@@ -26,7 +25,11 @@ class LaneLink(Link):
         return deadline.after(2.0 if self._dialer.dial(self._hello()) else 0.0)
 
     def handed_over(self) -> bool:
-        return not self._again  # The daemon empties a lane even after its producer has gone.
+        return not self._again and not self.has_unsent  # The daemon empties a lane even after its producer has gone.
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._dialer.channel and self._dialer.channel.unsent)
 
     def hurry(self) -> None:
         self._note("hurry")
@@ -43,8 +46,7 @@ class LaneLink(Link):
         if not self.lane or not channel:
             return self._greet(until)
         try:
-            writable = select.POLLOUT if not channel.flush() or self._choked else 0
-            self._choked = False
+            writable = 0 if channel.flush() else select.POLLOUT
             if channel.wait(until, select.POLLIN | writable) and (acks := channel.read()):
                 self._acknowledged(acks[-1])
         except Disconnected:
@@ -73,8 +75,8 @@ class LaneLink(Link):
         if not self.lane or not channel:
             return False
         try:
-            self._choked = not channel.try_send(note)
-            return not self._choked
+            channel.send(note)  # The socket holds only some hundreds of notes. The rest wait, as the lane has room.
+            return True
         except Disconnected:
             self._lose_channel()
             return False

@@ -97,6 +97,11 @@ class Link(ABC):
         """Whether the daemon needs nothing more from this producer."""
         return not self._again and (not self._flying or self._reached(*self._flying[-1][:2], self._progress.received))
 
+    @property
+    def has_unsent(self) -> bool:
+        """Whether messages wait for a `pump`."""
+        return False
+
     def trouble(self) -> str:
         """Why there may be no connection."""
         return "Is `ringbatch serve` running?"

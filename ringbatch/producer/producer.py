@@ -17,6 +17,7 @@ from ringbatch.frames import labels
 from ringbatch.frames.admit import Offer
 from ringbatch.frames.chunk import Label
 from ringbatch.frames.spec import Field, Spec
+from ringbatch.graph_capture import relaxed_if_torch_uses_cuda
 from ringbatch.producer.courier import SLICE, Courier
 from ringbatch.producer.lane_link import LaneLink
 from ringbatch.producer.link import Link, Sender
@@ -79,14 +80,16 @@ class Producer:
     ) -> None:
         """Sends one frame. The caller's buffer is free again on return."""
         label = Label(self.source, None, labels.stamp(stamp), labels.pack_meta(meta))
-        self._courier.submit(lambda gate, frame: [gate.frame(frame, label)], frame, timeout)
+        with relaxed_if_torch_uses_cuda():
+            self._courier.submit(lambda gate, frame: [gate.frame(frame, label)], frame, timeout)
 
     def extend(
         self, frames: Any, *, stamps: Any = None, meta: Mapping[Any, Any] | None = None, timeout: float | None = None
     ) -> None:
         """Sends any number of frames, stacked or in a list. If one is refused, none is sent."""
         label = Label(self.source, None, labels.stamps(stamps), labels.pack_meta(meta))
-        self._courier.submit(lambda gate, frames: gate.chunks(frames, label), frames, timeout)
+        with relaxed_if_torch_uses_cuda():
+            self._courier.submit(lambda gate, frames: gate.chunks(frames, label), frames, timeout)
 
     @contextlib.contextmanager
     def loan(

@@ -55,6 +55,8 @@ class Sync:
 
     def get(self, timeout: float | None = None) -> dict[str, Batch | None]:
         until, anchors = deadline.after(timeout), self._tracks[self._on].items
+        for consumer in self._consumers.values():
+            consumer._wait_for_gpu(until)
         while True:
             while not anchors and self._pull(self._on):
                 pass

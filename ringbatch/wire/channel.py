@@ -20,8 +20,6 @@ from ringbatch.wire.credit import MAX_QUEUED_FRAMES
 PROTOCOL = 1
 _READ_BYTES = 1 << 16
 _MAX_FDS = 253
-# Linux writes a message up to this size whole or not at all.
-_ATOMIC_BYTES = 16 << 10
 
 
 class Disconnected(Exception):
@@ -34,7 +32,7 @@ class Channel:
         self.socket = sock
         self.takes_fds = takes_fds
         self.fds: list[int] = []
-        self.unsent = b""
+        self.unsent = bytearray()
         # msgpack allocates what a list claims to hold, and bounds only the bytes that it has yet to parse.
         limits = {"max_array_len": MAX_QUEUED_FRAMES, "max_map_len": 64} if max_message else {}
         self._unpacker = msgpack.Unpacker(read_size=_READ_BYTES, max_buffer_size=max_message, **limits)
@@ -63,23 +61,12 @@ class Channel:
         self.unsent += msgpack.packb(message)
         self.flush(fds)
 
-    def try_send(self, message: Any) -> bool:
-        """Sends a message now, or not at all."""
-        packed = msgpack.packb(message)
-        if not self.flush() or (len(packed) > _ATOMIC_BYTES and not self.wait(0.0, select.POLLOUT)):
-            return False
-        self.unsent = packed
-        if not self.flush() and len(self.unsent) == len(packed):
-            self.unsent = b""
-            return False
-        return True
-
     def flush(self, fds: Sequence[int] = ()) -> bool:
         try:
             if fds:
-                self.unsent = self.unsent[socket.send_fds(self.socket, [self.unsent], fds, socket.MSG_NOSIGNAL) :]
+                del self.unsent[: socket.send_fds(self.socket, [self.unsent], fds, socket.MSG_NOSIGNAL)]
             elif self.unsent:
-                self.unsent = self.unsent[self.socket.send(self.unsent, socket.MSG_NOSIGNAL) :]
+                del self.unsent[: self.socket.send(self.unsent, socket.MSG_NOSIGNAL)]
         except BlockingIOError:
             pass
         except OSError as error:

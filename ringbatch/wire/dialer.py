@@ -32,7 +32,7 @@ class Dialer:
             try:
                 channel.send({"protocol": PROTOCOL, **hello})
             except Disconnected:
-                channel.unsent = b""  # It may have said why before it hung up, which `greet` will read.
+                channel.unsent.clear()  # It may have said why before it hung up, which `greet` will read.
         return bool(self.channel)
 
     def greet(self, hello: dict[str, Any], until: float, patience: float = PATIENCE) -> dict[str, Any] | None:

@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 import ringbatch as rb
+from tests.rehearsal.knobs import REHEARSING
 
 FRAMES = torch.rand(4, 3, 8, 8, generator=torch.Generator().manual_seed(0)) - 0.5
 
@@ -83,6 +84,8 @@ def test_dlpack_shares_the_memory(x):
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_compiled_models_take_a_batch_in_one_graph(x, backend):
+    if REHEARSING and backend == "inductor":
+        pytest.skip("the rehearsal can't run generated kernels")
     torch.compiler.reset()
     layer = torch.nn.Linear(192, 3).to(x.device)
 

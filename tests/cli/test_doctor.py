@@ -1,6 +1,9 @@
 import os
 import resource
 
+import pytest
+import torch
+
 from ringbatch.doctor import sharing
 from tests.support.helpers import run
 
@@ -35,11 +38,7 @@ def test_each_fault_is_named_with_its_remedy(tmp_path):
     assert not result.stderr
 
 
-def test_a_gpu_that_only_seems_to_be_there_fails_its_round_trip(driver):
-    """The stand-in driver is in this process alone."""
-    host, version, shared = sharing.check_sharing()
-    assert (host.verdict, version.subject, shared.verdict) == (
-        "ok",
-        "cuda:0",
-        "fail",
-    ) and "--device cpu" in shared.remedy
+@pytest.mark.cuda
+def test_each_gpu_passes_its_round_trip():
+    findings = {finding.subject: finding.verdict for finding in sharing.check_sharing()}
+    assert {findings[f"sharing on cuda:{index}"] for index in range(torch.cuda.device_count())} == {"ok"}

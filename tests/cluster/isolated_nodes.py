@@ -123,7 +123,22 @@ def test_a_killed_daemon_and_a_failed_model_are_restarted_behind_keys(tmp_path):
         assert rb.status(name)["pid"] != pid
 
 
-def test_when_a_node_dies_its_sources_move_and_the_gap_is_counted(nodes, cleanup):
+@pytest.fixture
+def calls_about_dead_actors_fail(monkeypatch):
+    """Ray does this now and then, while it is finding out that a node has died."""
+    kill, failed = ray.kill, []
+
+    def failing(actor):
+        kill(actor)
+        failed.append(actor)
+        raise ray.exceptions.RaySystemError("the node is shutting down")
+
+    monkeypatch.setattr(ray, "kill", failing)
+    yield
+    assert failed
+
+
+def test_when_a_node_dies_its_sources_move_and_the_gap_is_counted(nodes, calls_about_dead_actors_fail, cleanup):
     context = zmq.Context()
     cleanup.callback(context.destroy, 0)
     publishers = [cleanup.enter_context(context.socket(zmq.PUB)) for _ in range(3)]

@@ -1,4 +1,4 @@
-"""`device="pinned"`, on the stand-in driver."""
+"""`device="pinned"`, in the rehearsal."""
 
 import pytest
 import torch

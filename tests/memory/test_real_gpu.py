@@ -1,4 +1,4 @@
-"""What only a real GPU can settle."""
+"""What only a real GPU can settle. The rehearsal shows that these tests themselves work."""
 
 import os
 import subprocess
@@ -13,7 +13,7 @@ from tests.support import roles
 from tests.support.helpers import PATIENCE, numbered, numbers
 from tests.support.rig import Rig
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.cuda
 
 SHAPE = (3, 301, 301)  # An odd size: frames straddle the seam, and most views are unaligned.
 SPEC = "int32[3,301,301]"
@@ -105,7 +105,7 @@ def test_cuda_ring_is_found_however_the_consumer_numbers_its_gpus(cleanup):
 def test_a_pinned_ring_is_read_in_place_across_its_seam(monkeypatch):
     """A GPU with memory of its own can do this too, over the bus."""
     monkeypatch.setattr("ringbatch.memory.gpu.Gpu.integrated", True)
-    ring = rb.Ring("int32[100003]", capacity=8, device="pinned")
+    ring = rb.Ring("int32[100003]", capacity=8, hold=21, device="pinned")
     consumer = ring.consumer(7, device="cuda")
     for first in range(0, 70, 7):
         ring.extend(numbered(first, first + 7, (100003,)))

@@ -177,3 +177,16 @@ def test_under_overwrite_a_timeout_waits_for_a_daemon_to_come_back(killable):
         restart()
         pushing.result(PATIENCE)
     assert numbers(rb.peek("robot", "s", 999).tensor) == [0] and not producer.dropped
+
+
+@pytest.mark.parametrize("transport", ["lane", "zmq"])
+def test_a_burst_that_fits_the_lane_is_kept_while_the_daemon_pauses(serve, transport):
+    daemon = serve("--stream", "s:int64[]", "--capacity", "4096", "--listen", "*")
+    with rb.Producer("robot" if transport == "lane" else daemon.banner[-1].split()[1], "s") as producer:
+        producer.connect(PATIENCE)
+        freeze(daemon.pid)
+        for n in range(3000):
+            producer.push(n, meta={"n": n} if n % 2 else None)
+        daemon.send_signal(signal.SIGCONT)
+        assert producer.dropped == 0
+        assert rb.Consumer("robot", "s", 3000).get(PATIENCE).tensor.tolist() == list(range(3000))

@@ -14,8 +14,6 @@ import psutil
 import pytest
 import torch
 
-from tests.support import standin
-
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "ringbatch"]
 PATIENCE = 30
@@ -55,8 +53,6 @@ def sensor_file(name):
 
 def run_child(environment, function, pipe, arguments):
     os.environ.update(environment)
-    if standin.VARIABLE in environment:
-        standin.install()
     function(pipe, *arguments)
 
 

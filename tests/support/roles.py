@@ -77,7 +77,7 @@ def half_fill_a_loan(pipe, address):
 def name_the_gpu(pipe, name):
     try:
         consumer = rb.Consumer(name, "s", 4)
-        frames = numbers(consumer.get().tensor)
-        pipe.send((consumer._link.views.fences._gpu.index, frames))
+        tensor = consumer.get().tensor
+        pipe.send((tensor.device.index, numbers(tensor)))
     except rb.ResourceError as error:
         pipe.send(str(error))

@@ -1,4 +1,4 @@
-"""The order of events on a GPU, with a stand-in driver whose copies and kernels the tests can hold up."""
+"""The order of events on a GPU, with the rehearsal's driver, whose copies and kernels the tests can hold up."""
 
 import concurrent.futures
 import gc
@@ -69,7 +69,7 @@ def test_frames_larger_than_the_staging_buffers_arrive_whole(driver):
     frames = np.random.default_rng(0).integers(0, 256, (2, STAGING_BYTES + 77, 3), np.uint8).transpose(0, 2, 1)
     ring = rb.Ring(f"uint8[3,{STAGING_BYTES + 77}]", 2, device="cuda")
     ring.extend(frames)
-    assert np.array_equal(ring.consumer(2).get().tensor.numpy(), frames)
+    assert np.array_equal(ring.consumer(2).get().tensor.cpu().numpy(), frames)
 
 
 @pytest.mark.parametrize("refused", [0, 1])
@@ -99,6 +99,7 @@ def test_a_gpu_that_the_consumer_cannot_see_is_named(driver, cleanup, monkeypatc
 
 
 def test_every_handle_and_mapping_is_given_back(driver):
+    rb.Ring(SPEC, device="cuda").consumer().close()
     gc.collect()
     before = driver.live_handles, driver.live_mappings
     with rb.Server({"streams": {"s": SPEC}, "device": "cuda"}), rb.Producer("robot", "s") as producer:
@@ -108,4 +109,6 @@ def test_every_handle_and_mapping_is_given_back(driver):
     del consumer
     assert numbers(kept) == [0] and driver.live_mappings > before[1]
     del kept
+    rb.Ring(SPEC, device="cuda").consumer().close()  # Any consumer notices that the GPU has finished with it.
+    gc.collect()
     assert (driver.live_handles, driver.live_mappings) == before

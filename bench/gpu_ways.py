@@ -1,0 +1,123 @@
+"""A GPU's ceilings, what users write to get frames there, and a model that runs meanwhile."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+import ringbatch as rb
+from ringbatch.bench.by_hand import ZmqCatQueue
+from ringbatch.bench.case import POOL, Case, Frames
+from ringbatch.bench.ours import Lane
+from ringbatch.bench.way import Way
+
+
+def _empty_batch(case: Case, **options: Any) -> torch.Tensor:
+    return torch.empty(case.batch_size, *case.shape, dtype=getattr(torch, case.dtype), **options)
+
+
+class PinnedUpload(Way):
+    """The ceiling for a GPU ring: whole batches that are in pinned memory already."""
+
+    name = "pinned upload"
+    takes_chunks = one_process = True
+
+    def receiver(self, index: int) -> Callable[[], torch.Tensor]:
+        batch, draw = _empty_batch(self.case, device=self.case.device), self.pinned_source()
+        return lambda: batch.copy_(draw(), non_blocking=True)
+
+    def pinned_source(self) -> Callable[[], torch.Tensor]:
+        pinned: dict[int, torch.Tensor] = {}
+
+        def draw() -> torch.Tensor:
+            chunk = next(self.source)
+            if id(chunk) not in pinned:
+                pinned[id(chunk)] = torch.from_numpy(chunk).pin_memory()
+            return pinned[id(chunk)]
+
+        return draw
+
+
+class PinnedExtend(PinnedUpload):
+    name = "ringbatch extend of pinned frames"
+
+    def receiver(self, index: int) -> Callable[[], Any]:
+        ring = rb.Ring(self.case.spec, self.case.capacity, device=self.case.device)
+        consumer, draw = ring.consumer(self.case.batch_size), self.pinned_source()
+
+        def next_batch() -> Any:
+            ring.extend(draw())
+            return consumer.get().tensor
+
+        return next_batch
+
+
+class StagedUpload(Way):
+    """The ceiling for one thread whose frames are in ordinary memory. Each is uploaded while the next is staged."""
+
+    name = "staged upload"
+    one_process = True
+
+    def receiver(self, index: int) -> Callable[[], torch.Tensor]:
+        batch, staging = _empty_batch(self.case, device=self.case.device), _empty_batch(self.case, pin_memory=True)
+
+        def next_batch() -> torch.Tensor:
+            for target, staged in zip(batch, staging, strict=True):
+                staged.numpy()[...] = next(self.source)
+                target.copy_(staged, non_blocking=True)
+            return batch
+
+        return next_batch
+
+
+class CatCudaQueue(ZmqCatQueue):
+    """The batching process uploads, and its queue passes a handle to the GPU's memory."""
+
+    name = "zmq + cat + cuda + queue"
+
+    def batcher(self, index: int) -> Callable[[], torch.Tensor]:
+        on_host = super().batcher(index)
+        return lambda: on_host().to(self.case.device)
+
+
+def _model(case: Case) -> Callable[[torch.Tensor], object]:
+    """Convolutions that grow with the frame, and keep a large GPU busy for longer than its frames take to come."""
+    layers = max(1, case.shape[1] // 16)
+    width = 2 * layers // 8 * 8 + 8
+    body = (torch.nn.Conv2d(width, width, 3, padding=1) for _ in range(layers))
+    network = torch.nn.Sequential(torch.nn.Conv2d(3, width, 8, 8), *body).to(case.device, torch.bfloat16)
+    return torch.inference_mode()(lambda batch: network(batch.bfloat16()))
+
+
+class _RunsModel(Way):
+    def receiver(self, index: int) -> Callable[[], Any]:
+        next_batch, model = super().receiver(index), _model(self.case)
+
+        def next_result() -> Any:
+            model(batch := next_batch())
+            return batch
+
+        return next_result
+
+
+class _Resident(Way):
+    one_process = True
+
+    def receiver(self, index: int) -> Callable[[], torch.Tensor]:
+        size, pool = self.case.batch_size, Frames(self.case).pool
+        batches = (pool[np.arange(at * size, at * size + size) % POOL] for at in range(POOL))
+        return itertools.cycle([torch.from_numpy(batch).to(self.case.device) for batch in batches]).__next__
+
+
+class ModelAlone(_RunsModel, _Resident):
+    name = "a model on batches that are on the GPU already"
+
+
+class ModelOnLane(_RunsModel, Lane):
+    name = "a model fed by ringbatch"
+
+
+class ModelOnQueue(_RunsModel, CatCudaQueue):
+    name = "a model fed by a queue"
