@@ -22,6 +22,7 @@ def test_the_plain_producer_needs_no_ringbatch(serve, launch):
     assert producer.wait(PATIENCE) == 0
 
 
+@pytest.mark.slow
 def test_the_camera_producer_sends_a_whole_file(serve, launch):
     video = sensor_file("video/cup.mp4")
     serve("--stream", CAM, "--overflow", "block")
@@ -30,6 +31,7 @@ def test_the_camera_producer_sends_a_whole_file(serve, launch):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_two_classifiers_label_a_real_video_from_views(serve, launch):
     video = sensor_file("video/cup.mp4")
     pytest.importorskip("transformers")
@@ -45,6 +47,7 @@ def test_two_classifiers_label_a_real_video_from_views(serve, launch):
         assert len({label for *_, label in frames}) > 1 and any("cup" in label for *_, label in frames)
 
 
+@pytest.mark.slow
 def test_the_trainers_loss_falls(launch):
     pytest.importorskip("sklearn")
     output, errors = launch(sys.executable, ROOT / "consumers/train_digits.py").communicate()
@@ -52,6 +55,7 @@ def test_the_trainers_loss_falls(launch):
     assert losses[0] > 2 and losses[-1] < 0.7 and not errors
 
 
+@pytest.mark.slow
 def test_the_point_network_keeps_clouds_apart(serve, launch):
     serve("--stream", "lidar:float32[<=250000,3]", "--capacity", "16")
     small, large = (np.random.default_rng(0).random((n, 3), np.float32) * np.float32(n / 1000) for n in (700, 69792))
@@ -74,6 +78,7 @@ def test_the_lidar_producer_sends_real_scans(serve, launch):
 @pytest.mark.skipif(
     not os.environ.get("CI") and not Path("/usr/include/msgpack.hpp").exists(), reason="see publisher.cpp"
 )
+@pytest.mark.slow
 def test_the_cpp_producer_builds_and_sends(serve, launch, tmp_path):
     program = tmp_path / "publisher"
     build = ["c++", "-std=c++17", "-Wall", "-Werror", "-DMSGPACK_NO_BOOST", ROOT / "producers/publisher.cpp", "-lzmq"]

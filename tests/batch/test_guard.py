@@ -9,6 +9,7 @@ from torch.nn import functional
 
 import ringbatch as rb
 from tests.rehearsal.knobs import REHEARSING
+from tests.support.helpers import slow
 
 FRAMES = torch.rand(4, 3, 8, 8, generator=torch.Generator().manual_seed(0)) - 0.5
 
@@ -82,7 +83,7 @@ def test_dlpack_shares_the_memory(x):
     assert torch.from_dlpack(x).data_ptr() == x.data_ptr()
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", *slow("inductor")])
 def test_compiled_models_take_a_batch_in_one_graph(x, backend):
     if REHEARSING and backend == "inductor":
         pytest.skip("the rehearsal can't run generated kernels")

@@ -8,6 +8,7 @@ from tests.chaos import workers
 from tests.chaos.run import FAULTS, Chaos
 
 
+@pytest.mark.slow
 def test_no_frame_is_torn_reordered_or_uncounted_and_nothing_hangs(cleanup):
     chaos = Chaos(cleanup, seed=1, spare_daemon=False)
     for _ in range(2):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ringbatch as rb
-from tests.support.helpers import COMMAND, PATIENCE, run, sensor_file
+from tests.support.helpers import COMMAND, PATIENCE, run, sensor_file, slow
 
 
 @pytest.fixture
@@ -87,6 +87,7 @@ def test_publish_fits_the_stream_and_keeps_the_recorded_pace(serve, clip, spec, 
     ("name", "size", "count", "mean"),
     [("cup.mp4", "480,640", 217, [184.3, 176.8, 166.5]), ("vtest.avi", "576,768", 795, [120.7, 125.6, 89.2])],
 )
+@pytest.mark.slow
 def test_real_videos_arrive_whole_over_zeromq(serve, launch, name, size, count, mean):
     video = sensor_file(f"video/{name}")
     daemon = serve("--stream", f"cam:uint8[3,{size}]", "--overflow", "block", "--capacity", "32", "--listen", "*")
@@ -97,6 +98,7 @@ def test_real_videos_arrive_whole_over_zeromq(serve, launch, name, size, count, 
     assert publisher.wait(PATIENCE) == 0
 
 
+@pytest.mark.slow
 def test_demo_needs_no_file_and_ends_by_itself():
     result = run("demo", "--seconds", "0.3")
     assert result.returncode == 0 and "ok: all" in result.stdout, result.stderr
@@ -106,6 +108,7 @@ def test_demo_checks_every_frame_of_a_file(clip):
     assert "ok: all 11 frames" in run("demo", clip, "--rate", "max").stdout
 
 
+@pytest.mark.slow
 def test_bench_reports_every_way_and_draws_them(tmp_path):
     pytest.importorskip("matplotlib")
     options = ["--shape", "3x8x8", "--batch-size", "4", "--producers", "2", "--consumers", "2", "--device", "cpu"]
@@ -120,7 +123,7 @@ def test_bench_reports_every_way_and_draws_them(tmp_path):
     assert report["ratios"]["ringbatch lane"]["memory copy"]["median"] == pytest.approx(rates[0] / rates[1])
 
 
-@pytest.mark.parametrize("topic", ["/png", "/depth", "/lidar", "/imu"])
+@pytest.mark.parametrize("topic", ["/lidar", *slow("/png", "/depth", "/imu")])
 def test_a_new_user_starts_from_the_data(serve, tmp_path, topic):
     bag = pytest.importorskip("tests.support.bags").write_bag(tmp_path, "mcap")
     assert "ok: all 1 frames" in run("demo", bag, "--topic", topic).stdout

@@ -15,6 +15,7 @@ def test_a_sound_machine_passes_a_real_round_trip():
     )
 
 
+@pytest.mark.slow
 def test_each_fault_is_named_with_its_remedy(tmp_path):
     def limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))

@@ -9,6 +9,7 @@ from tests.support.isolation import pass_in_isolation
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_on_several_ray_nodes(tmp_path):
     pytest.importorskip("ray")
     pass_in_isolation(Path(__file__).with_name("isolated_nodes.py"), tmp_path / "inner")

@@ -82,6 +82,7 @@ def test_frames_that_wait_for_a_full_ring_are_not_taken_twice(relayed):
         assert [n for batch in consumer for n in numbers(batch.tensor)] == list(range(8))
 
 
+@pytest.mark.slow
 def test_both_ends_find_a_link_that_died_without_a_word(relayed):
     relay, producer = relayed(overflow="block")
     relay.swallow()

@@ -14,7 +14,7 @@ from mcap.writer import Writer
 import ringbatch as rb
 from ringbatch.recording import file
 from ringbatch.sources.source import fail
-from tests.support.helpers import COMMAND, PATIENCE, numbered, numbers, run, wait_until
+from tests.support.helpers import COMMAND, PATIENCE, numbered, numbers, run, slow, wait_until
 
 STREAMS = {
     "cam": {"spec": "float32[3,4,4]", "convert": {"resize": "letterbox", "scale": 0.01, "mean": 0.3}},
@@ -86,6 +86,7 @@ def test_files_of_every_version_still_open_whole(daemons):
     assert torch.allclose(rb.peek("desk", "cam", 4).tensor, rb.peek("robot", "cam", 4).tensor, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_file_is_never_replaced_unasked(daemons, tmp_path):
     (path := tmp_path / "run.mcap").write_text("precious")
     refused = run("record", "robot", "cam", path, "--last")
@@ -100,7 +101,7 @@ def whole_frames(path):
     return numbers(torch.stack(payloads)) if payloads else [], len(cuts)
 
 
-@pytest.mark.parametrize("fate", ["interrupted", "killed", "out of room"])
+@pytest.mark.parametrize("fate", ["killed", *slow("interrupted", "out of room")])
 def test_a_recorder_that_is_stopped_leaves_all_but_its_last_chunk(launch, tmp_path, cleanup, fate):
     cleanup.enter_context(rb.Server({"streams": {"s": "int32[250000]"}, "device": "cpu", "overflow": "block"}))
     producer, path = cleanup.enter_context(rb.Producer("robot", "s")), tmp_path / "run.mcap"

@@ -8,6 +8,7 @@ from tests.support.isolation import need, pass_in_isolation
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_the_nodes_over_real_dds(tmp_path):
     if sys.version_info[:2] != (3, 11) and not importlib.util.find_spec("rclpy"):
         pytest.skip("CI's rclpy is for Python 3.11")

@@ -46,9 +46,15 @@ def numbers(tensor):
 
 def sensor_file(name):
     path = ROOT.parent / "shared" / "data" / name
-    if not path.exists():
-        pytest.skip(f"{name} is not in ../shared/data")
+    if not (ROOT.parent / "shared" / "data").exists():
+        pytest.skip("there is no ../shared/data")
+    assert path.exists(), f"../shared/data has no {name}"
     return path
+
+
+def slow(*values):
+    """Parameters that plain `pytest` leaves out."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def run_child(environment, function, pipe, arguments):
