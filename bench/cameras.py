@@ -10,9 +10,9 @@ import msgpack
 import numpy as np
 import torch
 
-from ringbatch.bench.by_hand import ZmqCatQueue
-from ringbatch.bench.ours import Lane, Pull
-from ringbatch.bench.way import Frame
+from ringbatch.cli.benchmark.by_hand import ZmqCatQueue
+from ringbatch.cli.benchmark.ours import Lane, Pull
+from ringbatch.cli.benchmark.way import Frame
 
 HEIGHT, WIDTH = 256, 224
 MEAN, STD = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])

@@ -4,8 +4,8 @@ import statistics
 
 import pytest
 
-from ringbatch.bench.harness import Spread, interleaved
-from ringbatch.bench.report import machine
+from ringbatch.cli.benchmark.harness import Spread, interleaved
+from ringbatch.cli.benchmark.report import machine
 
 METRICS = {
     "frames/s": lambda trial: trial.frames_per_second,

@@ -42,10 +42,10 @@ if not torch.cuda.is_available():
 print(torch.cuda.device_count(), "x", torch.cuda.get_device_name(), "| torch", torch.__version__, "|", sys.version)'
     if [ "$failed" = 0 ]; then
         step "a video to two models" 60 env CI=1 "${pytest[@]}" -m cuda tests/test_main_job.py
-        step "what only a GPU can settle" 90 "${pytest[@]}" --timeout=60 -n "$workers" -m cuda tests/memory
+        step "what only a GPU can settle" 90 "${pytest[@]}" --timeout=60 -n "$workers" -m cuda tests/ring/memory
         step "timings" 230 "${pytest[@]}" --rounds="$rounds" --benchmark-quiet bench/test_gpu.py
         step "the other tests, on CUDA" 150 "${pytest[@]}" --timeout=90 -n "$workers" -m cuda \
-            --ignore=tests/memory --ignore=tests/test_main_job.py
+            --ignore=tests/ring/memory --ignore=tests/test_main_job.py
         step "doctor" 30 python3 -m ringbatch doctor
         step "demo" 30 python3 -m ringbatch demo --device cuda --seconds 2
     fi

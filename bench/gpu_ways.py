@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 import ringbatch as rb
-from ringbatch.bench.by_hand import ZmqCatQueue
-from ringbatch.bench.case import POOL, Case, Frames
-from ringbatch.bench.ours import Lane
-from ringbatch.bench.way import Way
+from ringbatch.cli.benchmark.by_hand import ZmqCatQueue
+from ringbatch.cli.benchmark.case import POOL, Case, Frames
+from ringbatch.cli.benchmark.ours import Lane
+from ringbatch.cli.benchmark.way import Way
 
 
 def _empty_batch(case: Case, **options: Any) -> torch.Tensor:

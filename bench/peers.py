@@ -1,4 +1,4 @@
-"""Third-party ways to move frames, for the harness in `ringbatch.bench`."""
+"""Third-party ways to move frames, for the harness in `ringbatch.cli.benchmark`."""
 
 import ctypes
 import os
@@ -11,7 +11,7 @@ import imagezmq
 import numpy as np
 import torch
 
-from ringbatch.bench.way import Frame, Way
+from ringbatch.cli.benchmark.way import Frame, Way
 
 
 class ImageZmq(Way):

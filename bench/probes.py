@@ -15,8 +15,8 @@ import numpy as np
 import torch
 
 import ringbatch as rb
-from ringbatch.bench.ours import Lane
-from ringbatch.bench.way import Way
+from ringbatch.cli.benchmark.ours import Lane
+from ringbatch.cli.benchmark.way import Way
 from ringbatch.frames.spec import notation
 
 CLIP = 16

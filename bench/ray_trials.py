@@ -21,7 +21,7 @@ from ray.cluster_utils import Cluster as LocalNodes
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import ringbatch as rb
-from ringbatch.bench.case import Case, Frames
+from ringbatch.cli.benchmark.case import Case, Frames
 
 CASE = Case((3, 1080, 1920), "uint8", capacity=64)
 WARM_UP, SECONDS = 2.0, 4.0

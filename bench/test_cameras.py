@@ -3,7 +3,7 @@
 import pytest
 
 from bench import cameras, peers
-from ringbatch.bench.case import Case
+from ringbatch.cli.benchmark.case import Case
 
 pytestmark = pytest.mark.timeout(3600)
 

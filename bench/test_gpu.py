@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from bench import gpu_ways
-from ringbatch.bench import by_hand, ours
-from ringbatch.bench.case import Case
+from ringbatch.cli.benchmark import by_hand, ours
+from ringbatch.cli.benchmark.case import Case
 from tests.rehearsal.knobs import REHEARSING
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from bench import peers, probes
-from ringbatch.bench import by_hand, ours
-from ringbatch.bench.case import Case
+from ringbatch.cli.benchmark import by_hand, ours
+from ringbatch.cli.benchmark.case import Case
 
 pytestmark = pytest.mark.timeout(3600)
 

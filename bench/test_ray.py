@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from ringbatch.bench.harness import Trial
+from ringbatch.cli.benchmark.harness import Trial
 from tests.support.isolation import isolated
 
 pytestmark = pytest.mark.timeout(3600)

@@ -13,31 +13,31 @@ from ringbatch.errors import (
     ResourceError,
     Timeout,
 )
+from ringbatch.files.reading import read
+from ringbatch.files.ros import from_ros
 from ringbatch.producer.producer import Producer
-from ringbatch.sources.reading import read
-from ringbatch.sources.ros import from_ros
-from ringbatch.wire.dialer import status
+from ringbatch.protocol.dialer import status
 
 if TYPE_CHECKING:
-    from ringbatch.batch.batch import Batch
-    from ringbatch.batch.ragged import Ragged
     from ringbatch.cluster.cluster import Cluster
+    from ringbatch.consumer.batch.batch import Batch
+    from ringbatch.consumer.batch.ragged import Ragged
     from ringbatch.consumer.consumer import Consumer, peek
+    from ringbatch.consumer.dataset import Dataset
+    from ringbatch.consumer.sync import Sync
     from ringbatch.daemon.server import Server
-    from ringbatch.dataset import Dataset
-    from ringbatch.ring import Ring
-    from ringbatch.sync.sync import Sync
+    from ringbatch.ring.embedded import Ring
 
 # These load torch or the daemon, which a sensor's process has no use for.
 _ON_FIRST_USE = {
-    "Batch": "batch.batch",
+    "Batch": "consumer.batch.batch",
     "Cluster": "cluster.cluster",
     "Consumer": "consumer.consumer",
-    "Dataset": "dataset",
-    "Ragged": "batch.ragged",
-    "Ring": "ring",
+    "Dataset": "consumer.dataset",
+    "Ragged": "consumer.batch.ragged",
+    "Ring": "ring.embedded",
     "Server": "daemon.server",
-    "Sync": "sync.sync",
+    "Sync": "consumer.sync",
     "peek": "consumer.consumer",
 }
 

@@ -1,6 +1,8 @@
 """The shape of the package: which way imports run, what is public, and what a wheel holds."""
 
 import ast
+import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -11,17 +13,14 @@ from tests.support.helpers import ROOT
 # A part imports only from parts on earlier lines.
 LAYERS = """
 errors forks graph_capture
-checks children
+checks
 deadline frames
-settings converter sources
-ledger
-memory
-wire batch stream
-producer consumer daemon contact_sheet
-ring sync cluster recording
-dataset
+ring transform
+protocol
+ingest producer consumer
+daemon files ring.embedded
+cluster
 __init__
-bench demo doctor
 cli
 __main__
 """
@@ -35,6 +34,16 @@ def imported_parts(path):
             for package, part, *_ in (f"{prefix}{name.name}.__init__".split(".") for name in node.names):
                 if package == "ringbatch":
                     yield part
+
+
+def built_wheel(folder, **environment):
+    source = folder / "source"
+    shutil.copytree(ROOT / "ringbatch", source / "ringbatch", ignore=shutil.ignore_patterns("*.so", "__pycache__"))
+    for name in ("pyproject.toml", "setup.py", "README.md"):
+        shutil.copy(ROOT / name, source)
+    build = "from setuptools import build_meta; build_meta.build_wheel('..')"
+    subprocess.run([sys.executable, "-c", build], cwd=source, env=os.environ | environment, check=True)
+    return next(folder.glob("*.whl"))
 
 
 def test_imports_run_one_way():
@@ -54,6 +63,5 @@ def test_every_public_name_exists_and_is_in_the_manual():
 
 
 def test_a_wheel_has_the_package_alone_and_its_types(tmp_path):
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
-    names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
+    names = zipfile.ZipFile(built_wheel(tmp_path)).namelist()
     assert "ringbatch/py.typed" in names and all(name.startswith(("ringbatch/", "ringbatch-")) for name in names)

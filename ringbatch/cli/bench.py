@@ -15,7 +15,7 @@ from ringbatch import checks
 from ringbatch.cli.terminal import console, errors
 from ringbatch.errors import ConfigError
 from ringbatch.frames.spec import Spec, notation
-from ringbatch.settings import DEFAULT_CAPACITY, device_name
+from ringbatch.ring.settings import DEFAULT_CAPACITY, device_name
 
 
 def bench(
@@ -41,10 +41,10 @@ def bench(
     if plot and not plot.parent.is_dir():
         raise ConfigError(f"can't write the plot: there is no folder {plot.parent}.")
     # These load torch, which the other commands shouldn't wait for.
-    from ringbatch.bench import plot as plotting
-    from ringbatch.bench.case import Case
-    from ringbatch.bench.report import TRANSPORTS, measure
-    from ringbatch.memory.choice import ring_device
+    from ringbatch.cli.benchmark import plot as plotting
+    from ringbatch.cli.benchmark.case import Case
+    from ringbatch.cli.benchmark.report import TRANSPORTS, measure
+    from ringbatch.ring.memory.choice import ring_device
 
     transports = [checks.choice("transport", name, TRANSPORTS) for name in transport or TRANSPORTS]
     capacity = checks.whole("capacity", capacity or max(DEFAULT_CAPACITY, 4 * batch_size), batch_size, 1 << 24)

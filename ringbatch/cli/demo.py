@@ -9,13 +9,13 @@ import typer
 from rich.live import Live
 from rich.table import Table
 
-from ringbatch.children import Children
+from ringbatch.cli import demo_roles as roles
+from ringbatch.cli.children import Children
 from ringbatch.cli.options import SOURCES, Fields, Rate, Topic
 from ringbatch.cli.terminal import console, plain
-from ringbatch.demo import roles
 from ringbatch.errors import Error
-from ringbatch.sources.pace import Pace
-from ringbatch.sources.reading import open_source
+from ringbatch.files.pace import Pace
+from ringbatch.files.reading import open_source
 
 
 def demo(

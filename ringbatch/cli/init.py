@@ -8,8 +8,8 @@ from rich.filesize import decimal
 
 from ringbatch.cli.options import SOURCES, Fields, Topic
 from ringbatch.cli.terminal import plain
-from ringbatch.settings import DEFAULT_CAPACITY
-from ringbatch.sources.reading import open_source
+from ringbatch.files.reading import open_source
+from ringbatch.ring.settings import DEFAULT_CAPACITY
 
 _RING_BYTES = 512 << 20
 _CONFIG = """\

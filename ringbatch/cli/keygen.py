@@ -7,7 +7,7 @@ import typer
 
 from ringbatch.cli.terminal import console, plain
 from ringbatch.errors import ConfigError
-from ringbatch.wire import keys
+from ringbatch.protocol import keys
 
 
 def keygen(name: Annotated[Path, typer.Argument(help="Whose key it is, such as robot or keys/camera.")]) -> None:

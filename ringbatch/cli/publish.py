@@ -9,9 +9,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 import ringbatch as rb
 from ringbatch.cli.options import SOURCES, End, Fields, Key, Patience, Rate, ServerKey, Target, Topic
 from ringbatch.cli.terminal import Complaints, console, errors, plain
-from ringbatch.sources.pace import Pace
-from ringbatch.sources.reading import open_source
-from ringbatch.sources.source import Source
+from ringbatch.files.pace import Pace
+from ringbatch.files.reading import open_source
+from ringbatch.files.source import Source
 
 
 def publish(

@@ -12,12 +12,12 @@ import ringbatch as rb
 from ringbatch import deadline
 from ringbatch.cli.options import Daemon, End, Force, Key, Patience, Rate, ServerKey, Target
 from ringbatch.cli.terminal import Complaints, console, errors, plain
-from ringbatch.daemon.hosted import find
+from ringbatch.daemon.served_stream import find
 from ringbatch.errors import quoted
+from ringbatch.files.pace import Pace
+from ringbatch.files.recording import file
+from ringbatch.files.recording.player import Player
 from ringbatch.frames.spec import Spec
-from ringbatch.recording import file
-from ringbatch.recording.player import Player
-from ringbatch.sources.pace import Pace
 
 Words = Annotated[
     list[str], typer.Argument(metavar="[STREAM]... FILE", help="Which streams, if not all, and the MCAP file.")
@@ -39,7 +39,7 @@ def record(
             f"the last argument is the file, but {quoted(path)} is a stream. Add one such as run.mcap."
         )
     streams = {stream: find(running, stream) for stream in wanted or running}
-    from ringbatch.recording import recorder  # Loads torch, which the other commands shouldn't wait for.
+    from ringbatch.files.recording import recorder  # Loads torch, which the other commands shouldn't wait for.
 
     missed, stopped, until = 0, threading.Event(), math.inf
     for stop in (signal.SIGINT, signal.SIGTERM):

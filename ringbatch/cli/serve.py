@@ -11,9 +11,9 @@ import ringbatch as rb
 from ringbatch.cli.terminal import interrupt_on_signals, plain
 from ringbatch.daemon import systemd
 from ringbatch.daemon.config import Config
-from ringbatch.daemon.formats import FORMATS
 from ringbatch.daemon.process import dedicate
 from ringbatch.errors import quoted
+from ringbatch.ingest.formats import FORMATS
 
 
 def serve(

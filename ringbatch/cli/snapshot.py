@@ -8,7 +8,7 @@ import typer
 import ringbatch as rb
 from ringbatch.cli.options import Daemon, Force
 from ringbatch.cli.terminal import console, plain
-from ringbatch.daemon.hosted import find
+from ringbatch.daemon.served_stream import find
 from ringbatch.errors import import_extra
 from ringbatch.frames.spec import Spec
 
@@ -26,7 +26,7 @@ def snapshot(
     if not about["stored"]:
         raise rb.ResourceError(f"stream {stream} has had no frame yet.")
     import_extra("PIL.Image", "sensors")
-    from ringbatch.contact_sheet import contact_sheet  # Loads torch, which the other commands shouldn't wait for.
+    from ringbatch.cli.contact_sheet import contact_sheet  # Loads torch, which the other commands shouldn't wait for.
 
     batch = rb.peek(name, stream, frames)
     sheet = contact_sheet(batch, Spec.parse(about["spec"]).converting(about["convert"]), field)

@@ -8,10 +8,10 @@ from typing import Any
 from ringbatch import checks
 from ringbatch.cluster.directory import Directory
 from ringbatch.daemon.config import Config
-from ringbatch.daemon.guard import Guard
 from ringbatch.daemon.server import Server
 from ringbatch.errors import ConfigError, import_extra, quoted
 from ringbatch.frames import labels
+from ringbatch.ingest.zmq_auth import ZmqAuth
 
 
 class Cluster(Server):
@@ -54,7 +54,7 @@ class Cluster(Server):
             raise ConfigError("a cluster needs listen: that is where producers ask where to send.")
         if bound := next((given for given in config.inputs if given.binds), None):
             raise ConfigError(f"the input that binds {bound.endpoint} couldn't move to another node. Let it connect.")
-        guard = Guard(self._loop, config.access, self._refusals)
+        guard = ZmqAuth(self._loop, config.access, self._refusals)
         cleanup.callback(guard.context.destroy, 0)
         self.listen = [Directory(guard, endpoint, self.where).endpoint for endpoint in config.listen]
         self._fleet = Fleet(config, self._per, Models(*self._wanted))

@@ -7,16 +7,16 @@ from typing import Any
 import msgpack
 import zmq
 
-from ringbatch.daemon.guard import Guard
-from ringbatch.daemon.zmq_input import ZmqInput, stream_name
 from ringbatch.errors import Error, FrameError, ResourceError
 from ringbatch.frames import labels
-from ringbatch.wire import header
-from ringbatch.wire.channel import refusal
+from ringbatch.ingest.zmq_auth import ZmqAuth
+from ringbatch.ingest.zmq_input import ZmqInput, stream_name
+from ringbatch.protocol import header
+from ringbatch.protocol.channel import refusal
 
 
 class Directory(ZmqInput):
-    def __init__(self, guard: Guard, endpoint: str, where: Callable[[str], dict[str, Any]]) -> None:
+    def __init__(self, guard: ZmqAuth, endpoint: str, where: Callable[[str], dict[str, Any]]) -> None:
         self._where = where
         super().__init__(guard.context.socket(zmq.ROUTER), guard, endpoint, {})
 

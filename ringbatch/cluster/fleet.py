@@ -14,9 +14,9 @@ from ringbatch import deadline
 from ringbatch.cluster.assignments import Assignments
 from ringbatch.cluster.site import Models, Site
 from ringbatch.daemon.config import Config
-from ringbatch.daemon.inputs import Input
 from ringbatch.errors import Error, ResourceError
-from ringbatch.wire import address
+from ringbatch.ingest.inputs import Input
+from ringbatch.protocol import address
 
 log = logging.getLogger("ringbatch")
 

@@ -5,12 +5,12 @@ from concurrent.futures import Future
 from typing import Any
 
 from ringbatch.daemon.config import Config
-from ringbatch.daemon.inputs import Input
-from ringbatch.daemon.listener import Listener
 from ringbatch.daemon.process import dedicate
 from ringbatch.daemon.server import Server
 from ringbatch.errors import Error
-from ringbatch.wire.dialer import status
+from ringbatch.ingest.inputs import Input
+from ringbatch.ingest.subscriber import Listener
+from ringbatch.protocol.dialer import status
 
 
 class _Daemon(Server):

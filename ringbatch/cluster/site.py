@@ -11,8 +11,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from ringbatch.cluster.member import Member
 from ringbatch.daemon.config import Config
-from ringbatch.daemon.inputs import Input
 from ringbatch.daemon.process import STREAMING_COPIES
+from ringbatch.ingest.inputs import Input
 
 log = logging.getLogger("ringbatch")
 

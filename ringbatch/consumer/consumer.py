@@ -11,18 +11,18 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 import torch
 
 from ringbatch import deadline
-from ringbatch.batch.batch import Batch
-from ringbatch.batch.build import build_batch, checked_out
+from ringbatch.consumer.batch.batch import Batch
+from ringbatch.consumer.batch.build import build_batch, checked_out
 from ringbatch.consumer.bell import Bell
 from ringbatch.consumer.link import Link
 from ringbatch.consumer.remote import RemoteLink
 from ringbatch.errors import ClosedError, EndOfStream, ResourceError, Timeout
 from ringbatch.frames.spec import Spec
-from ringbatch.ledger.reader import Grant
-from ringbatch.memory import fences
-from ringbatch.memory.gpu import resolve_device
-from ringbatch.memory.views import Views
-from ringbatch.settings import ReadOptions, device_name
+from ringbatch.ring.memory import fences
+from ringbatch.ring.memory.gpu import resolve_device
+from ringbatch.ring.memory.views import Views
+from ringbatch.ring.reader import Grant
+from ringbatch.ring.settings import ReadOptions, device_name
 
 # Even a `get` with no time left waits this long for the GPU, rather than turn the batch into a copy.
 _FENCE_PATIENCE = 0.005

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from ringbatch.consumer.bell import Bell
-from ringbatch.ledger.reader import Answer
-from ringbatch.memory.views import Views
-from ringbatch.settings import ReadOptions
+from ringbatch.ring.memory.views import Views
+from ringbatch.ring.reader import Answer
+from ringbatch.ring.settings import ReadOptions
 
 
 class Link(ABC):

@@ -11,11 +11,11 @@ from ringbatch import deadline
 from ringbatch.consumer.bell import Bell
 from ringbatch.consumer.link import Link
 from ringbatch.errors import ClosedError
-from ringbatch.ledger.leases import Holder
-from ringbatch.ledger.reader import Answer, Grant, Reader
-from ringbatch.memory.views import Views
-from ringbatch.settings import ReadOptions
-from ringbatch.stream import Stream
+from ringbatch.ring.leases import Holder
+from ringbatch.ring.memory.views import Views
+from ringbatch.ring.reader import Answer, Grant, Reader
+from ringbatch.ring.settings import ReadOptions
+from ringbatch.ring.stream import Stream
 
 
 class Shared:

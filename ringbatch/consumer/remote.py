@@ -17,11 +17,11 @@ from ringbatch.consumer.bell import Bell
 from ringbatch.consumer.link import Link
 from ringbatch.errors import ConfigError
 from ringbatch.frames.spec import Spec
-from ringbatch.ledger.reader import Answer, Grant
-from ringbatch.memory.views import Views
-from ringbatch.settings import ReadOptions
-from ringbatch.wire.channel import Disconnected
-from ringbatch.wire.dialer import PATIENCE, Dialer
+from ringbatch.protocol.channel import Disconnected
+from ringbatch.protocol.dialer import PATIENCE, Dialer
+from ringbatch.ring.memory.views import Views
+from ringbatch.ring.reader import Answer, Grant
+from ringbatch.ring.settings import ReadOptions
 
 _FIRST_GREETING = 5.0
 _REDIAL = 0.1

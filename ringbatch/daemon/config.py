@@ -10,12 +10,12 @@ from typing import Any
 import tomli
 
 from ringbatch import checks
-from ringbatch.daemon.access import KEYS as ACCESS_KEYS
-from ringbatch.daemon.access import Access
-from ringbatch.daemon.inputs import Input
 from ringbatch.errors import ConfigError, quoted
-from ringbatch.settings import RingSettings
-from ringbatch.wire import address
+from ringbatch.ingest.access import KEYS as ACCESS_KEYS
+from ringbatch.ingest.access import Access
+from ringbatch.ingest.inputs import Input
+from ringbatch.protocol import address
+from ringbatch.ring.settings import RingSettings
 
 DEFAULT_NAME = "robot"
 MAX_FILE_BYTES = 4 << 20

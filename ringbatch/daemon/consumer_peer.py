@@ -9,20 +9,20 @@ from concurrent.futures import Future
 from typing import Any
 
 from ringbatch import checks
-from ringbatch.daemon.hosted import Hosted
-from ringbatch.daemon.loop import Loop
-from ringbatch.daemon.peer import Peer
+from ringbatch.daemon.served_stream import ServedStream
 from ringbatch.errors import ConfigError, ResourceError, quoted
-from ringbatch.ledger.placement import Run
-from ringbatch.ledger.reader import Answer, Grant
-from ringbatch.settings import ReadOptions
-from ringbatch.wire.channel import Channel
+from ringbatch.ingest.loop import Loop
+from ringbatch.ingest.peer import Peer
+from ringbatch.protocol.channel import Channel
+from ringbatch.ring.placement import Run
+from ringbatch.ring.reader import Answer, Grant
+from ringbatch.ring.settings import ReadOptions
 
 _numbers = itertools.count(1)
 
 
 class ConsumerPeer(Peer):
-    def __init__(self, channel: Channel, loop: Loop, hosted: Hosted, hello: dict[str, Any], pid: int) -> None:
+    def __init__(self, channel: Channel, loop: Loop, hosted: ServedStream, hello: dict[str, Any], pid: int) -> None:
         try:
             options = ReadOptions.checked(**hello["options"])
         except (KeyError, TypeError):
@@ -32,7 +32,7 @@ class ConsumerPeer(Peer):
         self._hosted, self._ledger = hosted, hosted.ledger
         self._downloader = None
         if hello.get("on_host") and (store := hosted.stream.store).gpu_uuid:
-            from ringbatch.memory.download import Downloader  # Loads torch.
+            from ringbatch.ring.memory.download import Downloader  # Loads torch.
 
             options = dataclasses.replace(options, copy=True)
             self._downloader = Downloader(store, min(options.batch_size, hosted.stream.settings.capacity))
@@ -47,7 +47,7 @@ class ConsumerPeer(Peer):
             self.send({**hosted.welcome(), "memory": layout}, [*fds, write_end])
         loop.watch(read_end, self._collect_leases)
         hosted.consumers[self._reader] = {"id": number, "pid": pid, "program": program}
-        hosted.stir()
+        hosted.wake_waiters()
 
     def handle(self, messages: list[Any]) -> None:
         self._collect_leases()  # A lease that ended before this request must not count against `hold`.
@@ -59,7 +59,7 @@ class ConsumerPeer(Peer):
                 self._ledger.watch(self._reader, now)
             else:
                 self._ledger.ask(self._reader, now + checks.seconds("a request", message), now)
-        self._hosted.stir()
+        self._hosted.wake_waiters()
 
     def drop(self, finished: bool = False) -> None:
         super().drop()
@@ -94,7 +94,7 @@ class ConsumerPeer(Peer):
         if notes:
             for (lease,) in struct.iter_unpack("<Q", notes[: len(notes) // 8 * 8]):
                 self._ledger.leases.release(self._reader.holder, lease)
-            self._hosted.stir()
+            self._hosted.wake_waiters()
         elif notes is not None:
             self.loop.unwatch(self._pipe.fileno())
             self._pipe.close()
@@ -103,4 +103,4 @@ class ConsumerPeer(Peer):
     def _release_if_gone(self) -> None:
         if self._pipe.closed and self._reader not in self._hosted.consumers:
             self._ledger.leases.release_all(self._reader.holder)
-        self._hosted.stir()
+        self._hosted.wake_waiters()

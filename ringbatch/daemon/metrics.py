@@ -8,8 +8,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from ringbatch.errors import Error, ResourceError, import_extra
-from ringbatch.wire import address
-from ringbatch.wire.dialer import status
+from ringbatch.protocol import address
+from ringbatch.protocol.dialer import status
 
 MAX_REQUESTS = 16
 _ANSWER_WITHIN = 2.0

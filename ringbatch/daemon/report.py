@@ -3,13 +3,13 @@
 import time
 from typing import Any
 
-from ringbatch.daemon.hosted import Hosted
-from ringbatch.daemon.tally import Counts
-from ringbatch.ledger.reader import Reader
-from ringbatch.ledger.window import Record
+from ringbatch.daemon.served_stream import ServedStream
+from ringbatch.ingest.seq_tracker import Counts
+from ringbatch.ring.reader import Reader
+from ringbatch.ring.window import Record
 
 
-def describe(hosted: Hosted) -> dict[str, Any]:
+def describe(hosted: ServedStream) -> dict[str, Any]:
     settings, store, ledger, now = hosted.stream.settings, hosted.stream.store, hosted.ledger, time.monotonic()
     window, blockers = ledger.window, ledger.blockers()
     consumers = [
@@ -57,7 +57,7 @@ def _source(source: str, counts: Counts, newest: Record | None, now: float) -> d
     return {"source": source, **vars(counts), "age": age, "delay": delay}
 
 
-def _consumer(hosted: Hosted, reader: Reader, now: float) -> dict[str, Any]:
+def _consumer(hosted: ServedStream, reader: Reader, now: float) -> dict[str, Any]:
     window, rule = hosted.ledger.window, reader.rule
     oldest = max(rule.position, window.tail)
     return {

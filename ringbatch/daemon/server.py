@@ -11,17 +11,17 @@ from typing import Any
 
 from ringbatch import forks
 from ringbatch.daemon.config import Config
-from ringbatch.daemon.door import Claim, Door
-from ringbatch.daemon.guard import Guard
-from ringbatch.daemon.hosted import Hosted
-from ringbatch.daemon.listener import Listener
-from ringbatch.daemon.loop import Loop
 from ringbatch.daemon.metrics import Metrics
-from ringbatch.daemon.pull import Pull
-from ringbatch.daemon.refusals import Refusals
 from ringbatch.daemon.report import describe
-from ringbatch.daemon.router import Router
+from ringbatch.daemon.served_stream import ServedStream
+from ringbatch.daemon.unix_listener import Claim, UnixListener
 from ringbatch.errors import ResourceError
+from ringbatch.ingest.loop import Loop
+from ringbatch.ingest.pull import Pull
+from ringbatch.ingest.refusals import Refusals
+from ringbatch.ingest.router import Router
+from ringbatch.ingest.subscriber import Listener
+from ringbatch.ingest.zmq_auth import ZmqAuth
 
 log = logging.getLogger("ringbatch")
 
@@ -40,7 +40,7 @@ class Server:
         self._stopping = False
         self._failure: Exception | None = None
         self._refusals = Refusals()
-        self._streams: dict[str, Hosted] = {}
+        self._streams: dict[str, ServedStream] = {}
         with ExitStack() as cleanup:
             self._open(settings, cleanup)
             self._thread = threading.Thread(target=self._run, args=(cleanup.pop_all(),), name="ringbatch", daemon=True)
@@ -82,15 +82,15 @@ class Server:
         self._host(config, cleanup)
         if config.metrics:
             self.metrics = cleanup.enter_context(Metrics(config.name, config.metrics)).url
-        Door(claim, loop, self._streams, self._refusals, self._describe, cleanup)
+        UnixListener(claim, loop, self._streams, self._refusals, self._describe, cleanup)
 
     def _host(self, config: Config, cleanup: ExitStack) -> None:
         loop, streams, refusals = self._loop, self._streams, self._refusals
         cleanup.callback(streams.clear)
         for name, ring in config.streams.items():
-            streams[name] = Hosted(name, ring, loop)
+            streams[name] = ServedStream(name, ring, loop)
             cleanup.callback(streams[name].close)
-        guard = Guard(loop, config.access, refusals)
+        guard = ZmqAuth(loop, config.access, refusals)
         cleanup.callback(guard.context.destroy, 0)
         self.listen = [Router(guard, endpoint, streams).endpoint for endpoint in config.listen]
         for endpoint, names in config.pull:

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable
 
 from ringbatch.errors import Error
-from ringbatch.wire.dialer import status
+from ringbatch.protocol.dialer import status
 
 
 def attend(name: str, wait: Callable[[float | None], bool]) -> None:

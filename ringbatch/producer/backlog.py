@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ringbatch.frames.admit import Gate
+from ringbatch.frames.check import FrameCheck
 from ringbatch.frames.chunk import Chunk
 
 MAX_BYTES = 64 << 20
 MAX_CALLS = 4096
 
-Check = Callable[[Gate, Any], list[Chunk]]
+Check = Callable[[FrameCheck, Any], list[Chunk]]
 
 
 class Backlog:
@@ -33,7 +33,7 @@ class Backlog:
         """A `check` of None stands for the end of the stream."""
         self._unchecked.append((check, self._copy(frames)))
 
-    def drain(self, gate: Gate, send: Callable[[Chunk, int], int], end: Callable[[], None]) -> None:
+    def drain(self, gate: FrameCheck, send: Callable[[Chunk, int], int], end: Callable[[], None]) -> None:
         """Sends what can go without waiting. Refused frames are dropped, and their error is raised."""
         while self:
             if self._checked:

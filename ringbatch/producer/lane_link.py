@@ -6,11 +6,11 @@ from typing import Any
 
 from ringbatch import deadline
 from ringbatch.frames.chunk import Chunk, lengths_of
-from ringbatch.memory.host import HostMirror
 from ringbatch.producer.link import Link, Sender
-from ringbatch.wire.channel import Disconnected
-from ringbatch.wire.dialer import PATIENCE, Dialer
-from ringbatch.wire.lane import Lane
+from ringbatch.protocol.channel import Disconnected
+from ringbatch.protocol.dialer import PATIENCE, Dialer
+from ringbatch.protocol.lane import Lane
+from ringbatch.ring.memory.host import HostMirror
 
 
 class LaneLink(Link):

@@ -11,13 +11,13 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from ringbatch.errors import ConfigError
-from ringbatch.frames.admit import Gate
 from ringbatch.frames.arrays import as_array, copy_into
+from ringbatch.frames.check import FrameCheck
 from ringbatch.frames.chunk import Chunk, Label, end_mark
-from ringbatch.frames.image_gate import gate_for
 from ringbatch.frames.spec import Spec
-from ringbatch.wire.credit import Progress
-from ringbatch.wire.lane import Lane
+from ringbatch.protocol.credit import Progress
+from ringbatch.protocol.lane import Lane
+from ringbatch.transform.image_check import check_for
 
 log = logging.getLogger("ringbatch")
 
@@ -40,7 +40,7 @@ class Sender(NamedTuple):
 class Link(ABC):
     def __init__(self, sender: Sender) -> None:
         self.stream, self.source, self.seq, self._finished = sender  # `seq` is that of the next frame.
-        self.gate: Gate | None = None  # From the first welcome on.
+        self.gate: FrameCheck | None = None  # From the first welcome on.
         self.lane: Lane | None = None  # While connected.
         self.blocking = False
         self.in_flight = self.dropped = 0
@@ -182,7 +182,7 @@ class Link(ABC):
         if self.gate and spec != self.gate.spec:
             came = spec if str(spec) != str(self.gate.spec) else "another convert setting"
             raise ConfigError(f"{self} came back with {came}, where it had {self.gate.spec}. Make a new producer.")
-        self.gate = gate_for(self.stream, spec)
+        self.gate = check_for(self.stream, spec)
         self.blocking = welcome["overflow"] == "block"
         if welcome["life"] != self._life:  # The last daemon may have passed these on, and this one can't tell.
             self._life = welcome["life"]

@@ -14,15 +14,15 @@ import numpy as np
 from ringbatch import checks, deadline
 from ringbatch.errors import ConfigError, Error, ResourceError
 from ringbatch.frames import labels
-from ringbatch.frames.admit import Offer
+from ringbatch.frames.check import Offer
 from ringbatch.frames.chunk import Label
 from ringbatch.frames.spec import Field, Spec
 from ringbatch.graph_capture import relaxed_if_torch_uses_cuda
-from ringbatch.producer.courier import SLICE, Courier
 from ringbatch.producer.lane_link import LaneLink
 from ringbatch.producer.link import Link, Sender
+from ringbatch.producer.send_loop import SLICE, SendLoop
 from ringbatch.producer.zmq_link import ZmqLink
-from ringbatch.wire import keys
+from ringbatch.protocol import keys
 
 _numbers = itertools.count()
 
@@ -54,8 +54,8 @@ class Producer:
         curve = keys.client(key, server_key)
         remote = isinstance(name, str) and ":" in name
         self._link: Link = ZmqLink(name, sender, curve) if remote else LaneLink(name, sender)
-        self._courier = Courier(self._link)
-        self._abandon = weakref.finalize(self, self._courier.abandon)
+        self._send_loop = SendLoop(self._link)
+        self._abandon = weakref.finalize(self, self._send_loop.abandon)
         self._reported = 0
 
     @property
@@ -65,8 +65,8 @@ class Producer:
 
     def connect(self, timeout: float | None = None) -> Spec:
         """Waits for the daemon, and returns the stream's spec. The other methods connect by themselves."""
-        with self._courier.turn(timeout) as until:
-            self._courier.wait(lambda: self._link.lane, until, timeout)
+        with self._send_loop.turn(timeout) as until:
+            self._send_loop.wait(lambda: self._link.lane, until, timeout)
             assert self._link.gate
             return self._link.gate.spec
 
@@ -81,7 +81,7 @@ class Producer:
         """Sends one frame. The caller's buffer is free again on return."""
         label = Label(self.source, None, labels.stamp(stamp), labels.pack_meta(meta))
         with relaxed_if_torch_uses_cuda():
-            self._courier.submit(lambda gate, frame: [gate.frame(frame, label)], frame, timeout)
+            self._send_loop.submit(lambda gate, frame: [gate.frame(frame, label)], frame, timeout)
 
     def extend(
         self, frames: Any, *, stamps: Any = None, meta: Mapping[Any, Any] | None = None, timeout: float | None = None
@@ -89,7 +89,7 @@ class Producer:
         """Sends any number of frames, stacked or in a list. If one is refused, none is sent."""
         label = Label(self.source, None, labels.stamps(stamps), labels.pack_meta(meta))
         with relaxed_if_torch_uses_cuda():
-            self._courier.submit(lambda gate, frames: gate.chunks(frames, label), frames, timeout)
+            self._send_loop.submit(lambda gate, frames: gate.chunks(frames, label), frames, timeout)
 
     @contextlib.contextmanager
     def loan(
@@ -104,10 +104,10 @@ class Producer:
 
         It starts out with an earlier frame's bytes. A ragged field needs its `length`.
         """
-        link, courier = self._link, self._courier
+        link, send_loop = self._link, self._send_loop
         label = Label(self.source, None, labels.stamp(stamp), labels.pack_meta(meta))
-        with courier.turn(timeout) as until:
-            courier.wait(lambda: link.gate and not courier.backlog, until, timeout)
+        with send_loop.turn(timeout) as until:
+            send_loop.wait(lambda: link.gate and not send_loop.backlog, until, timeout)
             assert link.gate
             if link.gate.spec.convert:
                 raise ConfigError("a stream that converts takes images of any size, so it has none to lend. Use push.")
@@ -117,19 +117,19 @@ class Producer:
             lent = {
                 field.name: slots[at][...] if field.ragged else slots[at][0, ...] for at, field in enumerate(fields)
             }
-            courier.borrower = threading.get_ident()
+            send_loop.borrower = threading.get_ident()
             try:
                 yield lent.get("", lent)
             finally:
-                courier.borrower = 0
+                send_loop.borrower = 0
                 for array in lent.values():
                     array.flags.writeable = False
-            courier.send([chunk], deadline.after(timeout), timeout)
+            send_loop.send([chunk], deadline.after(timeout), timeout)
 
     def flush(self, timeout: float | None = None) -> None:
         """Returns once the ring has every frame sent so far, or raises."""
-        with self._courier.turn(timeout) as until:
-            self._courier.confirm(self._link.published, until, timeout)
+        with self._send_loop.turn(timeout) as until:
+            self._send_loop.confirm(self._link.published, until, timeout)
             dropped, self._reported = self.dropped - self._reported, self.dropped
             if dropped:
                 raise ResourceError(
@@ -139,15 +139,15 @@ class Producer:
 
     def end(self, timeout: float | None = None) -> None:
         """Ends the stream, once its other producers have ended or left: consumers' loops finish."""
-        self._courier.submit(None, None, timeout)
+        self._send_loop.submit(None, None, timeout)
 
     def close(self, timeout: float | None = 5.0) -> None:
         """Waits for the daemon to have the frames sent so far, raising `Timeout` if it doesn't, and disconnects."""
-        link, courier = self._link, self._courier
+        link, send_loop = self._link, self._send_loop
         try:
-            if not courier.closed and courier.owes():
-                with courier.turn(timeout) as until:
-                    courier.confirm(lambda: link.handed_over() if link.blocking else link.published(), until, timeout)
+            if not send_loop.closed and send_loop.owes():
+                with send_loop.turn(timeout) as until:
+                    send_loop.confirm(lambda: link.handed_over() if link.blocking else link.published(), until, timeout)
         finally:
             self._abandon()
 
@@ -164,11 +164,11 @@ class Producer:
     def _slots(self, fields: tuple[Field, ...], rows: list[int], until: float, timeout: float | None) -> list[Any]:
         link, late = self._link, False
         while not link.room() and not late:
-            late = self._courier.wait_for_room(until, timeout)
+            late = self._send_loop.wait_for_room(until, timeout)
         if link.lane and link.room():
             return link.lane.next_arrays(rows)
         if link.blocking:
-            raise self._courier.timeout(timeout)
+            raise self._send_loop.timeout(timeout)
         # The sensor's loop goes on, with a frame that will most likely be dropped.
         return [np.zeros((count, *field.row_shape), field.carrier) for field, count in zip(fields, rows, strict=True)]
 

@@ -12,9 +12,9 @@ from ringbatch import deadline
 from ringbatch.errors import ConfigError, Error, quoted
 from ringbatch.frames.chunk import Chunk, Label
 from ringbatch.producer.link import Link, Sender
-from ringbatch.wire import address, header, keys
-from ringbatch.wire.channel import PROTOCOL, raise_if_refusal
-from ringbatch.wire.lane import Lane, lane_blocks
+from ringbatch.protocol import address, header, keys
+from ringbatch.protocol.channel import PROTOCOL, raise_if_refusal
+from ringbatch.protocol.lane import Lane, lane_blocks
 
 # A daemon speaks every second, and nothing that is sent to it can delay that.
 _SILENCE = 4.0

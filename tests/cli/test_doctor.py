@@ -4,7 +4,7 @@ import resource
 import pytest
 import torch
 
-from ringbatch.doctor import sharing
+from ringbatch.cli.diagnosis import sharing
 from tests.support.helpers import run
 
 

@@ -13,7 +13,7 @@ import zmq
 from ray.cluster_utils import Cluster as LocalNodes
 
 import ringbatch as rb
-from ringbatch.wire import keys
+from ringbatch.protocol import keys
 from tests.cluster.actors import Model
 from tests.support.helpers import COMMAND, PATIENCE, ROOT, blocks, numbered, run, wait_until
 

@@ -12,9 +12,10 @@ import pytest
 import zmq
 
 import ringbatch as rb
-from ringbatch.daemon import door, guard
+from ringbatch.daemon import unix_listener as door
 from ringbatch.daemon.config import Config
-from ringbatch.wire import keys
+from ringbatch.ingest import zmq_auth as guard
+from ringbatch.protocol import keys
 from tests.support.helpers import PATIENCE, run, wait_until
 from tests.support.relay import Relay
 

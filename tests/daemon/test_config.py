@@ -5,7 +5,7 @@ import pytest
 
 import ringbatch as rb
 from ringbatch.daemon.config import Config
-from ringbatch.wire import keys
+from ringbatch.protocol import keys
 
 CLEAN = """name = "robot"
 listen = 5555

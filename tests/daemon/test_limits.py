@@ -11,9 +11,9 @@ import pytest
 import zmq
 
 import ringbatch as rb
-from ringbatch.daemon import tally
 from ringbatch.frames.chunk import Chunk, Label
-from ringbatch.wire.address import shortened, socket_path
+from ringbatch.ingest import seq_tracker as tally
+from ringbatch.protocol.address import shortened, socket_path
 from tests.support import roles
 from tests.support.helpers import PATIENCE, wait_until
 
@@ -80,7 +80,7 @@ def test_control_messages(capped, start):
 
 
 def test_sources_past_the_limit_are_forgotten_but_their_totals_are_not():
-    counter = tally.Tally()
+    counter = tally.SeqTracker()
     for number in range(2 * tally.MAX_SESSIONS):
         for seq in (0, 2):
             counter.fresh(Chunk(1, [], (), Label(str(number), seq, 0, None)))

@@ -6,7 +6,7 @@ import msgpack
 import pytest
 
 import ringbatch as rb
-from ringbatch.wire.address import shortened, socket_path
+from ringbatch.protocol.address import shortened, socket_path
 from tests.support.helpers import PATIENCE, wait_until
 
 PRODUCE = {"protocol": 1, "op": "produce", "stream": "s", "source": "liar", "session": "a", "seq": 0}

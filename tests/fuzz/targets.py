@@ -10,12 +10,12 @@ import msgpack
 
 import ringbatch as rb
 from ringbatch.daemon.config import Config
-from ringbatch.frames.image_gate import gate_for
 from ringbatch.frames.spec import Spec
-from ringbatch.wire import address, header
+from ringbatch.protocol import address, header
+from ringbatch.transform.image_check import check_for
 
 SPECS = {"a": "uint8[2]", "b": "uint8[<=2]", "c": "a=uint8[n<=2,1];b=uint8[]", "d": "uint8[1,1,2]"}
-GATES = [gate_for(name, Spec.parse(spec).converting({} if name == "d" else None)) for name, spec in SPECS.items()]
+GATES = [check_for(name, Spec.parse(spec).converting({} if name == "d" else None)) for name, spec in SPECS.items()]
 
 
 def frame_header(data):

@@ -12,8 +12,8 @@ from mcap.reader import make_reader
 from mcap.writer import Writer
 
 import ringbatch as rb
-from ringbatch.recording import file
-from ringbatch.sources.source import fail
+from ringbatch.files.recording import file
+from ringbatch.files.source import fail
 from tests.support.helpers import COMMAND, PATIENCE, numbered, numbers, run, slow, wait_until
 
 STREAMS = {

@@ -1,0 +1,120 @@
+"""A batch, and what is known about each of its frames."""
+
+from collections.abc import KeysView, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ringbatch.consumer.batch.ragged import Ragged
+from ringbatch.errors import ConfigError, quoted
+from ringbatch.frames.labels import unpack_meta
+from ringbatch.ring.window import ABSENT, Record
+
+
+class Batch:
+    """Frames in the order in which the ring took them. Keep it, or any part of it, for as long as you like."""
+
+    def __init__(self, fields: dict[str, torch.Tensor | Ragged], frames: int, records: Sequence[Any]) -> None:
+        self._fields = fields
+        self._frames = frames
+        self._packed_records = records
+        self.missed = 0
+        self.is_view = self.redelivered = self.restarted = False
+
+    @property
+    def tensor(self) -> Any:
+        """The only field: a tensor `[len(batch), *frame shape]`, or a `Ragged`."""
+        if len(self._fields) > 1:
+            raise ConfigError(
+                f"this batch has several fields. Choose one of {quoted(list(self._fields))}: batch[name]."
+            )
+        return next(iter(self._fields.values()))
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._fields:
+            raise _NoSuchField(f"this batch has no field {quoted(name)}. It has {quoted(list(self._fields))}.")
+        return self._fields[name]
+
+    def keys(self) -> KeysView[str]:
+        return self._fields.keys()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._fields
+
+    def __len__(self) -> int:
+        return self._frames
+
+    @cached_property
+    def sources(self) -> list[str]:
+        return [record.source for record in self._records for _ in range(record.frames)]
+
+    @cached_property
+    def seqs(self) -> NDArray[np.int64]:
+        """Each frame's number among those of its source."""
+        starts = np.cumsum(self._counts) - self._counts
+        return self._spread([record.seq for record in self._records] - starts) + np.arange(self._frames)
+
+    @cached_property
+    def stamps(self) -> NDArray[np.int64]:
+        """Nanoseconds on the sender's clock."""
+        packed = bytearray().join(record.packed_stamps() for record in self._records)
+        return np.frombuffer(packed, np.int64)
+
+    @cached_property
+    def arrivals(self) -> NDArray[np.int64]:
+        """When the ring took each frame, comparable with `time.monotonic_ns()`."""
+        return self._spread([record.arrival for record in self._records])
+
+    @cached_property
+    def meta(self) -> list[dict[Any, Any]]:
+        return [unpack_meta(record.meta) for record in self._records for _ in range(record.frames)]
+
+    @cached_property
+    def present(self) -> NDArray[np.bool_]:
+        """False for the row of a source that had no frame."""
+        return np.asarray(self.seqs != ABSENT)
+
+    def __repr__(self) -> str:
+        return f"Batch({self._frames} frames, missed={self.missed}, is_view={self.is_view})"
+
+    @cached_property
+    def _records(self) -> list[Record]:
+        return [Record(*record) for record in self._packed_records]
+
+    @cached_property
+    def _counts(self) -> NDArray[np.int64]:
+        return np.array([record.frames for record in self._records], np.int64)
+
+    def _spread(self, values: Any) -> NDArray[np.int64]:
+        return np.repeat(np.asarray(values, np.int64), self._counts)
+
+
+def copy_of_rows(pieces: Sequence[tuple[Batch, int, int]]) -> Batch:
+    """One new batch from the rows `start` to `stop` of several."""
+    fields: dict[str, torch.Tensor | Ragged] = {}
+    for name, kind in pieces[0][0]._fields.items():
+        if isinstance(kind, Ragged):
+            frames = [batch[name][row] for batch, start, stop in pieces for row in range(start, stop)]
+            fields[name] = Ragged(torch.cat(frames), [len(frame) for frame in frames])
+        else:
+            fields[name] = torch.cat([batch[name][start:stop] for batch, start, stop in pieces])
+    records = []
+    for batch, start, stop in pieces:
+        row = 0
+        for record in batch._records:
+            if start < row + record.frames and row < stop:
+                records.append(record._replace(first=row).between(start, stop))
+            row += record.frames
+    joined = Batch(fields, sum(record.frames for record in records), records)
+    for batch in (batch for batch, start, _ in pieces if not start):
+        joined.missed += batch.missed
+        joined.redelivered |= batch.redelivered
+        joined.restarted |= batch.restarted
+    return joined
+
+
+class _NoSuchField(ConfigError, KeyError):
+    __str__ = ConfigError.__str__

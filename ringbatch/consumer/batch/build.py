@@ -1,0 +1,79 @@
+"""Makes a batch's tensors from a grant: views of the ring where possible, else copies."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ringbatch.consumer.batch.batch import Batch
+from ringbatch.consumer.batch.guard import ReadOnlyTensor, read_only
+from ringbatch.consumer.batch.lease import release_after
+from ringbatch.consumer.batch.ragged import Ragged
+from ringbatch.consumer.batch.transfers import reachable_from
+from ringbatch.errors import ConfigError, quoted
+from ringbatch.frames.spec import Spec, notation
+from ringbatch.ring.memory.views import Views
+from ringbatch.ring.reader import Grant
+
+
+def checked_out(out: Any, spec: Spec, batch_size: int) -> list[torch.Tensor]:
+    """The tensors of `get(out=)` in the order of the fields. A ragged field's has room for every row."""
+    if not isinstance(out, Mapping):
+        out = {spec.names[0]: out}
+    if set(out) != set(spec.names):
+        raise ConfigError(f"out must be a dict with a tensor for each field of {spec}.")
+    for field in spec.fields:
+        tensor, shape = out[field.name], (batch_size * (field.shape[0] if field.ragged else 1), *field.row_shape)
+        if not isinstance(tensor, torch.Tensor) or isinstance(tensor, ReadOnlyTensor):
+            raise ConfigError(f"out must be a tensor of your own, not {quoted(type(tensor))}.")
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        if dtype != field.dtype or tensor.shape != shape:
+            raise ConfigError(f"out must be {notation(field.dtype, shape)}, not {notation(dtype, tensor.shape)}.")
+    return [out[name] for name in spec.names]
+
+
+def build_batch(
+    views: Views,
+    grant: Grant,
+    release: Callable[[], None],
+    device: torch.device,
+    out: list[torch.Tensor] | None,
+) -> Batch:
+    fields = range(len(views.dtypes))
+    is_view = grant.view and out is None and device == views.device
+    if is_view:
+        ((_, _, spare, offsets, sizes),) = grant.runs
+        tensors = [views.tensor(index, spare, offsets[index], sizes[index]) for index in fields]
+        release_after(tensors, release, views)
+        tensors = list(map(read_only, tensors))
+    else:
+        try:
+            tensors = [_gather(views, grant, index, device, out[index] if out else None) for index in fields]
+        finally:
+            release()
+    named = {
+        name: tensor if lengths is None else Ragged(tensor, lengths)
+        for name, tensor, lengths in zip(views.spec.names, tensors, grant.lengths, strict=True)
+    }
+    batch = Batch(named, grant.frames, grant.records)
+    batch.missed, batch.redelivered, batch.is_view = grant.missed, grant.redelivered, is_view
+    return batch
+
+
+@torch.no_grad()
+def _gather(views: Views, grant: Grant, index: int, device: torch.device, out: torch.Tensor | None) -> torch.Tensor:
+    field = views.spec.fields[index]
+    rows = sum(sizes[index] for *_, sizes in grant.runs) // field.row_bytes
+    if out is None:
+        out = torch.empty((rows, *field.row_shape), dtype=views.dtypes[index], device=device)
+    row = 0
+    for _, _, spare, offsets, sizes in grant.runs:
+        target = out[row : (row := row + sizes[index] // field.row_bytes)]
+        if offsets:
+            target.copy_(reachable_from(out.device, views.tensor(index, spare, offsets[index], sizes[index])))
+        else:
+            target.zero_()
+    if rows == len(out):
+        return out
+    out[rows:].zero_()
+    return out[:rows]

@@ -1,0 +1,155 @@
+"""The public `Sync`."""
+
+import contextlib
+import math
+import select
+import time
+from collections.abc import Collection, Iterator, Mapping
+from itertools import groupby
+
+from ringbatch import checks, deadline
+from ringbatch.consumer.batch.batch import Batch, copy_of_rows
+from ringbatch.consumer.consumer import Consumer
+from ringbatch.errors import ConfigError, EndOfStream, Timeout, quoted
+from ringbatch.frames.matching import Item, Track
+
+# Frames of a `between` stream that wait for a match: over a minute of a 1 kHz sensor.
+MAX_BETWEEN = 100_000
+
+# A batch and, for a `between` stream, one of its rows.
+_Load = tuple[Batch, int]
+
+
+class Sync:
+    """For each batch of the consumer `on`, the batch of every other consumer whose stamp is nearest.
+
+    A consumer named in `between` gives all of its frames since the last match instead. What is absent is None.
+    """
+
+    def __init__(
+        self,
+        consumers: Mapping[str, Consumer],
+        on: str,
+        tolerance: float,
+        *,
+        between: Collection[str] = (),
+        max_wait: float | None = None,
+    ) -> None:
+        self._between = [between] if isinstance(between, str) else list(between)
+        if on not in consumers or on in self._between or any(name not in consumers for name in self._between):
+            raise ConfigError(
+                f"on and between must be different names from {quoted(list(consumers))}, "
+                f"not {quoted(on)} and {quoted(self._between)}."
+            )
+        self._consumers, self._on = dict(consumers), on
+        self._max_wait = math.inf if max_wait is None else checks.seconds("max_wait", max_wait)
+        nanoseconds = round(min(checks.seconds("tolerance", tolerance) * 1e9, 2.0**64))
+        self._tracks: dict[str, Track[_Load]] = {name: Track(nanoseconds, name in self._between) for name in consumers}
+        self._matched = [name for name in consumers if name != on and name not in self._between]
+        self._ended: set[str] = set()
+
+    @property
+    def unmatched(self) -> dict[str, int]:
+        """For each stream, the frames that were passed over without being in any match."""
+        return {name: track.unmatched for name, track in self._tracks.items()}
+
+    def get(self, timeout: float | None = None) -> dict[str, Batch | None]:
+        until, anchors = deadline.after(timeout), self._tracks[self._on].items
+        for consumer in self._consumers.values():
+            consumer._wait_for_gpu(until)
+        while True:
+            while not anchors and self._pull(self._on):
+                pass
+            # These can't wait in their rings, since many come between two matches.
+            draining = [name for name in self._between if self._drain(name)]
+            if not anchors and self._on in self._ended:
+                self._count_leftovers()
+                raise EndOfStream(f"stream {quoted(self._on)} has ended.")
+            awaited, due = [self._on], math.inf
+            if anchors:
+                awaited = [name for name in (*self._matched, *self._between) if not self._reach(name, anchors[0])]
+                due = anchors[0].arrival / 1e9 + self._max_wait
+                if not awaited or deadline.passed(due):
+                    if match := self._match():
+                        return match
+                    awaited, due = [], 0.0
+            if deadline.passed(until) and (awaited or not anchors):
+                raise Timeout(f"no match came within {timeout} s. Still waiting for {quoted(awaited or [self._on])}.")
+            self._sleep({*awaited, *draining} - self._ended, min(until, due))
+
+    def __iter__(self) -> Iterator[dict[str, Batch | None]]:
+        with contextlib.suppress(EndOfStream):
+            while True:
+                yield self.get()
+
+    def _pull(self, name: str) -> bool:
+        track = self._tracks[name]
+        self._ended.discard(name)
+        try:
+            batch = self._consumers[name].get(0)
+        except Timeout:
+            return False
+        except EndOfStream:
+            self._ended.add(name)
+            track.settle()
+            return False
+        if name not in self._between:
+            last = int(batch.present.nonzero()[0][-1])
+            frames = int(batch.present.sum()) + batch.missed
+            track.add(Item(int(batch.stamps[last]), int(batch.arrivals[last]), frames, (batch, 0)))
+            return True
+        batch = copy_of_rows([(batch, 0, len(batch))])  # So many views would soon be past `hold`.
+        for row, (stamp, arrival) in enumerate(zip(batch.stamps.tolist(), batch.arrivals.tolist(), strict=True)):
+            track.add(Item(stamp, arrival, 1, (batch, row)))
+        while len(track.items) > MAX_BETWEEN:
+            track.drop()
+        return True
+
+    def _drain(self, name: str) -> bool:
+        """Reads up to the present. False if it stopped because the stream is far ahead of the matches."""
+        now, items = time.monotonic_ns(), self._tracks[name].items
+        full = MAX_BETWEEN // 2 if self._tracks[self._on].items else math.inf
+        while len(items) < full and self._pull(name) and not (items and items[-1].arrival > now):
+            pass
+        return len(items) < full
+
+    def _reach(self, name: str, anchor: Item[_Load]) -> bool:
+        track = self._tracks[name]
+        while not track.reaches(anchor):
+            if not self._pull(name):
+                return name in self._ended
+            if name in self._matched:
+                track.drop_passed(anchor)
+        return True
+
+    def _match(self) -> dict[str, Batch | None] | None:
+        anchors = self._tracks[self._on]
+        anchor = anchors.items[0]
+        partners = {name: self._tracks[name].nearest(anchor) for name in self._matched}
+        if self._max_wait == math.inf and not all(partners.values()):
+            anchors.drop()
+            return None
+        match: dict[str, Batch | None] = dict.fromkeys(self._consumers)
+        for name, item in ((self._on, anchors.items.popleft()), *partners.items()):
+            if item:
+                item.used, match[name] = True, item.load[0]
+        for name in self._between:
+            loads = [item.load for item in self._tracks[name].pop_until(anchor)]
+            pieces = [(batch, [row for _, row in rows]) for batch, rows in groupby(loads, lambda load: load[0])]
+            match[name] = copy_of_rows([(batch, rows[0], rows[-1] + 1) for batch, rows in pieces]) if loads else None
+        return match
+
+    def _count_leftovers(self) -> None:
+        for name in (*self._matched, *self._between):
+            track, now = self._tracks[name], time.monotonic_ns()
+            more = True
+            while more:
+                more = self._pull(name) and not (track.items and track.items[-1].arrival > now)
+                while track.items:
+                    track.drop()
+
+    def _sleep(self, names: Collection[str], until: float) -> None:
+        poll = select.poll()
+        for name in names:
+            poll.register(self._consumers[name], select.POLLIN)
+        poll.poll(deadline.left(until) * 1000)

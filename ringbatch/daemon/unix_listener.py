@@ -1,0 +1,152 @@
+"""The daemon's Unix socket: it claims the name, and sorts callers by their first message."""
+
+import contextlib
+import fcntl
+import os
+import socket
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from ringbatch import forks
+from ringbatch.daemon.consumer_peer import ConsumerPeer
+from ringbatch.daemon.served_stream import ServedStream, find
+from ringbatch.errors import ConfigError, Error, ResourceError, quoted
+from ringbatch.ingest.access import Access
+from ringbatch.ingest.lane_peer import LanePeer
+from ringbatch.ingest.loop import Loop
+from ringbatch.ingest.peer import Peer
+from ringbatch.ingest.refusals import Refusals
+from ringbatch.protocol import address
+from ringbatch.protocol.channel import Channel, Disconnected, check_protocol, refusal
+
+# A lane's longest note has a stamp, and a length for each field, for all of its frames.
+_MAX_MESSAGE = 4 << 20
+_ACCEPT_PAUSE = 0.1
+MAX_CONNECTIONS = 8192
+_GREETING = 10.0
+
+
+class Claim:
+    """A lock on a daemon's name. The kernel lifts it when the process dies, however that happens."""
+
+    def __init__(self, name: str, access: Access) -> None:
+        self.path, self.access = address.socket_path(name), access
+        try:
+            with contextlib.suppress(FileExistsError):  # A folder that the user made keeps its mode.
+                self.path.parent.mkdir(mode=0o700, parents=True)
+                access.restrict(self.path.parent)
+            self._file = self.path.with_suffix(".lock").open("a")
+        except OSError as error:
+            raise ResourceError(f"can't use {self.path.parent}: {error.strerror}. Set RINGBATCH_DIR.") from error
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.close()
+            raise ResourceError(f"a daemon named {quoted(name)} is already running in {self.path.parent}.") from None
+        forks.disown_in_children(self)
+
+    def close(self) -> None:
+        self._file.close()
+
+    disown = close
+
+
+class UnixListener:
+    def __init__(
+        self,
+        claim: Claim,
+        loop: Loop,
+        streams: dict[str, ServedStream],
+        refusals: Refusals,
+        describe: Callable[[], dict[str, Any]],
+        cleanup: ExitStack,
+    ) -> None:
+        self.loop, self.streams, self.refusals, self.describe = loop, streams, refusals, describe
+        self.access = claim.access
+        self._channels: set[Channel] = set()
+        self._sweep_at = 0
+        self.callers: dict[Peer, float] = {}  # Those who are no producer or consumer yet, and how long they may stay.
+        self._socket = cleanup.enter_context(socket.socket(socket.AF_UNIX))
+        claim.path.unlink(missing_ok=True)  # With the claim in hand, it can only be a dead daemon's.
+        with address.shortened(claim.path) as short:
+            self._socket.bind(short)
+        cleanup.callback(claim.path.unlink, missing_ok=True)
+        cleanup.callback(self._hang_up)
+        claim.access.restrict(claim.path)
+        self._socket.listen(socket.SOMAXCONN)
+        self._socket.setblocking(False)
+        self._open()
+        forks.disown_in_children(self)
+
+    def disown(self) -> None:
+        self._socket.close()
+
+    def _open(self) -> None:
+        self.loop.watch(self._socket.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        try:
+            channel = Channel(self._socket.accept()[0], _MAX_MESSAGE)
+        except BlockingIOError:
+            return
+        except OSError as error:  # Out of descriptors. Callers wait in the backlog.
+            self.refusals.add(ResourceError(f"can't accept a peer: {error.strerror}. See ulimit -n."))
+            self.loop.unwatch(self._socket.fileno())
+            return self.loop.no_later_than(time.monotonic() + _ACCEPT_PAUSE, self._open)
+        if len(self._channels) >= self._sweep_at:
+            self._channels = {other for other in self._channels if other.socket.fileno() >= 0}
+            self._sweep_at = min(2 * len(self._channels) + 8, MAX_CONNECTIONS)
+        try:
+            if len(self._channels) >= MAX_CONNECTIONS:
+                raise ResourceError(f"the daemon has {MAX_CONNECTIONS} local connections already, which is the limit.")
+            pid = self.access.admit(channel.socket)
+        except ResourceError as error:
+            self.refusals.add(error)
+            with contextlib.suppress(Disconnected):
+                channel.send(refusal(error))
+            return channel.close()
+        self._channels.add(channel)
+        self.callers[_Caller(channel, self, pid)] = due = time.monotonic() + _GREETING
+        self.loop.no_later_than(due, self._drop_the_silent)
+
+    def _drop_the_silent(self) -> None:
+        for caller, due in list(self.callers.items()):
+            if due > time.monotonic():
+                return self.loop.no_later_than(due, self._drop_the_silent)
+            caller.drop()
+
+    def _hang_up(self) -> None:
+        for channel in self._channels:
+            channel.close()
+
+
+class _Caller(Peer):
+    def __init__(self, channel: Channel, door: UnixListener, pid: int) -> None:
+        super().__init__(channel, door.loop, door.refusals)
+        self._door, self._pid = door, pid
+
+    def drop(self) -> None:
+        self._door.callers.pop(self, None)
+        super().drop()
+
+    def handle(self, messages: list[Any]) -> None:
+        try:
+            try:
+                self._admit(messages[0])
+            except OSError as error:
+                raise ResourceError(f"the daemon can't take another peer: {error.strerror}.") from error
+        except Error as error:
+            self.send(refusal(error))
+            raise
+
+    def _admit(self, hello: Any) -> None:
+        if not isinstance(hello, dict) or hello.get("op") not in ("status", "produce", "consume"):
+            raise ConfigError(f"a peer began with {quoted(hello)}, which is not a ringbatch greeting.")
+        check_protocol(hello)
+        if hello["op"] == "status":
+            return self.send({"pid": os.getpid(), **self._door.describe()})
+        kind = LanePeer if hello["op"] == "produce" else ConsumerPeer
+        kind(self.channel, self.loop, find(self._door.streams, hello.get("stream")), hello, self._pid)
+        del self._door.callers[self]

@@ -1,1 +1,0 @@
-"""`ringbatch demo`: a daemon, a publisher and a model, each in a process of its own."""

@@ -1,0 +1,1 @@
+"""The one queue before each ring, and the ways into it."""

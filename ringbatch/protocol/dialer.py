@@ -1,0 +1,89 @@
+"""Reaches a daemon over its Unix socket, whenever it is there."""
+
+import logging
+import threading
+from typing import Any
+
+from ringbatch import deadline, forks
+from ringbatch.errors import Error, ResourceError, quoted
+from ringbatch.protocol import address
+from ringbatch.protocol.channel import PROTOCOL, Channel, Disconnected, raise_if_refusal
+
+log = logging.getLogger("ringbatch")
+
+_REDIAL = 0.05
+# How long a daemon that is there gets to answer, even when the caller has no time left.
+PATIENCE = 0.25
+
+
+class Dialer:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._path = address.socket_path(name)
+        self.interrupted = threading.Event()
+        self.channel: Channel | None = None
+        self.inherited = False
+        forks.disown_in_children(self)
+
+    def dial(self, hello: dict[str, Any]) -> bool:
+        """Says hello, unless that is done or no daemon is there. Never waits."""
+        if not self.channel and (channel := Channel.connect(self._path)):
+            self.channel = channel
+            try:
+                channel.send({"protocol": PROTOCOL, **hello})
+            except Disconnected:
+                channel.unsent.clear()  # It may have said why before it hung up, which `greet` will read.
+        return bool(self.channel)
+
+    def greet(self, hello: dict[str, Any], until: float, patience: float = PATIENCE) -> dict[str, Any] | None:
+        """The daemon's reply, with any descriptors left in `channel.fds`. After None, a later call carries on."""
+        while not self.interrupted.is_set():
+            if self.dial(hello) and self.channel:
+                try:
+                    if reply := self.channel.receive(max(until, deadline.after(patience))):
+                        raise_if_refusal(reply)
+                    return dict(reply) if reply else None
+                except Disconnected:
+                    self.hang_up()
+                except Error:
+                    self.hang_up()
+                    raise
+            if deadline.passed(until):
+                break
+            self.interrupted.wait(deadline.left(until, _REDIAL))
+        return None
+
+    def lost(self) -> None:
+        log.warning("lost %s; waiting for it to come back.", self)
+        self.hang_up()
+
+    def hang_up(self) -> None:
+        if self.channel:
+            self.channel.close()
+            self.channel = None
+
+    def interrupt(self) -> None:
+        self.interrupted.set()
+        if channel := self.channel:
+            channel.interrupt()
+
+    def disown(self) -> None:
+        self.inherited = True
+
+    def __str__(self) -> str:
+        return f"daemon {quoted(self._name)} at {self._path}"
+
+
+def status(name: str, timeout: float = 5.0) -> dict[str, Any]:
+    """The streams, peers and counters of the daemon `name`, as `ringbatch status --json` prints them."""
+    dialer, hello = Dialer(name), {"op": "status"}
+    try:
+        if not dialer.dial(hello):
+            running = sorted(path.stem for path in address.socket_folder().glob("*.sock") if path.stem != name)
+            others = f" There are sockets for {quoted(running)}." if running else ""
+            raise ResourceError(f"there is no {dialer}. Start one with `ringbatch serve`.{others}")
+        if reply := dialer.greet(hello, deadline.after(timeout)):
+            return reply
+        raise ResourceError(f"{dialer} didn't answer within {timeout} s.")
+    finally:
+        dialer.hang_up()

@@ -1,0 +1,33 @@
+"""`latest=True`: the newest frames, at least one of them new."""
+
+import math
+
+from ringbatch.ring.rules.rule import Rule
+from ringbatch.ring.settings import ReadOptions
+from ringbatch.ring.window import Excerpt, Window
+
+
+class Latest(Rule):
+    def __init__(self, window: Window, options: ReadOptions) -> None:
+        super().__init__(window, options)
+        self._start = self.position
+
+    def ready(self, stop: int, final: bool, now: float) -> bool:
+        first = self._first(stop)
+        self.skip_to(min(first, stop))
+        if self.position >= stop:
+            return False
+        return stop - first == self.options.batch_size or final or now >= self.short_batch_time()
+
+    def take(self, stop: int) -> Excerpt:
+        self.position = stop
+        return self.window.excerpt(self._first(stop), stop)
+
+    def due(self) -> tuple[int, float]:
+        return self.window.head + 1, self.short_batch_time() if self.position < self.window.head else math.inf
+
+    def floor(self) -> int:
+        return self.window.head
+
+    def _first(self, stop: int) -> int:
+        return max(stop - self.options.batch_size, self.window.tail, self._start)

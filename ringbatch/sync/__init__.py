@@ -1,1 +1,0 @@
-"""Matches the batches of several consumers by stamp."""
