@@ -1,12 +1,9 @@
 """The check of images for a stream that converts them. No torch."""
 
-import math
-
 from ringbatch.frames.arrays import Array
 from ringbatch.frames.check import FrameCheck, Offer
 from ringbatch.frames.chunk import Label
-from ringbatch.frames.spec import CARRIERS, Field, Spec
-from ringbatch.transform.recipe import DTYPES
+from ringbatch.frames.spec import Field, Spec
 
 
 class ImageCheck(FrameCheck):
@@ -20,21 +17,15 @@ class ImageCheck(FrameCheck):
         self._takes = f"{self._recipe.color} images {self._recipe.shape_text}, to convert to {spec}"
 
     def _rows(self, field: Field, offer: Offer, label: Label, stacked: bool) -> tuple[int, Array, None]:
-        recipe, shape = self._recipe, tuple(offer.array.shape)
-        extra = len(shape) > recipe.rank
-        size = recipe.size_of(shape[extra:])
-        dtypes = DTYPES[:1] if recipe.color in ("nv12", "yuyv") else DTYPES
-        if not size or (stacked and not extra):
-            hint = " Check the stream's convert.color and convert.layout."
-        elif offer.dtype not in dtypes:
-            hint = f" Images can be {' or '.join(dtypes)}."
-        elif recipe.resize == "none" and size != field.shape[1:]:
-            hint = ' For another size, set convert.resize to "stretch", "crop" or "letterbox".'
-        elif math.prod(shape[extra:]) * CARRIERS[offer.dtype].itemsize > recipe.max_bytes:
-            hint = f" That is over the stream's convert.max_bytes, {recipe.max_bytes}."
-        else:
-            return (shape[0], offer.array, None) if extra else (1, offer.array[None], None)
-        raise self._misfit(field, offer, label, hint)
+        shape = tuple(offer.array.shape)
+        extra = self._recipe.is_stack(shape)
+        hint = self._recipe.misfit(offer.dtype, shape[extra:], field.shape[1:])
+        if not hint and stacked and not extra:
+            hint = "A chunk has one more leading axis; use push for one image."
+        if hint:
+            raise self._misfit(field, offer, label, f" {hint}")
+        images = offer.array if extra else offer.array[None]
+        return len(images), images[..., 0] if images.ndim > self._recipe.rank + 1 else images, None
 
 
 def check_for(stream: str, spec: Spec) -> FrameCheck:
