@@ -1,33 +1,72 @@
-"""Converts one image into its slot, on the ring's device."""
+"""Converts one image into its slot, with the fastest kernel that the slot's device has."""
 
 import logging
 import operator
+from dataclasses import replace
+
+import numpy as np
 
 from ringbatch.errors import FrameError, quoted
-from ringbatch.frames.arrays import Array
-from ringbatch.frames.spec import Field
-from ringbatch.transform.image import Image
+from ringbatch.frames.arrays import Array, as_array
+from ringbatch.frames.spec import Field, notation
+from ringbatch.graph_capture import RelaxedCaptureMode
+from ringbatch.transform import host_kernel
+from ringbatch.transform.image import Image, dtype_name
 from ringbatch.transform.levels import Levels, clamping_warning, levels_for
+from ringbatch.transform.plan import Plan
 from ringbatch.transform.recipe import Box, Recipe
 
 log = logging.getLogger("ringbatch")
 
+# Many more than a stream has kinds of camera. Crops seldom repeat, and get no place.
+_MAX_PLANS = 256
+
 
 class Converter:
-    """Several threads may use one at once."""
+    """Several threads may use one at once. Torch is imported only for a GPU, or for what the C kernel can't do."""
 
     def __init__(self, recipe: Recipe, field: Field) -> None:
         self._recipe, self._field = recipe, field
-        # Its keys can take few values, so it needs no bound.
-        self._levels: dict[tuple[object, ...], Levels] = {}
+        self._out_dtypes = field.dtype, field.carrier.name
+        self._levels: dict[tuple[object, ...], Levels] = {}  # Its keys can take few values.
+        self._plans: dict[tuple[object, ...], Plan] = {}
 
     def convert(self, image: Image | Array, out: Array, crop: Box | None = None) -> None:
-        """`out` is `[C,H,W]`. `crop` is the top, left, height and width of the part of the image to convert."""
-        from ringbatch.transform import reference
+        """`crop` is the top, left, height and width of a part of the image, which then stands for the whole.
 
-        image = Image.of(image, self._recipe)
-        geometry = self._recipe.geometry(image.size, self._field.shape[1:], _checked_crop(crop, image.size))
-        reference.convert(image, out, self._recipe, self._field, self._levels_for(image), geometry)
+        On a GPU the work is queued on the caller's current stream.
+        """
+        image, field = Image.of(image, self._recipe), self._field
+        plan = self.plan(image, crop)
+        if out.shape != field.shape or dtype_name(out) not in self._out_dtypes:
+            raise FrameError(
+                f"a converted frame is {field}, so it can't go into {notation(dtype_name(out), out.shape)}."
+            )
+        if not isinstance(out, np.ndarray) and out.is_cuda:
+            _convert_on_gpu(image, out, plan)
+        elif host_kernel.KERNELS and plan.suits_kernels:
+            if not all(isinstance(plane, np.ndarray) for plane in image.planes):
+                image = replace(image, planes=[as_array(plane, field)[1] for plane in image.planes])
+            host_kernel.convert(image, as_array(out, field)[1], plan)
+        else:
+            from ringbatch.transform import reference
+
+            reference.convert(image, out, plan)
+
+    def plan(self, image: Image, crop: Box | None = None) -> Plan:
+        """For an image that `Image.of` gave."""
+        dtype, size = image.planes[0].dtype, image.size
+        key = image.color, dtype, image.bits, image.matrix, image.full_range, size
+        if crop is None and (plan := self._plans.get(key)):
+            return plan
+        recipe, field, swapped = self._recipe, self._field, not getattr(dtype, "isnative", True)
+        geometry = recipe.geometry(size, field.shape[1:], _checked_crop(crop, size))
+        plan = Plan(recipe, field, image.color, image.dtype, swapped, size, geometry, self._levels_for(image))
+        if crop is None:
+            if len(self._plans) >= _MAX_PLANS:
+                self._plans.clear()
+            self._plans[key] = plan
+        return plan
 
     def _levels_for(self, image: Image) -> Levels:
         key = image.color, image.dtype, image.bits, image.matrix, bool(image.full_range)
@@ -36,6 +75,14 @@ class Converter:
             if warning := clamping_warning(image, levels, self._field):
                 log.warning("convert: %s", warning)
         return levels
+
+
+def _convert_on_gpu(image: Image, out: Array, plan: Plan) -> None:
+    from ringbatch.transform import cuda_kernel, reference
+
+    kernel = cuda_kernel.kernel_for(out.device) if plan.suits_kernels else None
+    with RelaxedCaptureMode():
+        (kernel.convert if kernel else reference.convert)(image, out, plan)
 
 
 def _checked_crop(crop: Box | None, size: tuple[int, int]) -> Box | None:

@@ -50,7 +50,7 @@ class Image:
         if self.bits is not None and self.bits not in range(8, 17):
             raise FrameError(f"an image has 8 to 16 bits, not {quoted(self.bits)}.")
         if not self._planes_fit():
-            came = ", ".join(notation(_dtype_name(plane), plane.shape) for plane in self.planes[:5])
+            came = ", ".join(notation(dtype_name(plane), plane.shape) for plane in self.planes[:5])
             dtypes = " or ".join(FORMATS[self.color].dtypes)
             raise FrameError(f"[{came}] are not the planes of one {self.color} image, which are all {dtypes}.")
 
@@ -66,7 +66,7 @@ class Image:
             return replace(image, bits=bits, matrix=image.matrix or recipe.matrix, full_range=full_range)
         size = recipe.size_of(tuple(image.shape))
         if not size:
-            came = notation(_dtype_name(image), image.shape)
+            came = notation(dtype_name(image), image.shape)
             raise FrameError(f"{came} is not one {recipe.color} image, which is {recipe.shape_text}.")
         return cls(recipe.color, _split(image, size, recipe), recipe.bits, recipe.matrix, full_range)
 
@@ -108,7 +108,7 @@ class Image:
 
     @property
     def dtype(self) -> str:
-        return _dtype_name(self.planes[0])
+        return dtype_name(self.planes[0])
 
     @property
     def components(self) -> Sequence[Array]:
@@ -186,7 +186,7 @@ def as_tensor(plane: Array) -> Array:
     return sys.modules["torch"].from_numpy(plane)
 
 
-def _dtype_name(plane: Array) -> str:
+def dtype_name(plane: Array) -> str:
     if isinstance(plane, np.ndarray):
         return _DTYPE_NAMES.get(plane.dtype.char) or plane.dtype.name
     return str(plane.dtype).removeprefix("torch.")

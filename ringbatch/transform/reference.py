@@ -6,17 +6,17 @@ import torch
 from torch.nn import functional
 
 from ringbatch.frames.arrays import Array
-from ringbatch.frames.spec import Field
 from ringbatch.transform.colors import FORMATS, MATRICES, red_site
 from ringbatch.transform.image import Image, as_tensor
 from ringbatch.transform.levels import Levels
-from ringbatch.transform.recipe import Box, Geometry, Recipe
+from ringbatch.transform.plan import Plan
+from ringbatch.transform.recipe import Box, Recipe
 
 
 @torch.no_grad()
-def convert(image: Image, out: Array, recipe: Recipe, field: Field, levels: Levels, geometry: Geometry) -> None:
+def convert(image: Image, out: Array, plan: Plan) -> None:
+    recipe, field, levels, (source, target) = plan.recipe, plan.field, plan.levels, plan.geometry
     slot = torch.as_tensor(out).view(getattr(torch, field.dtype))
-    source, target = geometry
     planes = _part(_full_planes(image, slot.device), source)
     if planes.shape[1:] != target[2:]:
         # Resizing bytes is faster but rounds, and YUV's matrix would magnify that. Antialiasing needs the speed.

@@ -1,0 +1,130 @@
+"""The CUDA kernel: compiled on first use, checked against the reference, and launched on the caller's stream."""
+
+import ctypes
+import logging
+import struct
+import threading
+from dataclasses import replace
+from importlib import resources
+from typing import Any
+
+import numpy as np
+import torch
+
+from ringbatch.errors import ResourceError, import_extra
+from ringbatch.frames.spec import Field
+from ringbatch.graph_capture import RelaxedCaptureMode
+from ringbatch.transform import reference
+from ringbatch.transform.image import Image, as_tensor
+from ringbatch.transform.levels import levels_for
+from ringbatch.transform.plan import Plan
+from ringbatch.transform.recipe import Recipe
+
+log = logging.getLogger("ringbatch")
+
+# Columns and rows of threads. A warp then writes neighbouring values.
+BLOCK = 32, 8
+
+_kernels: dict[int, "CudaKernel | None"] = {}
+_loading = threading.Lock()
+
+
+def kernel_for(device: torch.device) -> "CudaKernel | None":
+    """None, with one warning, where it can't run or gives wrong values."""
+    with _loading:
+        if device.index not in _kernels:
+            try:
+                with RelaxedCaptureMode():
+                    kernel = CudaKernel(device)
+                    check_against_reference(kernel, device)
+                _kernels[device.index] = kernel
+            except Exception as error:  # cuda-bindings raises many kinds for a library or function that is missing.
+                _kernels[device.index] = None
+                log.warning("convert: the CUDA kernel is not used on %s, so torch does its work: %s", device, error)
+        return _kernels[device.index]
+
+
+def compiled(architecture: int) -> bytes:
+    """Machine code for a compute capability such as 87. For a GPU that NVRTC doesn't know, it is PTX."""
+    nvrtc = import_extra("cuda.bindings.nvrtc", "cuda")
+    source, header = ((resources.files(__package__) / name).read_bytes() for name in ("kernel.cu", "pixel.cuh"))
+    known = _call(nvrtc, "nvrtcGetSupportedArchs")
+    nearest = max((number for number in known if number <= architecture), default=architecture)
+    target, code = ("sm", "CUBIN") if nearest == architecture else ("compute", "PTX")
+    program = _call(nvrtc, "nvrtcCreateProgram", source, b"kernel.cu", 1, [header], [b"pixel.cuh"])
+    try:
+        # Without fused multiply-adds, it rounds as the host does.
+        options = [f"--gpu-architecture={target}_{nearest}".encode(), b"--fmad=false"]
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+            messages = _fetched(nvrtc, "ProgramLog", program).rstrip(b"\0").decode(errors="replace")
+            raise ResourceError(f"NVRTC can't compile it: {messages}")
+        return _fetched(nvrtc, code, program)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def packed_job(components: list[torch.Tensor], out: torch.Tensor, plan: Plan) -> bytes:
+    """The `Job` of pixel.cuh."""
+    numbers = []
+    for plane in (*(components * 3)[:3], out[0]):
+        numbers += [plane.data_ptr(), *(step * plane.element_size() for step in plane.stride())]
+    job = struct.pack("=13q", *numbers, out.stride(0) * out.element_size()) + plan.packed
+    return job + bytes(-len(job) % 8)
+
+
+def grid(out: torch.Tensor) -> tuple[int, int]:
+    return -(-out.shape[2] // BLOCK[0]), -(-out.shape[1] // BLOCK[1])
+
+
+class CudaKernel:
+    def __init__(self, device: torch.device) -> None:
+        self._driver = driver = import_extra("cuda.bindings.driver", "cuda")
+        major, minor = torch.cuda.get_device_capability(device)
+        self._context = _call(driver, "cuDevicePrimaryCtxRetain", _call(driver, "cuDeviceGet", device.index))
+        self._module = self._in_context("cuModuleLoadData", compiled(10 * major + minor))
+        self._function = self._in_context("cuModuleGetFunction", self._module, b"convert")
+
+    def convert(self, image: Image, out: torch.Tensor, plan: Plan) -> None:
+        """Queues the work. Planes that are elsewhere are first copied to the GPU, as they are."""
+        planes = [as_tensor(plane).to(out.device) for plane in image.planes]
+        plan = replace(plan, swapped=False) if plan.swapped else plan  # `as_tensor` has put the bytes in order.
+        job = ctypes.create_string_buffer(packed_job(list(Image(image.color, planes).components), out, plan))
+        arguments = (ctypes.c_void_p * 1)(ctypes.addressof(job))
+        # The copies were made on this stream, so torch gives their memory only to work that follows the kernel.
+        stream = self._driver.CUstream(torch.cuda.current_stream(out.device).cuda_stream)
+        self._in_context(
+            "cuLaunchKernel", self._function, *grid(out), 1, *BLOCK, 1, 0, stream, ctypes.addressof(arguments), 0
+        )
+
+    def _in_context(self, function: str, *arguments: Any) -> Any:
+        _call(self._driver, "cuCtxPushCurrent", self._context)
+        try:
+            return _call(self._driver, function, *arguments)
+        finally:
+            self._driver.cuCtxPopCurrent()
+
+
+def check_against_reference(kernel: CudaKernel, device: torch.device) -> None:
+    recipe, field = Recipe("nv12", resize="letterbox", fill=114), Field("", "float32", (3, 20, 37))
+    image = Image.of(np.random.default_rng(0).integers(0, 256, (36, 70), np.uint8), recipe)
+    geometry, levels = recipe.geometry(image.size, field.shape[1:]), levels_for(image, recipe, field)
+    plan = Plan(recipe, field, image.color, image.dtype, False, image.size, geometry, levels)
+    expected = torch.empty(field.shape, dtype=torch.float32, device="cpu")
+    out = torch.full_like(expected, torch.nan).to(device)
+    kernel.convert(image, out, plan)
+    reference.convert(image, expected, plan)
+    if not (difference := float((out.cpu() - expected).abs().max())) < 0.1:
+        raise ResourceError(f"on a test image, it differs from torch by {difference:.3g} grey levels.")
+
+
+def _call(library: Any, function: str, *arguments: Any) -> Any:
+    status, *results = getattr(library, function)(*arguments)
+    if status:
+        raise ResourceError(f"{function} failed with {status.name}.")
+    return results[0] if results else None
+
+
+def _fetched(nvrtc: Any, what: str, program: Any) -> bytes:
+    data = bytearray(_call(nvrtc, f"nvrtcGet{what}Size", program))
+    _call(nvrtc, f"nvrtcGet{what}", program, data)
+    return bytes(data)

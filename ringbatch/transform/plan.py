@@ -1,0 +1,46 @@
+"""All that a conversion needs but the memory, and the same as the `Plan` of pixel.cuh. No torch."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ringbatch.frames.spec import Field
+from ringbatch.transform.colors import FORMATS, red_site
+from ringbatch.transform.levels import Levels
+from ringbatch.transform.recipe import Geometry, Recipe
+
+_TYPES = "uint8", "uint16", "float32", "float16", "bfloat16"
+_KINDS = {"grey": 0, "pixels": 1, "planar": 2, "semiplanar": 2, "pairs": 2, "mosaic": 3}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`color`, `dtype` and `size` are the image's. `swapped` is whether its bytes are in the other order."""
+
+    recipe: Recipe
+    field: Field
+    color: str
+    dtype: str
+    swapped: bool
+    size: tuple[int, int]
+    geometry: Geometry
+    levels: Levels
+
+    @cached_property
+    def suits_kernels(self) -> bool:
+        resizes = self.geometry.source[2:] != self.geometry.target[2:]
+        return self.field.dtype in _TYPES and not (self.recipe.antialias and resizes)
+
+    @cached_property
+    def packed(self) -> bytes:
+        form, levels, (channels, *frame_size) = FORMATS[self.color], self.levels, self.field.shape
+        reverse = self.recipe.to == "bgr" and channels == 3
+        wholes = [*self.size, *self.geometry.source, *frame_size, *self.geometry.target, *form.halved]
+        wholes += red_site(self.color) if form.packing == "mosaic" else (0, 0)
+        wholes += _KINDS[form.packing], _TYPES.index(self.dtype), self.swapped, self.recipe.interpolation == "nearest"
+        wholes += _TYPES.index(self.field.dtype), channels, reverse
+        floats = [levels.white, *(sum(levels.to_rgb, ()) if levels.to_rgb else [0] * 12)]
+        for values in levels.gain, levels.offset, levels.fill:
+            floats += values[::-1] if reverse else (values * 3)[:3]
+        return np.array(wholes, np.int32).tobytes() + np.array(floats, np.float32).tobytes()
