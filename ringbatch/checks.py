@@ -18,6 +18,8 @@ def whole(key: str, value: object, least: int, most: int) -> int:
 
 
 def seconds(key: str, value: object) -> float:
+    if type(value) is float and value >= 0:
+        return value
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or math.isnan(value) or value < 0:
         raise ConfigError(f"{key} must be a number of seconds, 0 or more, not {quoted(value)}.")
     return float(value)
@@ -30,7 +32,15 @@ def choice(key: str, value: object, allowed: Collection[str]) -> str:
 
 
 def flag(key: str, value: object) -> bool:
-    return value if isinstance(value, bool) else choice(key, value, ("true", "false")) == "true"
+    """A flag in a file, which may have been typed in quotes."""
+    return bool(value) if value in (0, 1) else choice(key, value, ("true", "false")) == "true"
+
+
+def switch(key: str, value: object) -> bool:
+    """A flag in a program. Text is refused, since "false" would count as true."""
+    if isinstance(value, str | bytes):
+        raise ConfigError(f"{key} must be True or False, not the text {quoted(value)}.")
+    return bool(value)
 
 
 def path(key: str, value: object, folder: Path) -> Path:

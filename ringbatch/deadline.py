@@ -24,7 +24,7 @@ def passed(deadline: float) -> bool:
 
 
 def acquire(lock: threading.Lock, deadline: float) -> bool:
-    while not (lock.acquire(False) or lock.acquire(timeout=left(deadline))):
+    while not lock.acquire(timeout=left(deadline)):
         if passed(deadline):
             return False
     return True

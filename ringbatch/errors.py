@@ -1,7 +1,10 @@
 """Every error that ringbatch raises, and how outside text enters their messages."""
 
+import contextlib
+import errno
 import importlib
 import reprlib
+from collections.abc import Iterator
 from types import ModuleType
 
 
@@ -51,6 +54,16 @@ def quoted(value: object) -> str:
     """Outside text or data, cut short and with its control characters escaped."""
     text = _brief.repr(value)
     return f'"{text[1:-1]}"' if isinstance(value, str) else text
+
+
+@contextlib.contextmanager
+def needing_descriptors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # pyzmq's errors have an errno too.
+        if getattr(error, "errno", None) not in (errno.EMFILE, errno.ENFILE):
+            raise
+        raise ResourceError("this process has too many open files. Close some, or raise `ulimit -n`.") from error
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

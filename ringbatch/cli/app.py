@@ -14,12 +14,11 @@ from ringbatch.cli.init import init
 from ringbatch.cli.keygen import keygen
 from ringbatch.cli.publish import publish
 from ringbatch.cli.record import record, replay
-from ringbatch.cli.serve import serve
+from ringbatch.cli.serve import reload, serve
 from ringbatch.cli.snapshot import snapshot
 from ringbatch.cli.status import status
 from ringbatch.cli.terminal import errors, plain
 from ringbatch.cli.top import top
-from ringbatch.daemon.process import restart_with_streaming_copies
 from ringbatch.errors import Error
 
 app = typer.Typer(
@@ -29,13 +28,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, init, serve, cluster, publish, status, top, snapshot, record, replay, keygen, doctor, bench):
+COMMANDS = demo, init, serve, reload, cluster, publish, status, top, snapshot, record, replay, keygen, doctor, bench
+for command in COMMANDS:
     app.command()(command)
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["serve"]:
-        restart_with_streaming_copies()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     warnings.formatwarning = lambda message, *_, **__: f"warning: {plain(message)}\n"
     try:

@@ -12,6 +12,7 @@ from ringbatch.consumer.batch.batch import Batch
 from ringbatch.errors import ConfigError, quoted
 from ringbatch.frames.spec import Field, Spec
 from ringbatch.transform.recipe import Recipe
+from ringbatch.transform.conversion import recipe_of
 
 _MAX_TILE = 480
 _MIN_CELL = 160
@@ -29,7 +30,7 @@ def contact_sheet(batch: Batch, spec: Spec, name: str | None) -> Image.Image:
             f"can't draw {which}{spec}. It takes images with 1, 3 or 4 channels, or points with x, y and z."
         )
     frames = [batch[fields[0].name][row] for row in range(len(batch))]
-    tiles = _top_views(frames) if _is_cloud(fields[0]) else _pictures(frames, spec.convert)
+    tiles = _top_views(frames) if _is_cloud(fields[0]) else _pictures(frames, recipe_of(spec))
     width, height = max(_MIN_CELL, tiles[0].width) + GAP, tiles[0].height + CAPTION + GAP
     columns = math.ceil(math.sqrt(len(tiles)))
     sheet = Image.new("RGB", (columns * width, -(-len(tiles) // columns) * height), (48, 48, 48))

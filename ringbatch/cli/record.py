@@ -12,11 +12,12 @@ import ringbatch as rb
 from ringbatch import deadline
 from ringbatch.cli.options import Daemon, End, Force, Key, Patience, Rate, ServerKey, Target
 from ringbatch.cli.terminal import Complaints, console, errors, plain
-from ringbatch.daemon.served_stream import find
+from ringbatch.ingest.queue import find
 from ringbatch.errors import quoted
 from ringbatch.files.pace import Pace
 from ringbatch.files.recording import file
 from ringbatch.files.recording.player import Player
+from ringbatch.protocol import dialer
 from ringbatch.frames.spec import Spec
 
 Words = Annotated[
@@ -30,10 +31,11 @@ def record(
     last: Annotated[bool, typer.Option("--last", help="Save what the rings hold now, and stop.")] = False,
     seconds: Annotated[float | None, typer.Option(min=0, help="Stop after this long.")] = None,
     force: Force = False,
+    timeout: Patience = 30.0,
 ) -> None:
     """Save streams to an MCAP file, until they end or Ctrl-C."""
     *wanted, path = words
-    running = rb.status(name)["streams"]
+    running = dialer.status_when_up(name, 0 if last else timeout)["streams"]
     if path in running:
         raise rb.ConfigError(
             f"the last argument is the file, but {quoted(path)} is a stream. Add one such as run.mcap."

@@ -1,5 +1,8 @@
 """`ringbatch serve`."""
 
+import contextlib
+import signal
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +13,9 @@ from rich.filesize import decimal
 import ringbatch as rb
 from ringbatch.cli.terminal import interrupt_on_signals, plain
 from ringbatch.daemon import systemd
-from ringbatch.daemon.config import Config
+from ringbatch.daemon.config import DEFAULT_NAME, Config
+from ringbatch.cli.options import Daemon
+from ringbatch.protocol import dialer
 from ringbatch.daemon.process import dedicate
 from ringbatch.errors import quoted
 from ringbatch.ingest.formats import FORMATS
@@ -80,14 +85,34 @@ def serve(
     run_until_stopped(start)
 
 
+def reload(
+    name: Daemon = DEFAULT_NAME,
+    timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for its new rings.")] = 120.0,
+) -> None:
+    """Make a daemon read its config file again. What is unchanged loses no frame."""
+    _report(dialer.reload(name, timeout))
+
+
 def run_until_stopped(start: Callable[[], "rb.Server"]) -> None:
     interrupt_on_signals()
     try:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is something to reload.
         with start() as server:
+            signal.signal(signal.SIGHUP, lambda *_: threading.Thread(target=_reload, args=(server,), daemon=True).start())
             _announce(rb.status(server.name))
             systemd.attend(server.name, server.wait)
     except KeyboardInterrupt:
         print("stopped", flush=True)
+
+
+def _reload(server: "rb.Server") -> None:
+    with contextlib.suppress(rb.Error):  # The daemon has logged it.
+        _report(server.reload())
+
+
+def _report(changes: dict[str, list[str]]) -> None:
+    lines = [f"{how} {plain(what)}" for how, listed in changes.items() for what in listed]
+    print(*lines, "reloaded" if lines else "reloaded, and nothing has changed", sep="\n", flush=True)
 
 
 def _streams(flags: list[str]) -> dict[str, str]:
@@ -104,9 +129,11 @@ def _streams(flags: list[str]) -> dict[str, str]:
 
 def _announce(status: dict[str, Any]) -> None:
     for name, stream in status["streams"].items():
+        notes = stream["bookkeeping_bytes"]
         print(
             f"stream {name}: {stream['spec']}, capacity {stream['capacity']} + hold {stream['hold']}, "
             f"{decimal(stream['memory_bytes'])} on {stream['device']}, {stream['overflow']}"
+            + f", and up to {decimal(notes)} of bookkeeping on the host" * (notes >= 1_000_000)
         )
     for kind in ("listen", "pull", "inputs"):
         for endpoint in status[kind]:

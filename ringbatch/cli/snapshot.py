@@ -8,9 +8,10 @@ import typer
 import ringbatch as rb
 from ringbatch.cli.options import Daemon, Force
 from ringbatch.cli.terminal import console, plain
-from ringbatch.daemon.served_stream import find
+from ringbatch.ingest.queue import find
 from ringbatch.errors import import_extra
 from ringbatch.frames.spec import Spec
+from ringbatch.transform.conversion import converting
 
 
 def snapshot(
@@ -29,7 +30,7 @@ def snapshot(
     from ringbatch.cli.contact_sheet import contact_sheet  # Loads torch, which the other commands shouldn't wait for.
 
     batch = rb.peek(name, stream, frames)
-    sheet = contact_sheet(batch, Spec.parse(about["spec"]).converting(about["convert"]), field)
+    sheet = contact_sheet(batch, converting(Spec.parse(about["spec"]), about["convert"]), field)
     try:
         with file.open("wb" if force else "xb") as output:
             sheet.save(output, "PNG")

@@ -8,7 +8,10 @@ from typing import Any
 from ringbatch import checks
 from ringbatch.cluster.directory import Directory
 from ringbatch.daemon.config import Config
-from ringbatch.daemon.server import Server
+from ringbatch.daemon.server import ConfigSource, Server
+from ringbatch.daemon.service import Contents
+from ringbatch.ingest.loop import Loop
+from ringbatch.ingest.refusals import Refusals
 from ringbatch.errors import ConfigError, import_extra, quoted
 from ringbatch.frames import labels
 from ringbatch.ingest.zmq_auth import ZmqAuth
@@ -23,7 +26,7 @@ class Cluster(Server):
 
     def __init__(
         self,
-        config: str | os.PathLike[str] | Mapping[str, Any] | Config,
+        config: ConfigSource,
         model: Any = None,
         *,
         args: Sequence[Any] = (),
@@ -40,25 +43,15 @@ class Cluster(Server):
     @property
     def models(self) -> dict[str, list[Any]]:
         """The model actors of each daemon whose node is alive."""
-        return {site.name: list(site.models) for site in self._fleet.sites if not site.gone}
+        return {site.name: list(site.models) for site in self._coordinator.fleet.sites if not site.gone}
 
     def where(self, source: str) -> dict[str, Any]:
         """The `name`, `listen` and `pull` endpoints of the daemon that takes a source."""
-        return self._fleet.where(labels.source(source))
+        return self._coordinator.fleet.where(labels.source(source))
 
-    def _host(self, config: Config, cleanup: ExitStack) -> None:
-        from ringbatch.cluster.fleet import Fleet  # These need Ray.
+    def _contents(self, loop: Loop, refusals: Refusals) -> Contents:
+        from ringbatch.cluster.coordinator import Coordinator  # These need Ray.
         from ringbatch.cluster.site import Models
 
-        if not config.listen:
-            raise ConfigError("a cluster needs listen: that is where producers ask where to send.")
-        if bound := next((given for given in config.inputs if given.binds), None):
-            raise ConfigError(f"the input that binds {bound.endpoint} couldn't move to another node. Let it connect.")
-        guard = ZmqAuth(self._loop, config.access, self._refusals)
-        cleanup.callback(guard.context.destroy, 0)
-        self.listen = [Directory(guard, endpoint, self.where).endpoint for endpoint in config.listen]
-        self._fleet = Fleet(config, self._per, Models(*self._wanted))
-        cleanup.callback(self._fleet.close)
-
-    def _describe(self) -> dict[str, Any]:
-        return super()._describe() | self._fleet.describe()
+        self._coordinator = Coordinator(loop, refusals, self._per, Models(*self._wanted))
+        return self._coordinator

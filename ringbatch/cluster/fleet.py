@@ -30,7 +30,7 @@ class Fleet:
     def __init__(self, config: Config, per: str, models: Models) -> None:
         if not ray.is_initialized():
             ray.init()
-        self._config, self._models = config, models
+        self.config, self._models = config, models
         wants_gpus = any(ring.device not in ("cpu", "pinned") for ring in config.streams.values())
         self._per_gpu = per == "gpu" or (per == "auto" and wants_gpus and "GPU" in ray.cluster_resources())
         self._numbers = itertools.count()
@@ -99,7 +99,7 @@ class Fleet:
                 raise ResourceError(f"{waiting[0].name} didn't start on node {waiting[0].node[:8]} in time. {cause}")
             time.sleep(_ROUND / 5)
             for site in self.sites:
-                site.tend({})
+                site.tend(self._config_at(site, []))
 
     def _run(self) -> None:
         while not self._stopping.wait(_ROUND) and ray.is_initialized():
@@ -114,7 +114,7 @@ class Fleet:
                 continue
             for site in self.sites:
                 if not site.gone:
-                    site.tend(inputs.get(site.name, {}))
+                    site.tend(self._config_at(site, inputs.get(site.name, [])))
 
     def _log_trouble(self, error: Exception) -> None:
         if deadline.passed(self._quiet_until):
@@ -132,12 +132,13 @@ class Fleet:
         for node in nodes.keys() - {site.node for site in sites}:
             resources, host = nodes[node]["Resources"], nodes[node]["NodeManagerAddress"]
             count = int(resources.get("GPU", 0)) if self._per_gpu else int("CPU" in resources)
-            sites += [Site(self._config_at(host), node, self._per_gpu, self._models) for _ in range(count)]
+            names = [address.daemon_name(f"{self.config.name}-{next(self._numbers)}") for _ in range(count)]
+            sites += [Site(name, node, host, self._per_gpu, self._models) for name in names]
         self.sites = sites
 
-    def _config_at(self, host: str) -> Config:
+    def _config_at(self, site: Site, inputs: list[Input]) -> Config:
         """Each daemon picks free ports. Producers learn them from the coordinator, which has the config's own."""
-        config = self._config
+        config, host = self.config, site.host
 
         def like(endpoint: str) -> str:
             return (
@@ -146,24 +147,24 @@ class Fleet:
 
         return dataclasses.replace(
             config,
-            name=address.daemon_name(f"{config.name}-{next(self._numbers)}"),
+            name=site.name,
             listen=[like(min(config.listen, key=address.is_local))],
             pull=[(like(endpoint), streams) for endpoint, streams in config.pull],
-            inputs=[],
+            inputs=inputs,
             metrics=None,
         )
 
-    def _spread_inputs(self) -> dict[str, dict[int, Input]]:
+    def _spread_inputs(self) -> dict[str, list[Input]]:
         """An input is a source that a daemon fetches. Also notes which other sources are still there."""
         up = self._reports()
         streams = [stream for report in up.values() for stream in report["streams"].values()]
         active = {row["source"] for stream in streams for row in stream["producers"]}
         active |= {row["source"] for stream in streams for row in stream["sources"] if (row["age"] or 0) < 10}
-        spread: dict[str, dict[int, Input]] = {}
+        spread: dict[str, list[Input]] = {}
         with self._lock:
             self._assignments.age(active, now := time.monotonic())
-            for number, given in enumerate(self._config.inputs if up else ()):
-                spread.setdefault(self._assignments.place(given.source, up, now), {})[number] = given
+            for given in self.config.inputs if up else ():
+                spread.setdefault(self._assignments.place(given.source, up, now), []).append(given)
         return spread
 
 

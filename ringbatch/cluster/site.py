@@ -11,7 +11,6 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from ringbatch.cluster.member import Member
 from ringbatch.daemon.config import Config
-from ringbatch.daemon.process import STREAMING_COPIES
 from ringbatch.ingest.inputs import Input
 
 log = logging.getLogger("ringbatch")
@@ -28,8 +27,8 @@ class Models(NamedTuple):
 
 
 class Site:
-    def __init__(self, config: Config, node: str, on_gpu: bool, models: Models) -> None:
-        self.name, self.node = config.name, node
+    def __init__(self, name: str, node: str, host: str, on_gpu: bool, models: Models) -> None:
+        self.name, self.node, self.host = name, node, host
         self.report: dict[str, Any] | None = None  # The last that came.
         self.error: Exception | None = None
         self.model_error: str | None = None
@@ -45,8 +44,7 @@ class Site:
             self._options["num_gpus"] = 1000 // (models.each + 1) / 1000
         else:
             self._options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=False)
-        environment = {"env_vars": {"GLIBC_TUNABLES": STREAMING_COPIES}}
-        self._member: Any = ray.remote(Member).options(**self._options, runtime_env=environment).remote(config)
+        self._member: Any = ray.remote(Member).options(**self._options).remote()
         self._asked: Any = None
         self.models: list[Any] = []
         self._runs: dict[Any, int] = {}
@@ -57,7 +55,7 @@ class Site:
         """Silence counts only up to the last look, so a pause of the coordinator's own is held against nobody."""
         return not self.gone and self._answering and self._looked_at - self._asked_at < _SILENCE
 
-    def tend(self, inputs: dict[int, Input]) -> None:
+    def tend(self, config: Config) -> None:
         """Never waits or raises, so that a node that hangs or dies holds up no other."""
         with self._trouble_noted():
             now = time.monotonic()
@@ -65,7 +63,7 @@ class Site:
                 asked, self._asked = self._asked, None
                 self.report, self.error, self._answering = ray.get(asked), None, True
             if not self._asked:
-                self._asked, self._asked_at = self._member.report.remote(inputs), now
+                self._asked, self._asked_at = self._member.report.remote(config), now
             self._looked_at = now
         if self.report:
             with self._trouble_noted():

@@ -9,12 +9,14 @@ import threading
 import weakref
 
 from ringbatch import deadline
+from ringbatch.errors import needing_descriptors
 
 
 class Bell:
     def __init__(self) -> None:
-        self._epoll = select.epoll()
-        self._event = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        with needing_descriptors():
+            self._epoll = select.epoll()
+            self._event = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         weakref.finalize(self, os.close, self._event)
         self._epoll.register(self._event, select.EPOLLIN)
         self._timer: threading.Timer | None = None

@@ -6,7 +6,8 @@ import functools
 import threading
 import time
 import warnings
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -21,11 +22,27 @@ from ringbatch.frames.spec import Spec
 from ringbatch.ring.memory import fences
 from ringbatch.ring.memory.gpu import resolve_device
 from ringbatch.ring.memory.views import Views
-from ringbatch.ring.reader import Grant
+from ringbatch.ring.events import End, Grant
+from ringbatch.frames.matching import Clock
+from ringbatch.turn import Turn
 from ringbatch.ring.settings import ReadOptions, device_name
+
+Result = TypeVar("Result")
 
 # Even a `get` with no time left waits this long for the GPU, rather than turn the batch into a copy.
 _FENCE_PATIENCE = 0.005
+# A loop that begins after its stream has ended waits this long for the next epoch's frames.
+RESTART_PATIENCE = 10.0
+
+
+class _Told(NamedTuple):
+    """What the user has been given. It is put back if an exception keeps a batch from them."""
+
+    life: int = 1
+    lease: int = 0
+    missed: int = 0  # In this life of the ring,
+    missed_before: int = 0  # and in earlier ones.
+    restarted: bool = False
 
 
 class Consumer:
@@ -49,13 +66,17 @@ class Consumer:
         redeliver: bool = True,
         sources: Sequence[str] | None = None,
         tolerance: float | None = None,
+        one_per_source: bool = False,
     ) -> None:
         self._options = ReadOptions.checked(
-            batch_size, max_wait, start, copy, latest, step, group, redeliver, sources, tolerance, self._visits
+            batch_size, max_wait, start, copy, latest, step, group, redeliver, sources, tolerance, self._visits, one_per_source
         )
         self._device = None if device is None else resolve_device(device_name(device))
-        self._reading = threading.Lock()
-        self._closed = self._warned = False
+        self._turn = Turn("this consumer")
+        self._told = _Told()
+        self._restart_by = 0.0  # Until when a loop that has just begun waits for a stream that had ended.
+        self._past_end = False
+        self._closed = self._finished = self._warned = False
         self._views: Views | None = None
         self._bell: Bell | None = None
         self._sampler: Sampler | None = None
@@ -66,6 +87,11 @@ class Consumer:
     @property
     def batch_size(self) -> int:
         return self._options.batch_size
+
+    @property
+    def missed(self) -> int:
+        """All the frames that it has passed over, those after its last batch included once the stream has ended."""
+        return self._told.missed_before + self._told.missed
 
     @property
     def device(self) -> torch.device:
@@ -80,25 +106,13 @@ class Consumer:
         self, timeout: float | None = None, *, out: torch.Tensor | Mapping[str, torch.Tensor] | None = None
     ) -> Batch:
         """The next batch. With `out`, it is copied there, and the rows that it doesn't fill are zeroed."""
-        until, link = deadline.after(timeout), self._link
-        self._lock(until, timeout)
+        undo: list[_Told] = []
         try:
-            while True:
-                views = self._attach(until, timeout)
-                targets = None if out is None else checked_out(out, views.spec, self.batch_size)
-                answer = link.take(self._poll_gpu(views, until) if views.fences else until)
-                if isinstance(answer, Grant):
-                    return self._batch(views, answer, targets)
-                if answer == "end":
-                    raise EndOfStream("the stream has ended.")
-                if deadline.passed(until):
-                    raise Timeout(f"no batch of {self.batch_size} came within {timeout} s.")
-        finally:
-            try:
-                if self._bell and not self._closed:
-                    link.watch(self._bell)
-            finally:
-                self._reading.release()
+            return self._run(until := deadline.after(timeout), self._get, until, timeout, out, undo)
+        except BaseException:
+            if undo:
+                self._told, self._turn.cut_short = undo[0], True
+            raise
 
     def sample(self, n: int, timeout: float | None = None) -> Batch:
         """A copy of `n` random frames of the ring, read or not, all different if it has so many. It waits for one."""
@@ -111,27 +125,22 @@ class Consumer:
 
     def fileno(self) -> int:
         """A descriptor for event loops: readable when `get(timeout=0)` is worth calling. Never read from it."""
-        if not self._bell:
-            self._lock(deadline.NEVER, None)
-            try:
-                self._bell = Bell()
-                if self._closed:
-                    self._bell.ring()
-                else:
-                    self._link.watch(self._bell)
-            finally:
-                self._reading.release()
-        return self._bell.fileno()
+        return (self._bell or self._run(deadline.NEVER, self._new_bell)).fileno()
 
     def __iter__(self) -> Iterator[Batch]:
+        self._begin_loop()
         return self
 
     def __next__(self) -> Batch:
-        if batch := self._next(None):
-            return batch
-        raise StopIteration
+        while True:
+            try:
+                return self.get(deadline.left(self._restart_by) if self._past_end else None)
+            except (EndOfStream, ClosedError, Timeout) as error:
+                if self._ends_loop(error):
+                    raise StopIteration from None
 
     def __aiter__(self) -> AsyncIterator[Batch]:
+        self._begin_loop()
         return self
 
     async def __anext__(self) -> Batch:
@@ -144,14 +153,17 @@ class Consumer:
             loop.add_reader(descriptor, readable.set)
             if self._views and self._views.fences and self._views.fences.waiting:
                 loop.call_later(fences.POLL, readable.set)  # Only a `get` ends their leases.
+            elif self._past_end:
+                loop.call_later(deadline.left(self._restart_by), readable.set)
             try:
                 await readable.wait()
             finally:
                 loop.remove_reader(descriptor)
-            with contextlib.suppress(Timeout):
-                if batch := self._next(0):
-                    return batch
-                raise StopAsyncIteration
+            try:
+                return self.get(0)
+            except (EndOfStream, ClosedError, Timeout) as error:
+                if self._ends_loop(error):
+                    raise StopAsyncIteration from None
 
     def close(self) -> None:
         """Gives up this consumer's place, and ends a loop over it in any thread. Batches in hand stay valid."""
@@ -163,43 +175,100 @@ class Consumer:
     def __exit__(self, failure: object, *_: object) -> None:
         self._leave(finished=failure is None)
 
-    def _next(self, timeout: float | None) -> Batch | None:
+    def _begin_loop(self) -> None:
+        self._restart_by = deadline.after(RESTART_PATIENCE if self._link.can_restart else 0)
+
+    def _ends_loop(self, error: Exception) -> bool:
+        if isinstance(error, ClosedError) and not self._closed:
+            raise error
+        return not isinstance(error, Timeout)
+
+    def _run(self, until: float, work: Callable[..., Result], *arguments: Any) -> Result:
+        if self._link.inherited:
+            raise ClosedError("this consumer belongs to the parent process. Make a new one after the fork.")
+        return self._turn.run(until, self._repair, work, *arguments)
+
+    def _repair(self) -> None:
+        if not self._closed:
+            self._link.resync(self._delivered())
+
+    def _delivered(self) -> int:
+        return self._told.lease if self._told.life == self._link.life else 0
+
+    def _get(self, until: float, timeout: float | None, out: Any, undo: list[_Told]) -> Batch:
+        link = self._link
         try:
-            return self.get(timeout)
-        except EndOfStream:
-            return None
-        except ClosedError:
+            while True:
+                views = self._attach(until, timeout)
+                targets = None if out is None else checked_out(out, views.spec, self.batch_size)
+                self._past_end = self._past_end and not deadline.passed(self._restart_by)
+                answer = link.take(self._poll_gpu(views, until) if views.fences else until, self._past_end)
+                told = self._told
+                if told.life != link.life:
+                    told = _Told(link.life, 0, 0, told.missed_before + told.missed, True)
+                if isinstance(answer, Grant):
+                    undo.append(self._told)
+                    batch = self._batch(views, answer, targets)
+                    batch.missed, batch.restarted = answer.missed - told.missed, told.restarted
+                    self._told = _Told(told.life, answer.lease, answer.missed, told.missed_before)
+                    self._restart_by, self._past_end = 0.0, False
+                    return batch
+                if isinstance(answer, End):
+                    self._told = told._replace(missed=answer.missed)
+                    self._past_end = self._is_old(answer) and not deadline.passed(self._restart_by)
+                    if not self._past_end:
+                        self._restart_by = 0.0
+                        raise EndOfStream("the stream has ended.")
+                if deadline.passed(until) or (self._past_end and timeout is None):
+                    raise Timeout(f"no batch of {self.batch_size} came within {timeout} s.")
+        finally:
             if self._closed:
-                return None
-            raise
+                self._close_link()
+            elif self._bell:
+                link.watch(self._bell)
+            while link.complaints:
+                warnings.warn(link.complaints.pop(), RuntimeWarning, stacklevel=5)
+
+    def _clock(self, source: str) -> Clock | None:
+        def read() -> Clock | None:
+            clock = None if self._closed else self._link.clock(source)
+            if self._bell and not self._closed:
+                self._link.watch(self._bell)
+            return clock
+
+        return self._run(deadline.NEVER, read)
+
+    def _is_old(self, end: End) -> bool:
+        """Whether an earlier loop has finished at this end."""
+        return end.repeated
+
+    def _new_bell(self) -> Bell:
+        if not self._bell:
+            self._bell = Bell()
+            self._bell.ring() if self._closed else self._link.watch(self._bell)
+        return self._bell
 
     def _leave(self, finished: bool) -> None:
         if self._closed or self._link.inherited:
             return
-        self._closed = True
+        self._closed, self._finished = True, finished
         self._link.interrupt()
-        with self._reading:
-            views, self._views = self._views or self._link.views, None
-            self._link.close(finished)
         if self._sampler:
             self._sampler.close()
         if self._bell:
             self._bell.ring()
-        if views and views.fences:
-            views.fences.drain()
+        if not self._turn.is_mine():  # Else this is a signal's handler, and the `get` below it does the rest.
+            views = self._views or self._link.views
+            self._run(deadline.NEVER, self._close_link)
+            if views and views.fences:
+                views.fences.drain()
 
-    def _lock(self, until: float, timeout: float | None) -> None:
-        if self._link.inherited:
-            raise ClosedError("this consumer belongs to the parent process. Make a new one after the fork.")
-        if not deadline.acquire(self._reading, until):
-            raise Timeout(f"another thread was still reading from this consumer after {timeout} s.")
+    def _close_link(self) -> None:
+        self._views = None
+        self._link.close(self._delivered(), self._finished)
 
     def _connected(self, until: float, timeout: float | None) -> Views:
-        self._lock(until, timeout)
-        try:
-            return self._attach(until, timeout)
-        finally:
-            self._reading.release()
+        return self._run(until, self._attach, until, timeout)
 
     def _attach(self, until: float, timeout: float | None) -> Views:
         attached = not self._closed and self._link.attach(until)
@@ -231,9 +300,8 @@ class Consumer:
         link, device = self._link, (views is self._link.views and self._device) or views.device
         release = link.releaser(grant.lease)
         if views.fences:
-            release = functools.partial(views.fences.defer, release, views)
+            release = views.fences.deferred(release, views)
         batch = build_batch(views, grant, release, device, out)
-        batch.restarted, link.restarted = link.restarted, False
         if views.fences and not batch.is_view:
             with contextlib.suppress(ResourceError):  # The next `get` raises it, and this batch isn't lost.
                 views.fences.advance()  # Fences the copy alone, ahead of the model's work.
@@ -243,7 +311,7 @@ class Consumer:
                 f"consumers keep more than hold={link.hold} frames of this ring as views, so batches are now copies. "
                 "Drop old batches, clone what you keep, or raise hold.",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=6,
             )
         return batch
 

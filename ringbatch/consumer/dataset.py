@@ -8,7 +8,6 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from ringbatch.consumer.batch.batch import Batch
 from ringbatch.consumer.consumer import Consumer
-from ringbatch.ring.embedded import Ring
 
 
 class Dataset(IterableDataset[Batch]):
@@ -17,13 +16,13 @@ class Dataset(IterableDataset[Batch]):
     `name` is a daemon's name or, without workers, a `Ring`. The options are those of `Consumer`.
     """
 
-    def __init__(self, name: str | Ring, stream: str = "", batch_size: int = 1, **options: Any) -> None:
+    def __init__(self, name: Any, stream: str = "", batch_size: int = 1, **options: Any) -> None:
         self._name, self._stream, self._batch_size = name, stream, batch_size
         # A DataLoader doesn't outlive a worker, and a worker that waited for another's batch could deadlock it.
         self._options = {"group": f"dataset-{uuid.uuid4().hex}", "redeliver": False, **options}
 
     def __iter__(self) -> Iterator[Batch]:
-        if isinstance(self._name, Ring):
+        if hasattr(self._name, "consumer"):
             consumer = self._name.consumer(self._batch_size, **self._options)
         else:
             # A worker is forked, so it can't use CUDA once its parent has.

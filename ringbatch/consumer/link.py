@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from ringbatch.consumer.bell import Bell
 from ringbatch.ring.memory.views import Views
-from ringbatch.ring.reader import Answer
+from ringbatch.frames.matching import Clock
+from ringbatch.ring.events import Answer
 from ringbatch.ring.settings import ReadOptions
 
 
@@ -13,8 +14,11 @@ class Link(ABC):
     # The memory of the ring that it is, or was last, attached to. None until it finds one.
     views: Views | None = None
     hold = 0
-    # Set on attaching to a new daemon, and cleared by the consumer.
-    restarted = False
+    life = 0  # How many rings it has been attached to.
+    can_restart = True  # Whether frames may follow an end.
+
+    def __init__(self) -> None:
+        self.complaints: list[str] = []  # For the consumer to pass on.
 
     @abstractmethod
     def open(self, options: ReadOptions) -> None:
@@ -25,12 +29,19 @@ class Link(ABC):
         """Waits to be attached."""
 
     @abstractmethod
-    def take(self, until: float) -> Answer:
-        """The next answer. It may be "timeout" before `until`, in which case: attach and ask again."""
+    def take(self, until: float, past_end: bool) -> Answer:
+        """The next answer. It may be `TimedOut` before `until`, in which case: attach and ask again."""
 
     @abstractmethod
-    def releaser(self, lease: int) -> Callable[[], None]:
-        """A call that ends a lease from the last `take`. It never blocks, and works after `close`."""
+    def releaser(self, lease: int) -> Callable[[], object]:
+        """A call that ends a lease from the last `take`. It runs no Python, never blocks, and works after `close`."""
+
+    @abstractmethod
+    def resync(self, delivered: int) -> None:
+        """After an interrupt. A batch with a later lease than `delivered` never reached the user."""
+
+    @abstractmethod
+    def clock(self, source: str) -> Clock | None: ...
 
     @abstractmethod
     def interrupt(self) -> None:
@@ -45,7 +56,7 @@ class Link(ABC):
         """A new link to the same ring, not yet open."""
 
     @abstractmethod
-    def close(self, finished: bool) -> None:
+    def close(self, delivered: int, finished: bool) -> None:
         """Unless `finished`, the last batch goes back to the consumer's group."""
 
     @property

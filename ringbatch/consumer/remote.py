@@ -20,7 +20,11 @@ from ringbatch.frames.spec import Spec
 from ringbatch.protocol.channel import Disconnected
 from ringbatch.protocol.dialer import PATIENCE, Dialer
 from ringbatch.ring.memory.views import Views
-from ringbatch.ring.reader import Answer, Grant
+from ringbatch.frames.matching import Clock
+from ringbatch.protocol import messages
+from ringbatch.protocol.messages import Ask, Consume, Leave, NoClock, ReadClock, Resync, Watch, Welcome
+from ringbatch.ring.events import Answer, Complaint, End, Grant, TimedOut
+from ringbatch.ring.memory.host import Descriptors
 from ringbatch.ring.settings import ReadOptions
 
 _FIRST_GREETING = 5.0
@@ -28,20 +32,20 @@ _REDIAL = 0.1
 
 
 class _LeasePipe:
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
+    """It keeps the other end open too, so that a write never fails, whatever has become of the daemon."""
+
+    def __init__(self, fds: list[int]) -> None:
+        self._fds = Descriptors(fds)
         forks.disown_in_children(self)
 
-    def release(self, lease: int) -> None:
-        with contextlib.suppress(OSError):  # The daemon is gone, or this is a forked child.
-            os.write(self._fd, lease.to_bytes(8, "little"))
+    def releaser(self, lease: int) -> Callable[[], object]:
+        release = functools.partial(os.write, self._fds[0], lease.to_bytes(8, "little"))
+        release.pipe = self  # type: ignore[attr-defined]
+        return release
 
-    def disown(self, close: Callable[[int], None] = os.close) -> None:  # At exit, `os` may go before this does.
-        fd, self._fd = self._fd, -1
-        if fd >= 0:
-            close(fd)
-
-    __del__ = disown
+    def disown(self) -> None:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), self._fds[0], inheritable=False)
 
 
 class RemoteLink(Link):
@@ -51,12 +55,13 @@ class RemoteLink(Link):
             raise ConfigError(
                 "a consumer shares memory with its daemon, so it takes the daemon's name, not an endpoint."
             )
+        super().__init__()
         self._name, self._dialer = name, Dialer(name)
         self._stream = checks.name("stream", stream)
         self._on_host = on_host
         self._pipe: _LeasePipe | None = None
         self._asked = self._older = False
-        self._last_lease = 0
+        self._answer: Answer | None = None  # That came while it waited for something else.
 
     def open(self, options: ReadOptions) -> None:
         self._options = options
@@ -65,36 +70,42 @@ class RemoteLink(Link):
         self._older = True  # Than any daemon that it finds from here on.
 
     def attach(self, until: float) -> bool:
-        if not self._pipe and (welcome := self._dialer.greet(self._hello(), until)):
+        if not self._pipe and (reply := self._dialer.greet(self._hello(), until)):
             try:
-                self._map(welcome)
+                self._map(messages.parsed(reply, Welcome, "a welcome"))
             except BaseException:
                 self._dialer.hang_up()
                 raise
         return bool(self._pipe)
 
-    def take(self, until: float) -> Answer:
-        channel = self._dialer.channel
-        assert channel
-        try:
-            # The daemon keeps the time, so a request that runs out leaves no batch behind to grow stale.
-            if not self._asked:  # Else the last wait was cut short, and its answer is still to come.
-                channel.send(deadline.left(until))
-                self._asked = True
-            while (answer := channel.receive(until + PATIENCE)) == "ready":
-                pass
-        except Disconnected:
-            if not self._dialer.interrupted.is_set():
-                self._dialer.lost()
-                self._pipe, self._asked, self._last_lease = None, False, 0
-            return "timeout"
-        self._asked = answer is None
-        return Grant(*answer) if isinstance(answer, list) else answer or "timeout"
+    def take(self, until: float, past_end: bool) -> Answer:
+        # The daemon keeps the time, so a request that runs out leaves no batch behind to grow stale.
+        # If the last wait was cut short, its answer is still to come.
+        request = None if self._asked else Ask(deadline.left(until), past_end)
+        self._asked = True
+        self._exchange(request, until + PATIENCE, lambda _: self._answer)
+        answer, self._answer, self._asked = self._answer, None, self._asked and not self._answer
+        return answer or TimedOut()
 
-    def releaser(self, lease: int) -> Callable[[], None]:
+    def releaser(self, lease: int) -> Callable[[], object]:
         assert self._pipe
-        self._last_lease = lease
-        return functools.partial(self._pipe.release, lease)
+        return self._pipe.releaser(lease)
+
+    def resync(self, delivered: int) -> None:
+        channel, self._asked, self._answer = self._dialer.channel, False, None
+        if self._pipe and channel:
+            channel.skip_to(message := Resync(delivered, os.urandom(16)))
+            with contextlib.suppress(Disconnected):
+                channel.send(message)
+        else:
+            self._pipe = None
+            self._dialer.hang_up()
+
+    def clock(self, source: str) -> Clock | None:
+        if not self._pipe or self._asked:
+            return None
+        reply = self._exchange(ReadClock(source), deadline.after(PATIENCE), lambda got: isinstance(got, Clock | NoClock))
+        return reply if isinstance(reply, Clock) else None
 
     def interrupt(self) -> None:
         self._dialer.interrupt()
@@ -104,18 +115,20 @@ class RemoteLink(Link):
         if not (channel := self._dialer.channel):
             return bell.ring_at(deadline.after(_REDIAL))  # Only a `get` can find a new daemon.
         bell.ring_with(channel.socket)
+        if channel.inbox:
+            bell.ring()
         if self._pipe and not self._asked:
             with contextlib.suppress(Disconnected):  # Which rings the bell too.
-                channel.send("watch")
+                channel.send(Watch())
 
     def sibling(self) -> Link:
         return RemoteLink(self._name, self._stream, self._on_host)
 
-    def close(self, finished: bool) -> None:
+    def close(self, delivered: int, finished: bool) -> None:
         channel = self._dialer.channel
         if self._pipe and channel:
             with contextlib.suppress(Disconnected):
-                channel.send({"op": "leave", "last_lease": self._last_lease, "finished": finished})
+                channel.send(Leave(delivered, finished))
         self._dialer.hang_up()
         self._pipe = None
 
@@ -126,19 +139,36 @@ class RemoteLink(Link):
     def __str__(self) -> str:
         return str(self._dialer)
 
-    def _hello(self) -> dict[str, Any]:
-        options = dataclasses.asdict(self._options)
-        program = os.fsencode(os.path.basename(sys.argv[0] if sys.argv else "")).decode(errors="replace")
-        wishes = {"options": options, "older": self._older, "on_host": self._on_host}
-        return {"op": "consume", "stream": self._stream, "program": program, **wishes}
-
-    def _map(self, welcome: dict[str, Any]) -> None:
-        channel, spec = self._dialer.channel, Spec.parse(welcome["spec"])
+    def _exchange(self, request: Any, until: float, awaited: Callable[[Any], object]) -> Any:
+        channel = self._dialer.channel
         assert channel
+        try:
+            if request:
+                channel.send(request)
+            while message := channel.receive(until):
+                if isinstance(message, Grant | End | TimedOut):
+                    self._answer = message
+                elif isinstance(message, Complaint):
+                    self.complaints.append(message.text)
+                if awaited(message):
+                    return message
+        except Disconnected:
+            if not self._dialer.interrupted.is_set():
+                self._pipe, self._asked = None, False
+                self._dialer.lost()
+        return None
+
+    def _hello(self) -> Consume:
+        program = os.fsencode(os.path.basename(sys.argv[0] if sys.argv else "")).decode(errors="replace")
+        return Consume(self._stream, dataclasses.asdict(self._options), program, self._older, self._on_host)
+
+    def _map(self, welcome: Welcome) -> None:
+        channel, spec = self._dialer.channel, Spec.parse(welcome.spec)
+        assert channel and welcome.memory
         if self.views and spec != self.views.spec:
             raise ConfigError(f"{self} came back with {spec}, where it had {self.views.spec}. Make a new consumer.")
-        pipe = _LeasePipe(channel.fds.pop())
-        views = Views.imported(spec, welcome["memory"], channel.fds)
+        pipe = _LeasePipe([channel.fds.pop(), channel.fds.pop()])
+        views = Views.imported(spec, welcome.memory, channel.fds)
         channel.drop_fds()
-        self.restarted = bool(self.views)
-        self.views, self.hold, self._pipe = views, welcome["hold"], pipe
+        channel.expect(messages.ToConsumer)
+        self.views, self.hold, self.life, self._pipe = views, welcome.hold, self.life + 1, pipe

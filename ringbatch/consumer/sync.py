@@ -4,6 +4,7 @@ import contextlib
 import math
 import select
 import time
+import warnings
 from collections.abc import Collection, Iterator, Mapping
 from itertools import groupby
 
@@ -11,13 +12,12 @@ from ringbatch import checks, deadline
 from ringbatch.consumer.batch.batch import Batch, copy_of_rows
 from ringbatch.consumer.consumer import Consumer
 from ringbatch.errors import ConfigError, EndOfStream, Timeout, quoted
-from ringbatch.frames.matching import Item, Track
+from ringbatch.consumer.sync_track import SyncTrack
+from ringbatch.frames.matching import SECOND, Item, Matcher
 
 # Frames of a `between` stream that wait for a match: over a minute of a 1 kHz sensor.
 MAX_BETWEEN = 100_000
 
-# A batch and, for a `between` stream, one of its rows.
-_Load = tuple[Batch, int]
 
 
 class Sync:
@@ -43,8 +43,11 @@ class Sync:
             )
         self._consumers, self._on = dict(consumers), on
         self._max_wait = math.inf if max_wait is None else checks.seconds("max_wait", max_wait)
-        nanoseconds = round(min(checks.seconds("tolerance", tolerance) * 1e9, 2.0**64))
-        self._tracks: dict[str, Track[_Load]] = {name: Track(nanoseconds, name in self._between) for name in consumers}
+        self._matcher = Matcher(checks.seconds("tolerance", tolerance), together=SECOND)
+        self._tracks = {
+            name: SyncTrack(name, consumer, self._matcher, keeps_late=name in self._between)
+            for name, consumer in consumers.items()
+        }
         self._matched = [name for name in consumers if name != on and name not in self._between]
         self._ended: set[str] = set()
 
@@ -67,10 +70,12 @@ class Sync:
                 raise EndOfStream(f"stream {quoted(self._on)} has ended.")
             awaited, due = [self._on], math.inf
             if anchors:
-                awaited = [name for name in (*self._matched, *self._between) if not self._reach(name, anchors[0])]
-                due = anchors[0].arrival / 1e9 + self._max_wait
-                if not awaited or deadline.passed(due):
-                    if match := self._match():
+                anchor = anchors[0]
+                awaited = [name for name in (*self._matched, *self._between) if not self._reach(name, anchor)]
+                due = anchor.arrival / 1e9 + self._max_wait
+                stray = any(self._tracks[name].shows_stray(self._tracks[self._on], anchor) for name in awaited)
+                if stray or not awaited or deadline.passed(due):
+                    if match := self._match(stray):
                         return match
                     awaited, due = [], 0.0
             if deadline.passed(until) and (awaited or not anchors):
@@ -94,13 +99,12 @@ class Sync:
             track.settle()
             return False
         if name not in self._between:
-            last = int(batch.present.nonzero()[0][-1])
-            frames = int(batch.present.sum()) + batch.missed
-            track.add(Item(int(batch.stamps[last]), int(batch.arrivals[last]), frames, (batch, 0)))
+            track.add(batch, int(batch.present.nonzero()[0][-1]), int(batch.present.sum()) + batch.missed)
             return True
         batch = copy_of_rows([(batch, 0, len(batch))])  # So many views would soon be past `hold`.
-        for row, (stamp, arrival) in enumerate(zip(batch.stamps.tolist(), batch.arrivals.tolist(), strict=True)):
-            track.add(Item(stamp, arrival, 1, (batch, row)))
+        track.unmatched += batch.missed
+        for row in range(len(batch)):
+            track.add(batch, row, 1)
         while len(track.items) > MAX_BETWEEN:
             track.drop()
         return True
@@ -113,31 +117,45 @@ class Sync:
             pass
         return len(items) < full
 
-    def _reach(self, name: str, anchor: Item[_Load]) -> bool:
-        track = self._tracks[name]
-        while not track.reaches(anchor):
-            if not self._pull(name):
-                return name in self._ended
+    def _reach(self, name: str, anchor: Item) -> bool:
+        """Reads until no frame that is still to come can matter to the anchor, if it can."""
+        track, anchors = self._tracks[name], self._tracks[self._on]
+        while True:
+            track.drop_strays(anchors, anchor)
+            if track.reaches(anchors, anchor):
+                return True
+            if track.shows_stray(anchors, anchor) or not self._pull(name):
+                return name in self._ended and not track.shows_stray(anchors, anchor)
             if name in self._matched:
-                track.drop_passed(anchor)
-        return True
+                track.drop_passed(anchors, anchor)
+                self._complain(track)
 
-    def _match(self) -> dict[str, Batch | None] | None:
+    def _match(self, stray: bool) -> dict[str, Batch | None] | None:
         anchors = self._tracks[self._on]
         anchor = anchors.items[0]
-        partners = {name: self._tracks[name].nearest(anchor) for name in self._matched}
-        if self._max_wait == math.inf and not all(partners.values()):
-            anchors.drop()
-            return None
+        partners = {name: None if stray else self._tracks[name].nearest(anchors, anchor) for name in self._matched}
+        anchor.used = self._max_wait < math.inf or (all(partners.values()) and not stray)
+        anchors.drop()
         match: dict[str, Batch | None] = dict.fromkeys(self._consumers)
-        for name, item in ((self._on, anchors.items.popleft()), *partners.items()):
+        match[self._on], lacking = anchor.load[0], [name for name, item in partners.items() if not item]
+        for name, item in partners.items() if anchor.used else ():
             if item:
                 item.used, match[name] = True, item.load[0]
-        for name in self._between:
-            loads = [item.load for item in self._tracks[name].pop_until(anchor)]
+                self._tracks[name].matched(item.lap.number - anchor.lap.number)
+        for name in self._between if anchor.used and not stray else ():
+            loads = [item.load for item in self._tracks[name].pop_until(anchors, anchor)]
             pieces = [(batch, [row for _, row in rows]) for batch, rows in groupby(loads, lambda load: load[0])]
             match[name] = copy_of_rows([(batch, rows[0], rows[-1] + 1) for batch, rows in pieces]) if loads else None
-        return match
+            lacking += [name] if self._tracks[name].items and not loads else []
+        for name in lacking:
+            self._complain(self._tracks[name])
+        if not lacking and not stray:
+            anchors.matched(0)
+        return match if anchor.used else None
+
+    def _complain(self, track: SyncTrack) -> None:
+        if complaint := self._matcher.complaint(self._tracks[self._on], track):
+            warnings.warn(complaint, RuntimeWarning, stacklevel=4)
 
     def _count_leftovers(self) -> None:
         for name in (*self._matched, *self._between):

@@ -3,14 +3,20 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tomli
 
 from ringbatch import checks
-from ringbatch.errors import ConfigError, quoted
+from ringbatch.errors import ConfigError, FrameError, quoted
+from ringbatch.frames.check import Offer
+from ringbatch.frames.chunk import Label
+from ringbatch.frames.spec import Spec
+from ringbatch.transform.conversion import converting
+from ringbatch.transform.image_check import check_for
 from ringbatch.ingest.access import KEYS as ACCESS_KEYS
 from ringbatch.ingest.access import Access
 from ringbatch.ingest.inputs import Input
@@ -19,19 +25,27 @@ from ringbatch.ring.settings import RingSettings
 
 DEFAULT_NAME = "robot"
 MAX_FILE_BYTES = 4 << 20
-RING_KEYS = ("capacity", "hold", "device", "overflow", "consumers", "consumer_timeout")
+RING_KEYS = ("capacity", "hold", "device", "overflow", "consumers", "consumer_timeout", "direct")
+
+
+@dataclass(frozen=True)
+class StreamSettings(RingSettings):
+    direct: bool = True  # Whether its only producer may write into the ring.
+    parent: str | None = None  # The stream that it is made from.
 
 
 @dataclass(frozen=True)
 class Config:
     name: str
-    streams: dict[str, RingSettings]
+    streams: dict[str, StreamSettings]
     listen: list[str]
     # Each endpoint, and the streams that it takes frames for.
     pull: list[tuple[str, list[str]]]
     inputs: list[Input]
     access: Access
     metrics: str | None
+    # The file that it came from, and the flags that went with that.
+    origin: tuple[Path, Mapping[str, Any]] | None = field(default=None, compare=False)
 
     @classmethod
     def load(cls, source: str | os.PathLike[str] | Mapping[str, Any], flags: Mapping[str, Any] = {}) -> "Config":
@@ -40,9 +54,14 @@ class Config:
             return _parse(source, flags, Path())
         table = _read(Path(source))
         try:
-            return _parse(table, flags, Path(source).parent)
+            return replace(_parse(table, flags, Path(source).parent), origin=(Path(source).absolute(), flags))
         except ConfigError as error:
             raise ConfigError(f"{source}: {error}") from None
+
+    def read_again(self) -> "Config":
+        if not self.origin:
+            raise ConfigError("this daemon was not started from a config file, so it has none to read again.")
+        return Config.load(*self.origin)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -78,16 +97,18 @@ def _parse(table: Mapping[str, Any], flags: Mapping[str, Any], folder: Path) -> 
         checks.name("stream", name)
         try:
             own = checks.keys(
-                entry if isinstance(entry, Mapping) else {"spec": entry}, ("spec", "convert", "pull", *RING_KEYS)
+                entry if isinstance(entry, Mapping) else {"spec": entry}, ("spec", "convert", "from", "pull", *RING_KEYS)
             )
             if "spec" not in own:
                 raise ConfigError('it has no spec. Add one such as spec = "uint8[3,256,224]".')
             pull += [(endpoint, [name]) for endpoint in _endpoints(own, "pull")]
             own.pop("pull", None)
             given = defaults | own | {key: flags[key] for key in RING_KEYS if key in flags}
-            streams[name] = RingSettings.checked(**{key: _unquoted(value) for key, value in given.items()})
+            streams[name] = _stream(given)
         except ConfigError as error:
             raise ConfigError(f"stream {quoted(name)}: {error}") from None
+    for name in streams:
+        _check_derivation(name, streams)
     inputs = []
     for number, entry in enumerate(top["inputs"], 1):
         try:
@@ -107,6 +128,33 @@ def _parse(table: Mapping[str, Any], flags: Mapping[str, Any], folder: Path) -> 
         access.check_bind(endpoint)
     name = address.daemon_name(top.get("name", DEFAULT_NAME))
     return Config(name, streams, listen, pull, inputs, access, _metrics(top, access))
+
+
+def _stream(given: dict[str, Any]) -> StreamSettings:
+    spec = converting(Spec.parse(given.pop("spec")), given.pop("convert", None))
+    direct, parent = checks.flag("direct", given.pop("direct", True)), given.pop("from", None)
+    ring = RingSettings.checked(spec, **{key: _unquoted(value) for key, value in given.items()})
+    return StreamSettings(**vars(ring), direct=direct, parent=None if parent is None else checks.name("stream", parent))
+
+
+def _check_derivation(name: str, streams: dict[str, StreamSettings]) -> None:
+    line = [name]
+    while parent := streams[line[-1]].parent:
+        if parent not in streams:
+            raise ConfigError(f"stream {quoted(line[-1])} is from {quoted(parent)}, but there is no such stream.")
+        if parent in line:
+            raise ConfigError(f"stream {quoted(parent)} is made from itself, by way of {quoted(line)}.")
+        line.append(parent)
+    if len(line) > 1:
+        fields = streams[line[1]].spec.fields
+        frame = [Offer(one.dtype, np.broadcast_to(one.carrier.type(), one.shape)) for one in fields]
+        try:
+            check = check_for(name, streams[name].spec)
+            check.check_names([one.name for one in fields], line[1])
+            if check.admit(frame, Label(line[1], None, 0)).count != 1:
+                raise check.refusal(line[1], f"{streams[line[1]].spec}.")
+        except FrameError as error:
+            raise ConfigError(f"stream {quoted(name)} can't be made from {quoted(line[1])}: {error}") from None
 
 
 def _metrics(top: dict[str, Any], access: Access) -> str | None:

@@ -80,7 +80,7 @@ class Metrics(ThreadingHTTPServer):
         finally:
             self._requests.release()
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self.shutdown()
         self.server_close()
 

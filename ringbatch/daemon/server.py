@@ -1,72 +1,67 @@
 """The public daemon."""
 
-import gc
-import logging
 import os
-import threading
-import time
+import weakref
 from collections.abc import Mapping
-from contextlib import ExitStack
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeAlias
 
-from ringbatch import forks
+from ringbatch import checks
 from ringbatch.daemon.config import Config
-from ringbatch.daemon.metrics import Metrics
-from ringbatch.daemon.report import describe
-from ringbatch.daemon.served_stream import ServedStream
-from ringbatch.daemon.unix_listener import Claim, UnixListener
-from ringbatch.errors import ResourceError
+from ringbatch.daemon.registry import Registry
+from ringbatch.daemon.service import Contents, Service
+from ringbatch.errors import ResourceError, quoted
 from ringbatch.ingest.loop import Loop
-from ringbatch.ingest.pull import Pull
 from ringbatch.ingest.refusals import Refusals
-from ringbatch.ingest.router import Router
-from ringbatch.ingest.subscriber import Listener
-from ringbatch.ingest.zmq_auth import ZmqAuth
+from ringbatch.protocol import address
 
-log = logging.getLogger("ringbatch")
+ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Config
+
+# Those of this process that are running, by their socket, with the `Server` if the program still has it.
+_running: dict[Path, tuple[Service, weakref.ref["Server"]]] = {}
+os.register_at_fork(after_in_child=_running.clear)
 
 
 class Server:
-    """The daemon, on a thread. `config` is a TOML file or a dict of the same shape. Peers can connect on return."""
+    """The daemon, on a thread. `config` is a TOML file or a dict of the same shape. Peers can connect on return.
 
-    def __init__(self, config: str | os.PathLike[str] | Mapping[str, Any] | Config) -> None:
-        settings = config if isinstance(config, Config) else Config.load(config)
-        self.name = settings.name
-        self.listen: list[str] = []
-        self.pull: list[str] = []
-        self.inputs: list[str] = []
-        self.metrics: str | None = None
-        self._started = time.monotonic()
-        self._stopping = False
-        self._failure: Exception | None = None
-        self._refusals = Refusals()
-        self._streams: dict[str, ServedStream] = {}
-        with ExitStack() as cleanup:
-            self._open(settings, cleanup)
-            self._thread = threading.Thread(target=self._run, args=(cleanup.pop_all(),), name="ringbatch", daemon=True)
-        self._stopped = threading.Event()
-        self._closing = threading.Lock()
-        self._thread.start()
-        forks.disown_in_children(self)
+    With `replace`, a server of the same name in this process is closed first, as when a notebook's cell runs again.
+    So is one that the program has no reference to, since nothing else could close it.
+    """
+
+    def __init__(self, config: ConfigSource, *, replace: bool = False) -> None:
+        settings = _loaded(config)
+        self.name, self._path = settings.name, address.socket_path(settings.name)
+        replace = checks.switch("replace", replace)
+        if other := _running.get(self._path):
+            if other[1]() and not replace and self._path.exists():
+                raise ResourceError(
+                    f"a daemon named {quoted(self.name)} is already running in this process. "
+                    "Call its close(), or make this one with replace=True."
+                )
+            other[0].close()
+        self._service = Service(settings, self._contents)
+        _running[self._path] = self._service, weakref.ref(self)
+        self._note_addresses()
+
+    def reload(self, config: ConfigSource | None = None) -> dict[str, list[str]]:
+        """Changes to another config, or reads the same file again. If it raises, nothing has changed.
+
+        Returns the streams and endpoints that were "added", "changed" and "removed".
+        """
+        changes = self._service.reload(None if config is None else lambda: _loaded(config))
+        self._note_addresses()
+        return changes
 
     def wait(self, timeout: float | None = None) -> bool:
         """Waits for the daemon to stop, and says whether it has. If it stopped on a failure, that is raised."""
-        stopped = self._stopped.wait(timeout)
-        if failure := self._failure:
-            raise ResourceError(f"the daemon failed: {failure!r}") from failure
-        return stopped
+        return self._service.wait(timeout)
 
     def close(self) -> None:
         """Stops the daemon. Batches in hand stay valid, and peers wait for another daemon of the same name."""
-        with self._closing:
-            if not self._stopping:
-                self._stopping = True
-                self._loop.post(lambda: None)
-                self._thread.join()
-                gc.collect()  # Peers and streams refer to each other, and rings are too large to leave lying about.
-
-    def disown(self) -> None:
-        self._stopping = True
+        self._service.close()
+        if _running.get(self._path, (None,))[0] is self._service:
+            del _running[self._path]
 
     def __enter__(self) -> "Server":
         return self
@@ -74,54 +69,14 @@ class Server:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open(self, config: Config, cleanup: ExitStack) -> None:
-        claim = Claim(config.name, config.access)
-        cleanup.callback(claim.close)
-        loop = self._loop = Loop()
-        cleanup.callback(loop.close)
-        self._host(config, cleanup)
-        if config.metrics:
-            self.metrics = cleanup.enter_context(Metrics(config.name, config.metrics)).url
-        UnixListener(claim, loop, self._streams, self._refusals, self._describe, cleanup)
+    def _contents(self, loop: Loop, refusals: Refusals) -> Contents:
+        return Registry(loop, refusals)
 
-    def _host(self, config: Config, cleanup: ExitStack) -> None:
-        loop, streams, refusals = self._loop, self._streams, self._refusals
-        cleanup.callback(streams.clear)
-        for name, ring in config.streams.items():
-            streams[name] = ServedStream(name, ring, loop)
-            cleanup.callback(streams[name].close)
-        guard = ZmqAuth(loop, config.access, refusals)
-        cleanup.callback(guard.context.destroy, 0)
-        self.listen = [Router(guard, endpoint, streams).endpoint for endpoint in config.listen]
-        for endpoint, names in config.pull:
-            self.pull.append(Pull(guard, endpoint, {name: streams[name] for name in names}).endpoint)
-            if len(names) > 1 and any(config.streams[name].overflow == "block" for name in names):
-                log.warning('%s is shared: a full "block" stream will stall the others that are sent to it.', endpoint)
-        for settings in config.inputs:
-            listener = Listener(settings, loop, config.access, streams, refusals)
-            cleanup.callback(listener.close)
-            self.inputs.append(listener.endpoint)
+    def _note_addresses(self) -> None:
+        addresses, metrics = self._service.contents.addresses(), self._service.metrics
+        self.listen, self.pull, self.inputs = addresses["listen"], addresses["pull"], addresses["inputs"]
+        self.metrics = metrics.url if metrics else None
 
-    def _run(self, cleanup: ExitStack) -> None:
-        try:
-            with cleanup:
-                while not self._stopping:
-                    self._loop.turn()
-        except Exception as failure:
-            log.exception("the daemon failed.")
-            self._failure = failure
-        finally:
-            self._stopped.set()
 
-    def _describe(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "listen": self.listen,
-            "pull": self.pull,
-            "inputs": self.inputs,
-            "metrics": self.metrics,
-            "uptime": time.monotonic() - self._started,
-            "refused": self._refusals.count,
-            "last_refusal": self._refusals.last,
-            "streams": {name: describe(hosted) for name, hosted in self._streams.items()},
-        }
+def _loaded(config: ConfigSource) -> Config:
+    return config if isinstance(config, Config) else Config.load(config)

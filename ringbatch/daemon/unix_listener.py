@@ -4,24 +4,31 @@ import contextlib
 import fcntl
 import os
 import socket
+import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Protocol
+
+from msgspec import Raw
 
 from ringbatch import forks
 from ringbatch.daemon.consumer_peer import ConsumerPeer
-from ringbatch.daemon.served_stream import ServedStream, find
+from ringbatch.daemon.served_stream import ServedStream
+from ringbatch.ingest.queue import find
+from ringbatch.ingest.descriptors import OUT_OF_DESCRIPTORS, is_one_of_the_last
+from ringbatch.frames import unpacking
 from ringbatch.errors import ConfigError, Error, ResourceError, quoted
 from ringbatch.ingest.access import Access
-from ringbatch.ingest.lane_peer import LanePeer
+from ringbatch.ingest.lane import LanePeer
 from ringbatch.ingest.loop import Loop
 from ringbatch.ingest.peer import Peer
 from ringbatch.ingest.refusals import Refusals
 from ringbatch.protocol import address
-from ringbatch.protocol.channel import Channel, Disconnected, check_protocol, refusal
+from ringbatch.protocol.channel import Channel, Disconnected
+from ringbatch.protocol.messages import LANE_PROTOCOL, LOCAL_PROTOCOL, Consume, Greeting, Refusal, Reload, Status, check_version, parsed
 
-# A lane's longest note has a stamp, and a length for each field, for all of its frames.
+# A consumer's greeting can name a thousand sources.
 _MAX_MESSAGE = 4 << 20
 _ACCEPT_PAUSE = 0.1
 MAX_CONNECTIONS = 8192
@@ -53,17 +60,21 @@ class Claim:
     disown = close
 
 
+class Host(Protocol):
+    loop: Loop
+    refusals: Refusals
+
+    @property
+    def streams(self) -> dict[str, ServedStream]: ...
+
+    def describe(self) -> dict[str, Any]: ...
+
+    def reload(self) -> dict[str, list[str]]: ...
+
+
 class UnixListener:
-    def __init__(
-        self,
-        claim: Claim,
-        loop: Loop,
-        streams: dict[str, ServedStream],
-        refusals: Refusals,
-        describe: Callable[[], dict[str, Any]],
-        cleanup: ExitStack,
-    ) -> None:
-        self.loop, self.streams, self.refusals, self.describe = loop, streams, refusals, describe
+    def __init__(self, claim: Claim, host: Host, cleanup: ExitStack) -> None:
+        self.host, self.loop, self.refusals = host, host.loop, host.refusals
         self.access = claim.access
         self._channels: set[Channel] = set()
         self._sweep_at = 0
@@ -101,14 +112,14 @@ class UnixListener:
         try:
             if len(self._channels) >= MAX_CONNECTIONS:
                 raise ResourceError(f"the daemon has {MAX_CONNECTIONS} local connections already, which is the limit.")
-            pid = self.access.admit(channel.socket)
+            pid, uid = self.access.admit(channel.socket)
         except ResourceError as error:
             self.refusals.add(error)
             with contextlib.suppress(Disconnected):
-                channel.send(refusal(error))
+                channel.send(Refusal.of(error))
             return channel.close()
         self._channels.add(channel)
-        self.callers[_Caller(channel, self, pid)] = due = time.monotonic() + _GREETING
+        self.callers[_Caller(channel, self, pid, uid)] = due = time.monotonic() + _GREETING
         self.loop.no_later_than(due, self._drop_the_silent)
 
     def _drop_the_silent(self) -> None:
@@ -123,30 +134,57 @@ class UnixListener:
 
 
 class _Caller(Peer):
-    def __init__(self, channel: Channel, door: UnixListener, pid: int) -> None:
-        super().__init__(channel, door.loop, door.refusals)
-        self._door, self._pid = door, pid
+    def __init__(self, channel: Channel, listener: UnixListener, pid: int, uid: int) -> None:
+        super().__init__(channel, listener.loop, listener.refusals, Raw)
+        self._listener, self._host, self._pid, self._uid = listener, listener.host, pid, uid
 
     def drop(self) -> None:
-        self._door.callers.pop(self, None)
+        self._listener.callers.pop(self, None)
         super().drop()
 
     def handle(self, messages: list[Any]) -> None:
         try:
             try:
-                self._admit(messages[0])
+                self._admit(_greeting(messages[0]))
             except OSError as error:
                 raise ResourceError(f"the daemon can't take another peer: {error.strerror}.") from error
         except Error as error:
-            self.send(refusal(error))
+            self.send(Refusal.of(error))
             raise
 
-    def _admit(self, hello: Any) -> None:
-        if not isinstance(hello, dict) or hello.get("op") not in ("status", "produce", "consume"):
-            raise ConfigError(f"a peer began with {quoted(hello)}, which is not a ringbatch greeting.")
-        check_protocol(hello)
-        if hello["op"] == "status":
-            return self.send({"pid": os.getpid(), **self._door.describe()})
-        kind = LanePeer if hello["op"] == "produce" else ConsumerPeer
-        kind(self.channel, self.loop, find(self._door.streams, hello.get("stream")), hello, self._pid)
-        del self._door.callers[self]
+    def _admit(self, hello: Greeting) -> None:
+        if isinstance(hello, Status):
+            return self.send({"pid": os.getpid(), **self._host.describe()})
+        del self._listener.callers[self]
+        if isinstance(hello, Reload):
+            return threading.Thread(target=self._reload, name="ringbatch reload", daemon=True).start()
+        served = find(self._host.streams, hello.stream)
+        if is_one_of_the_last(self.channel.socket.fileno()):
+            raise ResourceError(OUT_OF_DESCRIPTORS)
+        if isinstance(hello, Consume):
+            ConsumerPeer(self.channel, served, hello, self._pid)
+        else:
+            LanePeer(self.channel, served.queue, hello, self._pid, trusted=self._uid == os.geteuid())
+
+    def _reload(self) -> None:
+        reply: object
+        try:
+            reply = self._host.reload()
+        except Exception as error:
+            reply = Refusal.of(error)
+        self.loop.post(lambda: (self.send(reply), self.drop())[0])
+
+
+def _greeting(packed: Raw) -> Greeting:
+    try:
+        hello = unpacking.unpack(bytes(packed))
+    except ValueError:
+        hello = bytes(packed)
+    if not isinstance(hello, dict):
+        raise ConfigError(f"a peer began with {quoted(hello)}, which is not a ringbatch greeting.")
+    if hello.get("op") == "produce" and "lane" in hello:
+        check_version(hello["lane"], LANE_PROTOCOL, "lane protocol")
+    else:
+        check_version(hello.get("protocol"), LOCAL_PROTOCOL)
+    greeting: Greeting = parsed(hello, Greeting, "a ringbatch greeting")
+    return greeting

@@ -14,7 +14,6 @@ Array: TypeAlias = Any
 
 # `dtype.name` is computed in Python on every access, at ten times the cost of this look-up.
 _NAMES = {dtype: name for name, dtype in CARRIERS.items() if name != "bfloat16"}
-_PARALLEL_BYTES = 256 << 10
 
 
 def as_array(value: Any, field: Field) -> tuple[str, Array]:
@@ -28,22 +27,8 @@ def as_array(value: Any, field: Field) -> tuple[str, Array]:
     return name, value.view(np.int16) if name == "bfloat16" else value
 
 
-def copy_into(target: NDArray[Any], source: Array) -> None:
-    if isinstance(source, np.ndarray):
-        target[...] = source
-    else:
-        sys.modules["torch"].from_numpy(target).copy_(source)
-
-
-def copy_in_parallel(target: NDArray[Any], source: Array) -> None:
-    """On torch's threads, if the copy is long enough to repay them and torch can view the source."""
-    if target.nbytes >= _PARALLEL_BYTES and isinstance(source, np.ndarray):
-        flags = source.flags
-        if flags.carray and min(source.strides) >= 0 and source.dtype == target.dtype:
-            from_numpy = sys.modules["torch"].from_numpy
-            from_numpy(target).copy_(from_numpy(source))
-            return
-    copy_into(target, source)
+def dtype_name(array: Array) -> str:
+    return _NAMES.get(array.dtype) or str(getattr(array.dtype, "name", array.dtype)).removeprefix("torch.")
 
 
 def _from_tensor(torch: Any, tensor: Any) -> tuple[str, Array]:

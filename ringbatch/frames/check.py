@@ -8,7 +8,7 @@ import numpy as np
 
 from ringbatch.errors import FrameError, quoted
 from ringbatch.frames.arrays import Array, as_array
-from ringbatch.frames.chunk import Chunk, Label
+from ringbatch.frames.chunk import Chunk, Label, Transform
 from ringbatch.frames.spec import Field, Spec, notation
 
 
@@ -23,8 +23,13 @@ class Offer(NamedTuple):
 class FrameCheck:
     """Turns what a sender offers into checked chunks, or says why not."""
 
-    def __init__(self, stream: str, spec: Spec) -> None:
-        self.spec = spec
+    # Whether a frame's arrays may differ from the spec, so that each travels with its own dtype and shape.
+    takes_other_shapes = False
+
+    def __init__(self, stream: str, spec: Spec, transform: Transform | None = None) -> None:
+        self.spec, self.transform = spec, transform
+        # For each field, the most that a frame takes on its way to the ring.
+        self.sent_bytes = [field.max_bytes for field in spec.fields]
         self._who = f"stream {quoted(stream)}" if stream else "the ring"
         self._takes = str(spec)
         self._fixed = (None,) * len(spec.fields)
@@ -62,9 +67,9 @@ class FrameCheck:
             bounds.append(rows)
         self._check_stamps(count, label)
         if not self.spec.ragged:
-            return Chunk(count, arrays, self._fixed, label, bool(self.spec.convert))
+            return Chunk(count, arrays, self._fixed, label, self.transform)
         self._check_shared_axes(bounds, label)
-        return Chunk(count, arrays, tuple(bounds), label)
+        return Chunk(count, arrays, tuple(bounds), label, self.transform)
 
     def usual(self, dtype: object, shape: object, payload: Any, label: Label) -> Chunk | None:
         """A short cut for a message of exactly one frame. None says only that it needs the full check."""
@@ -72,6 +77,14 @@ class FrameCheck:
         if field and dtype == field.dtype and shape == [*field.shape] and len(payload) == field.max_bytes:
             return Chunk(1, [np.ndarray((1, *field.shape), field.carrier, payload)], self._fixed, label)
         return None
+
+    def dtype_of(self, index: int, array: Array) -> str:
+        """Of a checked chunk's array, which can't tell int16 from bfloat16 itself."""
+        return self.spec.fields[index].dtype
+
+    def is_stack(self, index: int, shape: Sequence[int]) -> bool:
+        """Whether an array of this shape would be several frames of a field."""
+        return len(shape) > len(self.spec.fields[index].shape)
 
     def check_names(self, names: Sequence[object], source: str) -> None:
         if len(names) != len(self.spec.names) or any(name not in names for name in self.spec.names):

@@ -1,10 +1,10 @@
-"""Checked frames on their way to a ring."""
+"""Checked frames on their way to a ring, and what is known about them."""
 
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+from msgspec import Struct
 
 from ringbatch.frames.arrays import Array
 
@@ -14,38 +14,60 @@ Stamps: TypeAlias = int | bytes
 Bounds: TypeAlias = tuple[list[int] | None, ...]
 
 
-def stamps_between(stamps: Stamps, start: int, stop: int) -> Stamps:
-    return stamps if isinstance(stamps, int) else stamps[8 * start : 8 * stop]
-
-
 def lengths_of(bounds: list[int]) -> list[int]:
     return [high - low for low, high in pairwise(bounds)]
 
 
-class Label(NamedTuple):
-    """What a sender says about a chunk. `seq` numbers its first frame, and `meta` is packed."""
+class Label(Struct, array_like=True, gc=False):
+    """What a sender says about some frames. `seq` numbers the first. `meta` and `info` are packed."""
 
     source: str
     seq: int | None
     stamps: Stamps
-    meta: bytes | None
-    redelivered: bool = False  # An earlier daemon may have passed it on already.
-    session: str | None = None
+    meta: bytes | None = None
+    redelivered: bool = False  # An earlier daemon may have passed them on already.
+    info: bytes | None = None
 
     def part(self, start: int, stop: int) -> "Label":
         seq = None if self.seq is None else self.seq + start
-        return Label(self.source, seq, stamps_between(self.stamps, start, stop), self.meta, *self[4:])
+        stamps = self.stamps if isinstance(self.stamps, int) else self.stamps[8 * start : 8 * stop]
+        return Label(self.source, seq, stamps, self.meta, self.redelivered, self.info)
+
+    def stamp(self, frame: int) -> int:
+        if isinstance(self.stamps, int):
+            return self.stamps
+        return int.from_bytes(self.stamps[8 * frame : 8 * frame + 8], "little", signed=True)
 
 
-@dataclass(slots=True)
-class Chunk:
-    """Frames of one source, as an array of rows for each field of the spec."""
+class Record(Struct, array_like=True, gc=False):
+    """Frames that a ring took together, at `arrival` nanoseconds on the monotonic clock."""
+
+    frames: int
+    arrival: int
+    label: Label
+
+    def part(self, start: int, stop: int) -> "Record":
+        return self if stop - start == self.frames else Record(stop - start, self.arrival, self.label.part(start, stop))
+
+
+class Transform(Protocol):
+    """A step between a chunk's arrays and the ring. It takes one frame at a time."""
+
+    def plan(self, frame: "Chunk") -> "Chunk":
+        """The frame with the label and bounds that it will have in the ring. Quick, since the loop calls it."""
+
+    def fill(self, frame: "Chunk", slots: list[Array]) -> None:
+        """Writes a planned frame's rows of each field. Several threads may call it at once."""
+
+
+class Chunk(Struct, gc=False):
+    """Frames of one source, as an array of rows for each field. One with no arrays marks the end of a stream."""
 
     count: int
     arrays: list[Array]
     bounds: Bounds
     label: Label
-    raw: bool = False  # Images that the stream has yet to convert.
+    transform: Transform | None = None
 
     def part(self, start: int, stop: int) -> "Chunk":
         stop = min(stop, self.count)
@@ -56,23 +78,22 @@ class Chunk:
             for array, rows in zip(self.arrays, self.bounds, strict=True)
         ]
         bounds = tuple(rows and [row - rows[start] for row in rows[start : stop + 1]] for rows in self.bounds)
-        return Chunk(stop - start, arrays, bounds, self.label.part(start, stop), self.raw)
+        return Chunk(stop - start, arrays, bounds, self.label.part(start, stop), self.transform)
 
     def continues(self, previous: "Chunk") -> bool:
         """Whether these are two single frames that one label can describe, but for their stamps."""
-        source, seq, stamp, meta, redelivered, _ = self.label
-        other = previous.label
+        ours, theirs = self.label, previous.label
         return (
             self.count == previous.count == 1
-            and (source, meta, seq) == (other.source, other.meta, None if other.seq is None else other.seq + 1)
-            and redelivered == other.redelivered
-            and type(stamp) is type(other.stamps) is int
+            and ours.seq == (theirs.seq or 0) + 1
+            and (ours.source, ours.meta, ours.redelivered) == (theirs.source, theirs.meta, theirs.redelivered)
+            and ours.info is theirs.info
+            and type(ours.stamps) is type(theirs.stamps) is int
         )
 
 
 def end_mark(source: str, seq: int) -> Chunk:
-    """Stands for a producer's `end` among its chunks."""
-    return Chunk(0, [], (), Label(source, seq, 0, None))
+    return Chunk(0, [], (), Label(source, seq, 0))
 
 
 def joined(frames: list[Chunk]) -> Chunk:
@@ -80,6 +101,7 @@ def joined(frames: list[Chunk]) -> Chunk:
     first = frames[0]
     if len(frames) == 1:
         return first
-    arrays = [np.concatenate(column) for column in zip(*[frame.arrays for frame in frames], strict=True)]
-    stamps = np.array([frame.label.stamps for frame in frames], "<i8").tobytes()
-    return Chunk(len(frames), arrays, first.bounds, first.label._replace(stamps=stamps))
+    arrays: list[Any] = [np.concatenate(column) for column in zip(*[frame.arrays for frame in frames], strict=True)]
+    label = first.label.part(0, 1)
+    label.stamps = np.array([frame.label.stamps for frame in frames], "<i8").tobytes()
+    return Chunk(len(frames), arrays, first.bounds, label)

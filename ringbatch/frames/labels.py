@@ -1,5 +1,7 @@
 """Checks of what travels beside a frame: source, seq, stamps and meta."""
 
+import array
+import contextlib
 import numbers
 import re
 import time
@@ -60,39 +62,41 @@ def stamp(value: Any) -> int:
 def stamps(values: Any) -> Stamps:
     if values is None:
         return time.time_ns()
-    try:
-        array = np.asarray(values)
-    except (ValueError, TypeError):
-        array = np.empty(())
-    if array.ndim != 1 or (array.size and (array.dtype.kind not in "iu" or int(array.max()) >= 1 << 63)):
-        raise FrameError(f"stamps must be whole nanoseconds, one for each frame, not {quoted(values)}.")
-    return array.astype("<i8", copy=False).tobytes()
+    with contextlib.suppress(ValueError, TypeError, OverflowError):
+        if isinstance(values, list | tuple):  # NumPy would make room for the longest text among them, for each.
+            if not any(type(value) is bool for value in values):
+                return array.array("q", values).tobytes()
+        elif (found := np.asarray(values)).ndim == 1 and (
+            not found.size or (found.dtype.kind in "iu" and int(found.max()) < 1 << 63)
+        ):
+            return found.astype("<i8", copy=False).tobytes()
+    raise FrameError(f"stamps must be whole nanoseconds, one for each frame, not {quoted(values)}.")
 
 
-def pack_meta(meta: object) -> bytes | None:
+def pack_meta(meta: object, what: str = "meta") -> bytes | None:
     if meta is None:
         return None
     if not isinstance(meta, Mapping):
-        raise FrameError(f"meta must be a dict, not {quoted(meta)}.")
+        raise FrameError(f"{what} must be a dict, not {quoted(meta)}.")
     try:
         packed = msgpack.packb(dict(meta), default=_plain)
     except (TypeError, ValueError, OverflowError) as error:
-        raise FrameError(f"meta can hold numbers, text, bytes, lists and dicts: {error}.") from error
-    return packed_meta(packed)
+        raise FrameError(f"{what} can hold numbers, text, bytes, lists and dicts: {error}.") from error
+    return packed_meta(packed, what)
 
 
-def packed_meta(packed: object) -> bytes:
-    """Meta that every consumer will be able to unpack."""
-    if not isinstance(packed, bytes) or len(packed) > MAX_META_BYTES:
-        raise FrameError(f"meta must pack to at most {MAX_META_BYTES} bytes. Send larger data as a field.")
+def packed_meta(packed: bytes, what: str = "meta") -> bytes:
+    """A dict that every consumer will be able to unpack."""
+    if len(packed) > MAX_META_BYTES:
+        raise FrameError(f"{what} must pack to at most {MAX_META_BYTES} bytes. Send larger data as a field.")
     try:
         meta = unpacking.unpack(packed)
     except ValueError as error:
-        raise FrameError(f"meta can't be read back: {error!r}. Its keys must be text or numbers.") from error
+        raise FrameError(f"{what} can't be read back: {error!r}. Its keys must be text or numbers.") from error
     if not isinstance(meta, dict):
-        raise FrameError(f"meta must be a dict, not {quoted(meta)}.")
+        raise FrameError(f"{what} must be a dict, not {quoted(meta)}.")
     if len(packed) > unpacking.MAX_NESTING and unpacking.too_deep(meta):
-        raise FrameError(f"meta can be nested {unpacking.MAX_NESTING} deep, and no more.")
+        raise FrameError(f"{what} can be nested {unpacking.MAX_NESTING} deep, and no more.")
     return packed
 
 

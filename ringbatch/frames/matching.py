@@ -1,93 +1,148 @@
-"""One stream's stamps, put in order. No I/O: it is fed, and times are nanoseconds."""
+"""Compares the stamps of several sensors, for rows and for `Sync`. No I/O, and all times are nanoseconds.
 
+Stamps don't always rise. A recording loops, a clock is corrected, or one stamp is simply wrong. Each step back
+begins a new *lap* of that sensor's stamps.
+"""
+
+import math
 from collections import deque
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections.abc import Callable
+from typing import Any
 
-Load = TypeVar("Load")
+import numpy as np
+from msgspec import Struct
 
-# Streams that jump back within this long of each other, by arrival, are taken to have jumped together.
-JUMP_TOGETHER = 1_000_000_000
+from ringbatch.errors import quoted
+
+SECOND = 1_000_000_000
+# Only a frame that is this far ahead, past the tolerance, can be taken for a stray.
+_SUSPICIOUS = SECOND // 4
+# A frame is not waited for if it is this far ahead of a sensor that is still sending,
+_HOPELESS_LEAD = 1800 * SECOND
+# or if that sensor would need this long to catch up.
+_HOPELESS_WAIT = 30 * SECOND
+# After so many frames without a match, it is no accident.
+_COMPLAIN_AFTER = 10
 
 
-@dataclass(slots=True)
-class Item(Generic[Load]):
+class Lap(Struct, array_like=True, gc=False, frozen=True):
+    """Begins with the frame that has this arrival, seq and stamp, which is `jump` below the stamp before it."""
+
+    number: int = 0
+    arrival: int = -1
+    seq: int = 0
+    stamp: int = 0
+    jump: int = 0
+
+
+FIRST_LAP = Lap()
+
+
+def last_lap(lap: Lap, stamps: bytes, arrival: int, seq: int) -> Lap:
+    """The lap of a chunk's last frame, given that of its first."""
+    values = np.frombuffer(stamps, "<i8")
+    (steps,) = (values[1:] < values[:-1]).nonzero()
+    if not len(steps):
+        return lap
+    at = int(steps[-1]) + 1
+    return Lap(lap.number + len(steps), arrival, seq + at, int(values[at]), int(values[at - 1]) - int(values[at]))
+
+
+class Clock(Struct, array_like=True, tag="clock", gc=False):
+    """Of a sensor's newest frame, which may be far behind the frames that are being matched in its ring."""
+
     stamp: int
     arrival: int
-    frames: int
-    load: Load
-    lap: int = 0  # How often the stamps had jumped back before it.
-    lap_arrival: int = 0
+    lap: Lap
+
+
+class Item(Struct):
+    """A frame, or a batch, that waits for its partners. `load` is its owner's."""
+
+    stamp: int
+    arrival: int
+    seq: int
+    lap: Lap
+    load: Any
+    frames: int = 1
     used: bool = False
 
 
-class Track(Generic[Load]):
-    """When a stamp goes back, the next decides: if that goes on from before, this one was late, else a lap began."""
+class Track:
+    """One sensor's items, oldest first. `clock` gives None if it can't tell."""
 
-    def __init__(self, tolerance: int, keeps_late: bool) -> None:
-        self.items: deque[Item[Load]] = deque()
-        self.unmatched = 0
-        self._tolerance = tolerance
-        self._keeps_late = keeps_late
-        self._newest: Item[Load] | None = None
-        self._undecided: Item[Load] | None = None
-        self._laps_ahead = 0  # Of the stream that is matched on, by jumps that only one of the two made.
-
-    def add(self, item: Item[Load]) -> None:
-        if (back := self._undecided) and self._newest:
-            if item.stamp > self._newest.stamp:
-                self.settle()
-            else:
-                back.lap, back.lap_arrival = self._newest.lap + 1, back.arrival
-                self._undecided, self._newest = None, back
-                self.items.append(back)
-        if self._newest and item.stamp < self._newest.stamp:
-            self._undecided = item
-            return
-        if self._newest:
-            item.lap, item.lap_arrival = self._newest.lap, self._newest.lap_arrival
-        self._newest = item
-        self.items.append(item)
-
-    def settle(self) -> None:
-        """Takes an undecided item for a late one."""
-        if (late := self._undecided) and (newest := self._newest):
-            self._undecided = None
-            if self._keeps_late:
-                late.stamp, late.lap, late.lap_arrival = newest.stamp, newest.lap, newest.lap_arrival
-                self.items.append(late)
-            else:
-                self.unmatched += late.frames
-
-    def reaches(self, anchor: Item[Load]) -> bool:
-        """Whether no item that is still to come can matter to the anchor."""
-        return bool(self.items) and self._distance(self.items[-1], anchor) >= 0
-
-    def drop_passed(self, anchor: Item[Load]) -> None:
-        """Of the items up to the anchor, only the last can be the nearest."""
-        while len(self.items) > 1 and self._distance(self.items[1], anchor) <= 0:
-            self.drop()
-
-    def nearest(self, anchor: Item[Load]) -> Item[Load] | None:
-        self.drop_passed(anchor)
-        near = [(abs(self._distance(self.items[at], anchor)), at) for at in range(min(2, len(self.items)))]
-        return self.items[min(near)[1]] if near and min(near)[0] <= self._tolerance else None
-
-    def pop_until(self, anchor: Item[Load]) -> list[Item[Load]]:
-        popped = []
-        while self.items and self._distance(self.items[0], anchor) <= 0:
-            popped.append(self.items.popleft())
-        return popped
+    def __init__(self, name: str, clock: Callable[[], Clock | None]) -> None:
+        self.name, self.clock = name, clock
+        self.items: deque[Item] = deque()
+        self.lap_at_match = 0
+        self.passed = 0  # Items since the last match,
+        self.first_passed: tuple[int, int] | None = None  # and the stamp and arrival of the first.
 
     def drop(self) -> None:
-        item = self.items.popleft()
-        self.unmatched += 0 if item.used else item.frames
+        self.note_passed(self.items.popleft())
 
-    def _distance(self, item: Item[Load], anchor: Item[Load]) -> float:
-        """How long after the anchor an item is, which is infinite across laps."""
-        laps = item.lap - self._laps_ahead - anchor.lap
-        jumped, other = (item, anchor) if laps > 0 else (anchor, item)
-        if laps and other.arrival - jumped.lap_arrival <= JUMP_TOGETHER:
-            return laps * float("inf")
-        self._laps_ahead += laps
-        return item.stamp - anchor.stamp
+    def note_passed(self, item: Item) -> None:
+        self.passed += 1
+        self.first_passed = self.first_passed or (item.stamp, item.arrival)
+
+    def matched(self, lap: int) -> None:
+        self.lap_at_match, self.passed, self.first_passed = lap, 0, None
+
+
+class Matcher:
+    """Sensors that step back within `together` of each other, by arrival, are taken to have done so together."""
+
+    def __init__(self, tolerance: float, together: int) -> None:
+        self.tolerance = round(min(tolerance * 1e9, 2.0**64))
+        self._together = together
+        self._complained = False
+
+    def distance(self, track: Track, item: Item, other_track: Track, other: Item) -> float:
+        """How long after `other` an item is. Across the laps of a recording, that is infinite."""
+        laps = item.lap.number - track.lap_at_match - other.lap.number + other_track.lap_at_match
+        if laps:
+            new, old = (item, other) if laps > 0 else (other, item)
+            # A clock that was corrected lands beside the other sensor's stamps.
+            corrected = abs(new.stamp - old.stamp) <= max(self.tolerance, new.lap.jump // 16)
+            if not corrected and old.arrival - new.lap.arrival <= self._together:
+                return laps * math.inf
+        return item.stamp - other.stamp
+
+    def is_stray(self, track: Track, item: Item, behind: Track, other: Item) -> bool:
+        """Whether an item is ahead of another sensor's by mistake, so that waiting for its partner would stall both."""
+        if item.stamp - other.stamp <= self.tolerance + _SUSPICIOUS:
+            return False
+        own, theirs = track.clock(), behind.clock()
+        if not own or not theirs:
+            return False
+        if _begins_after(own.lap, item) and own.lap.stamp < item.stamp and not _begins_after(theirs.lap, other):
+            return True
+        lead = item.stamp - theirs.stamp - self.tolerance
+        if lead <= 0 or theirs.arrival <= item.arrival or behind.passed < 2 or not behind.first_passed:
+            return False
+        stamp, arrival = behind.first_passed
+        gained, spent = theirs.stamp - stamp, theirs.arrival - arrival
+        return lead > _HOPELESS_LEAD or (spent > _SUSPICIOUS and lead * spent > _HOPELESS_WAIT * max(0, gained))
+
+    def complaint(self, track: Track, other: Track) -> str | None:
+        """Why two sensors that both send find no match. It is given once."""
+        fewest, most = sorted((track.passed, other.passed))
+        if self._complained or most < _COMPLAIN_AFTER or (fewest < _COMPLAIN_AFTER and most % _COMPLAIN_AFTER):
+            return None
+        own, theirs = track.clock(), other.clock()
+        if not own or not theirs:
+            return None
+        offset = own.stamp - theirs.stamp
+        silence = abs(own.arrival - theirs.arrival)  # Which explains an offset of its own size.
+        if fewest < _COMPLAIN_AFTER and abs(offset) <= SECOND + self.tolerance + 2 * silence:
+            return None
+        self._complained = True
+        return (
+            f"{quoted(track.name)} and {quoted(other.name)} both have frames, but none match: the newest stamp of "
+            f"{quoted(track.name)} is {abs(offset) / 1e9:.6g} s {'ahead of' if offset > 0 else 'behind'} the other's, "
+            f"and the tolerance is {self.tolerance / 1e9:g} s. Stamps must be nanoseconds on one clock."
+        )
+
+
+def _begins_after(lap: Lap, item: Item) -> bool:
+    return (lap.arrival, lap.seq) > (item.arrival, item.seq)

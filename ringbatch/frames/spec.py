@@ -11,7 +11,6 @@ import numpy as np
 
 from ringbatch import checks
 from ringbatch.errors import ConfigError, quoted
-from ringbatch.transform.recipe import Recipe
 
 _NUMPY_NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
 # NumPy has no bfloat16, so its bits are carried as int16.
@@ -70,20 +69,6 @@ class Spec:
     """The fields of a stream's frames. A spec written without names has one field, named ""."""
 
     fields: tuple[Field, ...]
-    convert: Recipe | None = None
-
-    def converting(self, table: object) -> "Spec":
-        """The same frames, made from images by the stream's `convert` setting."""
-        if table is None:
-            return self
-        shape, dtype = self.fields[0].shape, self.fields[0].dtype
-        real = dtype != "bool" and not dtype.startswith("complex")
-        if len(self.fields) > 1 or self.ragged or len(shape) != 3 or shape[0] not in (1, 3) or not real:
-            raise ConfigError(f"convert makes one field of numbers, [3,H,W] or [1,H,W], but the spec is {self}.")
-        try:
-            return Spec(self.fields, Recipe.checked(table, shape[0]))
-        except ConfigError as error:
-            raise ConfigError(f"convert: {error}") from None
 
     @classmethod
     def parse(cls, spec: object) -> "Spec":
@@ -93,7 +78,7 @@ class Spec:
             parts = [part.partition("=") for part in spec.split(";") if part.strip()]
             named = [(name.strip(), text) for name, equals, text in parts if equals and "[" not in name]
             if len(parts) <= 1 and not named:
-                return cls((_parse_field("", spec.strip().rstrip(";")),))
+                return Spec((_parse_field("", spec.strip().rstrip(";")),))
             if len(named) < len(parts):
                 raise ConfigError(f"each of several fields needs a name, as in a=uint8[3];b=int64[]: {quoted(spec)}.")
             return cls._of_pairs(named)
@@ -110,7 +95,7 @@ class Spec:
             if checks.name("field", name) in fields:
                 raise ConfigError(f"the spec names field {quoted(name)} twice.")
             fields[name] = _parse_field(name, text)
-        return cls(tuple(fields.values()))
+        return Spec(tuple(fields.values()))
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -119,11 +104,6 @@ class Spec:
     @cached_property
     def max_bytes(self) -> int:
         return sum(field.max_bytes for field in self.fields)
-
-    @cached_property
-    def sent_bytes(self) -> int:
-        """The most that a frame takes on its way to the ring."""
-        return self.convert.max_bytes if self.convert else self.max_bytes
 
     @cached_property
     def ragged(self) -> bool:

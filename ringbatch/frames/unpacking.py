@@ -12,11 +12,11 @@ MAX_CONTAINERS = 70_000
 _HARMLESS_BYTES = 512
 
 
-def unpack(packed: bytes) -> Any:
-    """Raises ValueError for anything but one whole value."""
+def unpack(packed: Any, **limits: Any) -> Any:
+    """Raises ValueError for anything but one whole value. `limits` are options of msgpack's."""
     try:
         if len(packed) <= _HARMLESS_BYTES:
-            return msgpack.unpackb(packed, strict_map_key=False)
+            return msgpack.unpackb(packed, strict_map_key=False, **limits)
         walker = msgpack.Unpacker(max_buffer_size=len(packed))
         walker.feed(packed)
         walker.skip()
@@ -27,7 +27,7 @@ def unpack(packed: bytes) -> Any:
                 raise ValueError(f"it has over {MAX_CONTAINERS} lists and maps")
             return container
 
-        return msgpack.unpackb(packed, strict_map_key=False, list_hook=counted, object_hook=counted)
+        return msgpack.unpackb(packed, strict_map_key=False, list_hook=counted, object_hook=counted, **limits)
     except (TypeError, OverflowError, msgpack.UnpackException) as error:
         raise ValueError(str(error) or type(error).__name__) from error
 

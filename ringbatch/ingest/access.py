@@ -60,12 +60,12 @@ class Access:
                 f"can't set who may use {path}: {error.strerror}. Is this user in unix_group?"
             ) from error
 
-    def admit(self, peer: socket.socket) -> int:
-        """The pid of a peer that is allowed. The socket's mode says the same, but a mode can be changed."""
+    def admit(self, peer: socket.socket) -> tuple[int, int]:
+        """The pid and user of a peer that is allowed. The socket's mode says the same, but a mode can be changed."""
         pid, uid, gid = struct.unpack("iII", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         if uid not in (os.geteuid(), 0) and (self.gid is None or self.gid not in (gid, *_further_groups(peer))):
             raise ResourceError(f"user {uid} is neither the daemon's user nor in its unix_group.")
-        return int(pid)
+        return pid, uid
 
 
 def _further_groups(peer: socket.socket) -> list[int]:

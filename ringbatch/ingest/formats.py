@@ -4,11 +4,16 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
 from ringbatch.errors import FrameError, quoted
+from ringbatch.frames import labels, unpacking
+from ringbatch.frames.arrays import as_array
+from ringbatch.frames.check import FrameCheck, Offer
+from ringbatch.frames.chunk import Chunk, Label
+from ringbatch.transform.conversion import recipe_of
+from ringbatch.files.picture import as_declared
 from ringbatch.frames.spec import MAX_AXES, Field
 from ringbatch.protocol.header import MAX_HEADER_BYTES, is_counts, view
 from ringbatch.transform.images import decode_image
@@ -26,9 +31,16 @@ class Decoded(NamedTuple):
     from_image: bool = False  # If so it is RGB or grey, whatever the publisher's camera gave.
 
 
+class Wanted(NamedTuple):
+    """What an input's raw bytes are, and the checks of the streams that it feeds."""
+
+    raw: Field | None
+    checks: Sequence[FrameCheck]
+
+
 class Format(NamedTuple):
     parts: int
-    decode: Callable[[Sequence[memoryview], Field | None], Decoded]
+    decode: Callable[[Sequence[memoryview], Wanted], Decoded]
 
 
 def refuse_pickle(part: memoryview) -> None:
@@ -59,24 +71,24 @@ def _json(part: memoryview) -> dict[str, Any]:
     return header
 
 
-def _send_array(parts: Sequence[memoryview], _: Field | None) -> Decoded:
+def _send_array(parts: Sequence[memoryview], _: Wanted) -> Decoded:
     header = _json(parts[0])
     return Decoded(_array(header.get("dtype"), header.get("shape"), parts[1]))
 
 
-def _imagezmq(parts: Sequence[memoryview], _: Field | None) -> Decoded:
+def _imagezmq(parts: Sequence[memoryview], wanted: Wanted) -> Decoded:
     header = _json(parts[0])
     source = header.get("msg")
     if "shape" in header:
         return Decoded(_array(header.get("dtype"), header["shape"], parts[1]), source)
-    return _image(parts[1:], None, f"the JPEG from {quoted(source)}")._replace(source=source)
+    return _image(parts[1:], wanted, f"the JPEG from {quoted(source)}")._replace(source=source)
 
 
-def _msgpack_numpy(parts: Sequence[memoryview], _: Field | None) -> Decoded:
+def _msgpack_numpy(parts: Sequence[memoryview], _: Wanted) -> Decoded:
     """Read here, since the package itself unpickles arrays of objects."""
     try:
-        packed = msgpack.unpackb(parts[0], raw=True)
-    except (ValueError, TypeError):
+        packed = unpacking.unpack(parts[0], raw=True, max_array_len=MAX_AXES + 1, max_map_len=8)
+    except ValueError:
         packed = None
     if isinstance(packed, dict) and packed.get(b"kind") == b"O":
         raise FrameError(_PICKLE)
@@ -85,14 +97,28 @@ def _msgpack_numpy(parts: Sequence[memoryview], _: Field | None) -> Decoded:
     return Decoded(_array(packed[b"type"].decode("latin-1"), packed.get(b"shape", []), packed[b"data"]))
 
 
-def _image(parts: Sequence[memoryview], _: Field | None, name: str = "the image") -> Decoded:
-    return Decoded(decode_image(bytes(parts[0]), name, ("JPEG", "PNG")), from_image=True)
+def _image(parts: Sequence[memoryview], wanted: Wanted, name: str = "the image") -> Decoded:
+    def check_size(width: int, height: int) -> None:
+        if wanted.checks and width * height > max(sum(check.sent_bytes) for check in wanted.checks):
+            raise FrameError(f"{name} has {width}x{height} pixels, more than any frame of its streams can hold.")
+
+    return Decoded(decode_image(bytes(parts[0]), name, ("JPEG", "PNG"), check_size), from_image=True)
 
 
-def _raw(parts: Sequence[memoryview], field: Field | None) -> Decoded:
+def _raw(parts: Sequence[memoryview], wanted: Wanted) -> Decoded:
+    field = wanted.raw
     assert field
     shape = [len(parts[0]) // field.row_bytes, *field.row_shape] if field.ragged else list(field.shape)
     return Decoded(_array(field.dtype, shape, parts[0]))
+
+
+def chunk_of(decoded: Decoded, default_source: str, check: FrameCheck) -> Chunk:
+    source, array = labels.source(default_source if decoded.source is None else str(decoded.source)), decoded.array
+    if len(check.spec.fields) > 1:
+        raise check.refusal(source, "one array. Only ringbatch's own format has several fields.")
+    if decoded.from_image and (recipe := recipe_of(check.spec)):
+        array = as_declared(array, recipe)
+    return check.admit([Offer(*as_array(array, check.spec.fields[0]))], Label(source, None, labels.stamp(None), None))
 
 
 FORMATS = {

@@ -11,6 +11,7 @@ from ringbatch.frames.spec import Field, Spec
 from ringbatch.ingest.formats import FORMATS
 from ringbatch.protocol import address, keys
 from ringbatch.ring.settings import RingSettings
+from ringbatch.transform.conversion import recipe_of
 
 _KEYS = "socket", "connect", "bind", "format", "streams", "topics", "source", "spec", "key", "server_key"
 
@@ -22,8 +23,8 @@ class Input:
     binds: bool
     format: str
     # Each of these gets every frame. If there are none, each message names its stream.
-    streams: list[str]
-    topics: list[str]
+    streams: tuple[str, ...]
+    topics: tuple[str, ...]
     source: str
     raw: Field | None
     curve: tuple[keys.KeyPair, bytes] | None
@@ -50,7 +51,8 @@ class Input:
         curve = keys.client(given.get("key"), given.get("server_key"), folder)
         if curve and "bind" in given:
             raise ConfigError("key and server_key are for connect. What binds uses the daemon's own key and allow.")
-        return cls(socket, endpoint, "bind" in given, kind, names, _texts(given, "topics"), source, raw, curve)
+        topics = tuple(_texts(given, "topics"))
+        return cls(socket, endpoint, "bind" in given, kind, tuple(names), topics, source, raw, curve)
 
 
 def _texts(table: dict[str, Any], key: str) -> list[str]:
@@ -63,6 +65,6 @@ def _texts(table: dict[str, Any], key: str) -> list[str]:
 
 def _raw_field(table: dict[str, Any], of_stream: Spec) -> Field:
     spec = Spec.parse(table.get("spec", of_stream))
-    if spec.convert or len(spec.fields) > 1 or spec.fields[0].dtype == "bfloat16":
+    if recipe_of(spec) or len(spec.fields) > 1 or spec.fields[0].dtype == "bfloat16":
         raise ConfigError('raw bytes need a spec of one NumPy array, such as spec = "uint8[480,640,3]".')
     return spec.fields[0]

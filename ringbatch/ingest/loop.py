@@ -7,10 +7,13 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
 
 from ringbatch import deadline
 
 Task = Callable[[], None]
+Result = TypeVar("Result")
 
 
 class Loop:
@@ -28,9 +31,22 @@ class Loop:
         self.watch(self._bell, self._run_posted)
 
     def post(self, task: Task) -> None:
-        """The one call that another thread may make."""
+        """From any thread."""
         self._posted.append(task)
         os.eventfd_write(self._bell, 1)
+
+    def call(self, task: Callable[[], Result]) -> "Future[Result]":
+        """As `post`, for a task whose result or error the other thread wants."""
+        future: Future[Result] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(task())
+            except Exception as error:
+                future.set_exception(error)
+
+        self.post(run)
+        return future
 
     def watch(self, fd: int, task: Task, events: int = select.EPOLLIN) -> None:
         (self._epoll.modify if fd in self._watchers else self._epoll.register)(fd, events)

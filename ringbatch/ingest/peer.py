@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from ringbatch.errors import Error
+from ringbatch.errors import FrameError, quoted
 from ringbatch.ingest.loop import Loop
 from ringbatch.ingest.refusals import Refusals
-from ringbatch.protocol.channel import Channel, Disconnected
+from ringbatch.protocol.channel import Channel, Disconnected, Garbled
 
 # A peer that doesn't read has at most one large answer waiting, so more than this behind one is a broken peer.
 _MAX_BACKLOG = 1 << 20
@@ -17,7 +17,8 @@ _MAX_BACKLOG = 1 << 20
 class Peer(ABC):
     """Whatever goes wrong with one, only it is dropped."""
 
-    def __init__(self, channel: Channel, loop: Loop, refusals: Refusals) -> None:
+    def __init__(self, channel: Channel, loop: Loop, refusals: Refusals, kinds: Any) -> None:
+        channel.expect(kinds)
         self.channel = channel
         self.loop = loop
         self._refusals = refusals
@@ -36,7 +37,8 @@ class Peer(ABC):
                 self.channel.send(message, fds)
         except Disconnected:
             self._deaf, self.channel.unsent = True, bytearray()
-        self._watch()
+        if self._writing or self.channel.unsent:
+            self._watch()
 
     def drop(self) -> None:
         self._deaf = True
@@ -58,8 +60,11 @@ class Peer(ABC):
         try:
             if messages := self.channel.read():
                 self.handle(messages)
+        except Garbled as error:
+            self._refusals.add(FrameError(f"a local peer sent what is not a ringbatch message: {quoted(str(error))}."))
+            self.drop()
         except Disconnected:
             self.drop()
-        except Error as error:
-            self._refusals.add(error)
+        except Exception as error:
+            self._refusals.add_any(error)
             self.drop()

@@ -1,54 +1,65 @@
 """`--pull`: frames from plain PUSH senders, which can't be told of a refusal."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import zmq
 
-from ringbatch.daemon.served_stream import ServedStream, find
 from ringbatch.errors import Error
 from ringbatch.frames.chunk import Chunk
-from ringbatch.ingest.queue import Inbox
+from ringbatch.ingest.feed import plain_check
+from ringbatch.ingest.loop import Task
+from ringbatch.ingest.queue import IngestQueue, Sender, find
 from ringbatch.ingest.zmq_auth import ZmqAuth
 from ringbatch.ingest.zmq_input import ZmqInput, stream_name
 from ringbatch.protocol import header
 from ringbatch.protocol.credit import messages_in_flight
 
 
+class _Pushers(Sender):
+    """All the senders on one socket to one stream."""
+
+    def __init__(self, resume: Task) -> None:
+        super().__init__()
+        self._resume = resume
+
+    def settled(self, piece: Chunk, failed: bool) -> None:
+        self._resume()
+
+
 class Pull(ZmqInput):
     """While a "block" ring is full this reads nothing, and ZeroMQ makes the senders wait."""
 
-    def __init__(self, guard: ZmqAuth, endpoint: str, streams: dict[str, ServedStream]) -> None:
-        socket = guard.context.socket(zmq.PULL)
-        socket.rcvhwm = min(messages_in_flight(hosted.gate.spec) for hosted in streams.values())
-        self._inboxes = {hosted: Inbox(hosted, _unheard, self.read) for hosted in streams.values()}
-        self._filled: dict[Inbox, None] = {}
-        super().__init__(socket, guard, endpoint, streams)
+    def __init__(self, auth: ZmqAuth, endpoint: str, queues: Mapping[str, IngestQueue]) -> None:
+        socket = auth.socket(zmq.PULL)
+        socket.rcvhwm = min(messages_in_flight(sum(queue.check.sent_bytes)) for queue in queues.values())
+        self._senders: dict[IngestQueue, _Pushers] = {}
+        self._waiting: dict[IngestQueue, _Pushers] = {}
+        super().__init__(socket, auth, endpoint, queues)
+
+    def serve(self, queues: Mapping[str, IngestQueue]) -> None:
+        super().serve(queues)
+        self._senders = {queue: sender for queue, sender in self._senders.items() if not queue.retired}
+        self.loop.soon(self.read)
 
     def read(self) -> None:
-        if not self._filled:
-            super().read()
-        for inbox in list(self._filled):
-            if inbox.write():
-                self.loop.soon(self.read)
-            if not inbox.chunks:
-                del self._filled[inbox]
-        if self._filled:
+        self._waiting = {queue: sender for queue, sender in self._waiting.items() if sender.chunks and not queue.retired}
+        if self._waiting and not self.socket.closed:
             self.socket.getsockopt(zmq.EVENTS)  # Quietens the descriptor, which would else wake the loop for ever.
+        else:
+            super().read()
+            for queue in self._waiting:
+                queue.pump()
 
     def take(self, parts: list[Any]) -> None:
         refusals = self.refusals
         try:
-            hosted = find(self.streams, stream_name(parts))
-            refusals = hosted.refusals
-            chunk = header.decode(hosted.gate, header.unpack(parts[1].bytes), parts[2:])
+            queue = find(self.queues, stream_name(parts))
+            refusals, fields = queue.refusals, header.unpack(parts[1].bytes)
+            chunk, session = header.decode(plain_check(queue), fields, parts[2:]), header.session(fields)
         except Error as error:
-            refusals.add(error)
-        else:
-            if (chunk := hosted.tally.fresh(chunk)).count:
-                inbox = self._inboxes[hosted]
-                inbox.chunks.append(chunk)
-                self._filled[inbox] = None
-
-
-def _unheard(piece: Chunk) -> None:
-    """A PUSH sender takes no acknowledgement."""
+            return refusals.add(error)
+        if not (sender := self._senders.get(queue)):
+            sender = self._senders[queue] = _Pushers(lambda: self.loop.soon(self.read))
+        queue.add(sender, chunk, queue.tracker.session(chunk.label.source, session, chunk.label.seq))
+        self._waiting[queue] = sender

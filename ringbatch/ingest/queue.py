@@ -1,35 +1,270 @@
-"""Chunks that wait to be written to one ring, in order."""
+"""The one queue before a ring. Every way in adds checked chunks to it, and it reserves, fills and commits them."""
 
+import math
+import time
+import uuid
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor, Future
+from typing import Any, Protocol, TypeVar
 
-from ringbatch.daemon.served_stream import ServedStream
+from ringbatch.errors import ConfigError, ResourceError, quoted
+from ringbatch.frames.check import FrameCheck
 from ringbatch.frames.chunk import Chunk, joined
-from ringbatch.ingest.loop import Task
+from ringbatch.frames.spec import Spec
+from ringbatch.ingest.loop import Loop
+from ringbatch.ingest.refusals import Refusals
+from ringbatch.ingest.seq_tracker import SeqTracker, Session
+from ringbatch.protocol.credit import frames_in_flight
+from ringbatch.protocol.messages import Welcome
+from ringbatch.ring.ledger import Events
+from ringbatch.ring.placement import Ticket
+from ringbatch.ring.stream import Stream
+from ringbatch.transform.conversion import table_of
+from ringbatch.transform.workers import PARALLEL_FILLS
 
 # Up to this size, copying a frame once more costs less than taking it through the ledger alone.
-_SMALL_BYTES = 16 << 10
+SMALL_BYTES = 16 << 10
+_SHORT_PIECE = 256 << 10
+_TURN = 0.001
+# A sender has the ring to itself when no other has written for this long.
+_ALONE = 2.0
+_Stream = TypeVar("_Stream")
 
 
-class Inbox:
-    def __init__(self, hosted: ServedStream, published: Callable[[Chunk], None], retry: Task) -> None:
+class Sender:
+    """Whatever has frames for a queue. Its own frames keep their order, and it takes turns with other senders."""
+
+    def __init__(self) -> None:
         self.chunks: deque[Chunk] = deque()
-        self._hosted, self._published, self._retry = hosted, published, retry
-        spec = hosted.gate.spec
-        self._joins = not (spec.ragged or spec.convert) and spec.max_bytes <= _SMALL_BYTES
-        self._start = 0
+        self.start = 0  # Of the first chunk, the first frame that has no ticket.
+        self.in_flight = 0  # Frames that are not yet settled.
+        self.filling = 0  # Pieces that have a ticket.
+        self.ended = False
 
-    def write(self) -> bool:
-        """Writes a piece. False if there is no room, in which case `retry` is called when there may be."""
-        chunks = self.chunks
-        if self._joins and len(chunks) > 1 and not self._start:
-            run = [chunks.popleft()]
-            while chunks and chunks[0].continues(run[-1]):
-                run.append(chunks.popleft())
-            chunks.appendleft(joined(run))
-        count = self._hosted.write(chunks[0], self._start, self._published, self._retry)
-        self._start += count
-        if self._start == chunks[0].count:
-            self._start = 0
+    def settled(self, piece: Chunk, failed: bool) -> None:
+        """The queue is done with these frames, or with an end mark."""
+
+    def hang_up(self) -> None:
+        """The stream takes nothing more."""
+
+
+class Slots(Protocol):
+    """Room in the ring that one sender has been given ahead of time."""
+
+    sender: Sender
+
+    def room_for(self, chunk: Chunk, start: int) -> Ticket | None: ...
+
+    def give_way(self, now: float) -> bool: ...
+
+
+class IngestQueue:
+    def __init__(
+        self, name: str, stream: Stream, check: FrameCheck, loop: Loop, pool: Executor, deliver: Callable[[Events], None]
+    ) -> None:
+        self.stream, self.loop, self._pool, self._deliver = stream, loop, pool, deliver
+        self.check = check
+        self.finished_check = FrameCheck(name, Spec(check.spec.fields))  # For frames as the ring holds them.
+        self.depth = frames_in_flight(sum(check.sent_bytes), stream.settings.capacity)
+        # A producer refills one part of its lane while the daemon empties another.
+        stream.longest_piece = min(stream.longest_piece, max(self.depth // 4, _SHORT_PIECE // check.spec.max_bytes, 1))
+        self.refusals = Refusals()
+        self.tracker = SeqTracker()
+        self.producers: dict[tuple[str, str], Sender] = {}  # By source and session. The stream ends when they all have.
+        self.slots: Slots | None = None
+        self.derived_from: str | None = None
+        self.retired = self._end_asked = False
+        self._life = uuid.uuid4().hex
+        self._joins = not check.spec.ragged and check.spec.max_bytes <= SMALL_BYTES
+        self._turns: dict[Sender, None] = {}  # Those that have chunks, the next to be served first.
+        # Pieces that workers have, in the order of their tickets.
+        self._filling: deque[tuple[Sender, Ticket | None, Chunk, Future[Any]]] = deque()
+        self._writer: Sender | None = None
+        self._written_at = self._written_by_other_at = -math.inf
+
+    def welcome(self) -> Welcome:
+        settings = self.stream.settings
+        spec = settings.spec
+        return Welcome(str(spec), table_of(spec), settings.overflow, settings.hold, self.depth, self._life)
+
+    def add(self, sender: Sender, chunk: Chunk, session: Session) -> int:
+        """Returns how many of the frames are new. They wait for a `pump`."""
+        fresh = self.tracker.fresh(chunk, session)
+        if fresh.count:
+            sender.chunks.append(fresh)
+            sender.in_flight += fresh.count
+            self._turns[sender] = None
+        return fresh.count
+
+    def add_end(self, sender: Sender, mark: Chunk) -> None:
+        if not sender.chunks or sender.chunks[-1].count:
+            sender.chunks.append(mark)
+            self._turns[sender] = None
+
+    def withdraw(self, sender: Sender) -> int:
+        """Gives up a sender's frames that have no ticket, counts them as gaps, and returns how many they were."""
+        given_up = 0
+        while sender.chunks:
+            chunk = sender.chunks.popleft()
+            if chunk.count:
+                self.tracker.lose(chunk.label.source, chunk.count - sender.start)
+            given_up, sender.start = given_up + chunk.count - sender.start, 0
+        sender.in_flight -= given_up
+        self._turns.pop(sender, None)
+        return given_up
+
+    def pump(self) -> None:
+        """Writes a piece for each sender in turn, for about a millisecond."""
+        turns, skipped, now = self._turns, 0, time.monotonic()
+        stop = now + _TURN
+        while skipped < len(turns) and len(self._filling) < PARALLEL_FILLS + 1:
+            sender = next(iter(turns))
+            if now > stop:
+                return self.loop.soon(self.pump)
+            if sender.chunks[0].count and self.stream.ledger.room(1) <= 0:
+                if any(self._take_end(other) for other in list(turns) if not other.chunks[0].count):
+                    continue
+                return  # It stays first, ahead of the sender that filled the ring.
+            moved = self._write(sender, now) if sender.chunks[0].count else self._take_end(sender)
+            skipped = 0 if moved else skipped + 1
+            if turns.pop(sender, self) is None and sender.chunks:
+                turns[sender] = None
+            now = time.monotonic()
+
+    def wake(self) -> None:
+        """Follows any change to the ledger that may have made room."""
+        if self._turns:
+            self.loop.soon(self.pump)
+
+    def is_alone(self, sender: Sender) -> bool:
+        last = self._written_by_other_at if sender is self._writer else self._written_at
+        return not self._filling and not self.retired and time.monotonic() - last > _ALONE
+
+    def leave(self, key: tuple[str, str]) -> None:
+        del self.producers[key]
+        if not self.producers:
+            self._written_at = self._written_by_other_at = -math.inf
+        self._writer = None
+        self._end_if_agreed()
+
+    def retire(self) -> None:
+        """Turns the senders away. What they have handed over still goes in, and then the stream ends."""
+        self.retired = self._end_asked = True
+        for producer in list(self.producers.values()):
+            producer.hang_up()
+        self._end_if_agreed()
+
+    def close(self) -> int:
+        """Lets go of all that refers back to it, so that its memory is freed. Returns how many frames were waiting."""
+        waiting = sum(sender.in_flight for sender in self._turns)
+        self._turns.clear()
+        self.producers.clear()
+        self.slots = self._writer = None
+        self._deliver = lambda events: None
+        return waiting
+
+    def _write(self, sender: Sender, now: float) -> bool:
+        chunks, stream, slots = sender.chunks, self.stream, self.slots
+        if slots and slots.sender is not sender and not slots.give_way(now):
+            self.loop.no_later_than(now + _TURN, self.pump)
+            return False
+        if self._joins and len(chunks) > 1 and not sender.start and not chunks[0].transform:
+            _join_leading_frames(chunks)
+        within = slots.room_for(chunks[0], sender.start) if slots and slots.sender is sender else None
+        ticket, work, failure = None, None, None
+        try:
+            if not (place := stream.reserve(chunks[0], sender.start, now, within)):
+                if (relief := stream.ledger.leases.relief) > now:
+                    self.loop.no_later_than(relief, self.pump)
+                return False
+            ticket, piece = place
+            work = (lambda: stream.fill(*place)) if piece.transform else stream.fill(ticket, piece)
+        except Exception as error:  # Such as a GPU with no memory left.
+            piece, failure = piece if ticket else chunks[0].part(sender.start, sender.start + 1), error
+        sender.start += piece.count
+        if sender.start == chunks[0].count:
+            sender.start = 0
             chunks.popleft()
-        return count > 0
+        if sender is not self._writer:
+            self._writer, self._written_by_other_at = sender, self._written_at
+        self._written_at = now
+        if work or self._filling:
+            self._fill_on_a_worker(sender, ticket, piece, work, failure)
+        else:
+            self._settle(sender, ticket, piece, failure)
+        return True
+
+    def _fill_on_a_worker(
+        self, sender: Sender, ticket: Ticket | None, piece: Chunk, work: Any, failure: Exception | None
+    ) -> None:
+        job: Future[Any] = self._pool.submit(work) if work else Future()
+        if not work:
+            job.set_exception(failure) if failure else job.set_result(None)
+        sender.filling += 1
+        self._filling.append((sender, ticket, piece, job))
+        job.add_done_callback(lambda _: self.loop.post(self._settle_filled))
+
+    def _settle_filled(self) -> None:
+        while self._filling and self._filling[0][3].done():
+            sender, ticket, piece, job = self._filling.popleft()
+            sender.filling -= 1
+            self._settle(sender, ticket, piece, job.exception())
+        self.pump()
+
+    def _settle(self, sender: Sender, ticket: Ticket | None, piece: Chunk, failure: BaseException | None) -> None:
+        ledger, source = self.stream.ledger, piece.label.source
+        if failure:
+            if ticket:
+                ledger.abort(ticket)
+            self.tracker.lose(source, piece.count)
+            self.refusals.add(ResourceError(f"can't write {piece.count} frames of {quoted(source)}: {failure!r}"))
+        elif ticket:
+            self._deliver(ledger.commit(ticket, piece.label, time.monotonic()))
+        sender.in_flight -= piece.count
+        sender.ended = False
+        sender.settled(piece, bool(failure))
+        if self._end_asked:
+            self._end_if_agreed()
+
+    def _take_end(self, sender: Sender) -> bool:
+        if sender.filling:
+            return False
+        mark, sender.ended, self._end_asked = sender.chunks.popleft(), True, True
+        if not sender.chunks:
+            del self._turns[sender]
+        self._end_if_agreed()
+        sender.settled(mark, False)
+        return True
+
+    def _end_if_agreed(self) -> None:
+        if not self._end_asked or self._filling:
+            return
+        if self.retired:
+            agreed = not any(sender.chunks for sender in self._turns)
+        else:
+            agreed = all(producer.ended for producer in self.producers.values())
+        if agreed:
+            self._end_asked = self.retired
+            self._deliver(self.stream.ledger.end(time.monotonic()))
+
+
+def _join_leading_frames(chunks: deque[Chunk]) -> None:
+    run = [chunks.popleft()]
+    while chunks and chunks[0].continues(run[-1]) and not chunks[0].transform and _on_host(run[-1], chunks[0]):
+        run.append(chunks.popleft())
+    chunks.appendleft(joined(run))
+
+
+def _on_host(*chunks: Chunk) -> bool:
+    return not any(hasattr(chunk.arrays[0], "is_cuda") for chunk in chunks)
+
+
+def find(streams: Mapping[str, _Stream], name: object) -> _Stream:
+    if isinstance(name, str) and name in streams:
+        return streams[name]
+    if not streams:
+        raise ConfigError(
+            "this is a cluster's coordinator. Use its listen endpoint, or the name of one of its daemons."
+        )
+    raise ConfigError(f"there is no stream {quoted(name)} here, only {', '.join(map(quoted, streams))}.")

@@ -4,6 +4,8 @@ import logging
 import threading
 import time
 
+from ringbatch.errors import Error, ResourceError, quoted
+
 log = logging.getLogger("ringbatch")
 
 _BURST = 5
@@ -16,6 +18,7 @@ class Refusals:
         self.count = 0
         self.last: str | None = None
         self._unlogged = 0
+        self._traced = False
         self._allowance = float(_BURST)
         self._updated = time.monotonic()
 
@@ -23,8 +26,17 @@ class Refusals:
         with self._lock:  # Inputs have threads of their own.
             self._add(error)
 
+    def add_any(self, error: Exception) -> None:
+        """An error that nobody foresaw is a fault of ringbatch's. It costs one message, and its first is logged in full."""
+        if not isinstance(error, Error):
+            if not self._traced:
+                self._traced = True
+                log.error("an unforeseen error in one message. Please report it.", exc_info=error)
+            error = ResourceError(f"a message caused an unforeseen error: {quoted(error)}.")
+        self.add(error)
+
     def _add(self, error: Exception) -> None:
-        self.last = str(error)  # First, so that whoever sees the new count sees its cause.
+        self.last = str(error).encode(errors="backslashreplace").decode()  # First, so that whoever sees the new count sees its cause.
         self.count += 1
         now = time.monotonic()
         self._allowance = min(_BURST, self._allowance + (now - self._updated) * _LINES_A_SECOND)

@@ -1,105 +1,142 @@
 """`--listen`: producers over ZeroMQ, with refusals, acknowledgements and credit."""
 
-import functools
 import time
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
-import msgpack
 import zmq
 
-from ringbatch.daemon.served_stream import ServedStream, find
 from ringbatch.errors import Error, FrameError
-from ringbatch.frames.check import FrameCheck
-from ringbatch.ingest.feed import Feed, gate_of
+from ringbatch.ingest.feed import Feed, check_of
+from ringbatch.ingest.queue import IngestQueue, find
 from ringbatch.ingest.zmq_auth import ZmqAuth
 from ringbatch.ingest.zmq_input import ZmqInput, stream_name
-from ringbatch.protocol import header
-from ringbatch.protocol.channel import check_protocol, refusal
+from ringbatch.protocol import header, messages
 from ringbatch.protocol.credit import MAX_QUEUED_FRAMES
+from ringbatch.protocol.messages import EndAt, Goodbye, Hurry, Produce, Progress, Refusal
 
 # A ROUTER learns that a peer has gone only by sending to it. These messages are also a producer's sign of life.
 _ROLL_CALL = 1.0
 # libzmq hears a heartbeat only between parts, so this is also how long one part may take to cross a link.
 _SILENCE_MS = 10_000
+# An acknowledgement wakes the producer, so one covers several frames unless the producer says that it is waiting.
+_ACKNOWLEDGE_WITHIN = 0.01
 _MORE_NOW = int(zmq.SNDMORE | zmq.NOBLOCK)
 
 
-class _Connection(NamedTuple):
-    feed: Feed
-    gate: FrameCheck
+class _Connection:
+    def __init__(self, router: "Router", peer: bytes, queue: IngestQueue, hello: Produce) -> None:
+        self._router, self._peer, self._revision = router, peer, hello.revision
+        self.check = check_of(queue, hello)
+        self.feed = Feed.of(queue, hello, "zmq", None)
+        self.feed.connect(self)
+        self._told, self._awaited = self.progress, 0
+
+    @property
+    def progress(self) -> Progress:
+        progress = self.feed.progress
+        progress.failed *= bool(self._revision)
+        return progress
+
+    def report(self) -> None:
+        told = self._told.published
+        if self.feed.published - told >= self.feed.queue.depth // 4 or told < self._awaited:
+            self.acknowledge()
+        else:
+            self._router.loop.no_later_than(time.monotonic() + _ACKNOWLEDGE_WITHIN, self.acknowledge)
+
+    def hurry(self) -> None:
+        self._awaited = self.feed.session.next_seq
+        self.acknowledge()
+
+    def acknowledge(self) -> None:
+        if self in self.feed.connections and self._told != (progress := self.progress):
+            self._told = progress
+            self._router.reply(self._peer, progress)
+
+    def hang_up(self) -> None:
+        self.acknowledge()
+        self._router.reply(self._peer, messages.UNKNOWN)
+        self._router.forget(self._peer)
 
 
 class Router(ZmqInput):
     """Always read, so that one full ring holds up no other. Credit keeps what it queues bounded."""
 
-    def __init__(self, guard: ZmqAuth, endpoint: str, streams: dict[str, ServedStream]) -> None:
-        socket = guard.context.socket(zmq.ROUTER)
+    def __init__(self, auth: ZmqAuth, endpoint: str, queues: Mapping[str, IngestQueue]) -> None:
+        socket = auth.socket(zmq.ROUTER)
         socket.router_mandatory = True
         socket.sndhwm = 2 * MAX_QUEUED_FRAMES
         socket.heartbeat_ivl, socket.heartbeat_timeout = int(_ROLL_CALL * 1000), _SILENCE_MS
         self._connections: dict[bytes, _Connection] = {}
-        super().__init__(socket, guard, endpoint, streams)
+        super().__init__(socket, auth, endpoint, queues)
 
     def take(self, parts: list[Any]) -> None:
         peer = parts.pop(0).bytes
         known = self._connections.get(peer)
         try:
             name, fields = stream_name(parts), header.unpack(parts[1].bytes)
-            if fields.get("op") == "produce":
-                self._greet(peer, find(self.streams, name), fields)
+            if known and fields.get("op") == "frames":
+                known.feed.add(header.decode(known.check, fields, parts[2:]))
+                self.loop.soon(known.feed.queue.pump)
+                known.report()
+            elif fields.get("op") == "produce":
+                self._greet(peer, find(self.queues, name), fields)
             elif known:
-                self._handle(peer, *known, fields, parts[2:])
+                self._control(peer, known, messages.parsed(fields, EndAt | Hurry | Goodbye, "a producer's message"))
             else:
                 if "op" not in fields:
                     self.refusals.add(
                         FrameError("frames came to --listen with no greeting. Plain senders need --pull.")
                     )
-                self._reply(peer, "unknown")
+                self.reply(peer, messages.UNKNOWN)
         except Error as error:
-            (known.feed.hosted.refusals if known else self.refusals).add(error)
-            self._reply(peer, refusal(error))
-            self._forget(peer)
+            (known.feed.queue.refusals if known else self.refusals).add(error)
+            self.reply(peer, Refusal.of(error))
+            self.forget(peer)
 
-    def _handle(self, peer: bytes, feed: Feed, gate: FrameCheck, fields: dict[Any, Any], payloads: list[Any]) -> None:
-        match fields.get("op"):
-            case "frames":
-                chunk = header.decode(gate, fields, payloads)
-                feed.check_credit(chunk.count)
-                feed.add(chunk)
-            case "end":
-                feed.end(fields.get("seq"))
-            case "leave":
-                self._forget(peer)
-            case _:
-                feed.hurry()
-        self.loop.soon(feed.pump)
-
-    def _greet(self, peer: bytes, hosted: ServedStream, hello: dict[Any, Any]) -> None:
-        check_protocol(hello)
-        self._forget(peer)
-        feed = Feed.of(hosted, self.loop, hello, "zmq", None)
-        feed.connect((self, peer), functools.partial(self._reply, peer))
-        self._connections[peer] = _Connection(feed, gate_of(hosted, hello))
-        self._reply(peer, feed.welcome())
-        self.loop.no_later_than(time.monotonic() + _ROLL_CALL, self._roll_call)
-
-    def _reply(self, peer: bytes, message: Any) -> bool:
+    def reply(self, peer: bytes, message: Any) -> bool:
         """False if the peer has gone."""
         self.loop.soon(self.read)
         try:
             self.socket.send(peer, _MORE_NOW)
-            self.socket.send(msgpack.packb(message))
+            self.socket.send(messages.encode(message))
         except zmq.ZMQError as error:
             return error.errno != zmq.EHOSTUNREACH
         return True
 
+    def forget(self, peer: bytes) -> None:
+        if known := self._connections.pop(peer, None):
+            known.feed.disconnect(known)
+
+    def close(self) -> None:
+        for peer in list(self._connections):
+            self.forget(peer)
+        super().close()
+
+    def _control(self, peer: bytes, known: _Connection, message: EndAt | Hurry | Goodbye) -> None:
+        if isinstance(message, Goodbye):
+            return self.forget(peer)
+        if isinstance(message, EndAt):
+            known.feed.end(message.seq)
+            self.loop.soon(known.feed.queue.pump)
+        known.hurry()
+
+    def _greet(self, peer: bytes, queue: IngestQueue, fields: dict[Any, Any]) -> None:
+        messages.check_version(fields.get("protocol"), messages.ZMQ_PROTOCOL)
+        hello = messages.parsed(fields, Produce, "a producer's greeting")
+        self.forget(peer)
+        connection = self._connections[peer] = _Connection(self, peer, queue, hello)
+        welcome = queue.welcome()
+        welcome.progress = connection.progress
+        if welcome.convert and not hello.revision:
+            welcome.convert = {key: value for key, value in welcome.convert.items() if key in messages.FIRST_CONVERT_KEYS}
+        self.reply(peer, welcome)
+        self.loop.no_later_than(time.monotonic() + _ROLL_CALL, self._roll_call)
+
     def _roll_call(self) -> None:
-        for peer, (feed, _) in list(self._connections.items()):
-            if not self._reply(peer, feed.progress):
-                self._forget(peer)
+        for peer, connection in list(self._connections.items()):
+            if not self.reply(peer, connection.progress):
+                self.forget(peer)
         if self._connections:
             self.loop.no_later_than(time.monotonic() + _ROLL_CALL, self._roll_call)
-
-    def _forget(self, peer: bytes) -> None:
-        if known := self._connections.pop(peer, None):
-            known.feed.disconnect((self, peer))

@@ -3,11 +3,13 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from ringbatch.frames.chunk import Chunk
+from ringbatch.frames.chunk import Chunk, Label
 from ringbatch.ring.window import MAX_SOURCES
 
 # Past this many, the session that has been silent longest is forgotten, and its duplicates would pass.
 MAX_SESSIONS = 16384
+# A sender whose seqs jump to and fro could take `gaps` past any integer that a status can hold.
+_MAX_COUNT = (1 << 63) - 1
 
 
 @dataclass
@@ -15,50 +17,63 @@ class Counts:
     frames: int = 0
     gaps: int = 0
     duplicates: int = 0
+    next_seq: int = 0
+    info: bytes | None = None  # The last that came.
 
 
 @dataclass
-class Sender:
-    """One life of a source. Without a session, a `seq` that goes back may be a restart, so it is no duplicate."""
+class Session:
+    """One life of a source. If it has no name, a `seq` that goes back may be a restart, so it is no duplicate."""
 
-    source: str
-    session: str | None
+    name: str | None
     next_seq: int
+    failed: int = 0
 
 
 class SeqTracker:
     def __init__(self) -> None:
         self.sources: OrderedDict[str, Counts] = OrderedDict()
         self.gaps = self.duplicates = 0  # These still count the sources that were forgotten.
-        self._senders: OrderedDict[tuple[str, str | None], Sender] = OrderedDict()
+        self._sessions: OrderedDict[tuple[str, str | None], Session] = OrderedDict()
 
-    def sender(self, source: str, session: str | None, first_seq: int) -> Sender:
-        key = source, session
-        if key in self._senders:
-            self._senders.move_to_end(key)
+    def session(self, source: str, name: str | None, first_seq: int | None) -> Session:
+        key = source, name
+        if key in self._sessions:
+            self._sessions.move_to_end(key)
         else:
-            self._senders[key] = Sender(source, session, first_seq)
-            if len(self._senders) > MAX_SESSIONS:
-                self._senders.popitem(last=False)
-        return self._senders[key]
+            self._sessions[key] = Session(name, self._counts(source).next_seq if first_seq is None else first_seq)
+            if len(self._sessions) > MAX_SESSIONS:
+                self._sessions.popitem(last=False)
+        return self._sessions[key]
 
-    def fresh(self, chunk: Chunk, sender: Sender | None = None) -> Chunk:
-        """The frames of a chunk that have not come before."""
+    def fresh(self, chunk: Chunk, session: Session) -> Chunk:
+        """The frames of a chunk that have not come before, with a seq and their source's `info`."""
         label = chunk.label
-        sender = sender or self.sender(label.source, label.session, label.seq or 0)
         counts = self._counts(label.source)
-        ahead = 0 if label.seq is None else label.seq - sender.next_seq
-        if ahead < 0 and sender.session is not None:
-            repeated, ahead = min(-ahead, chunk.count), 0
+        counts.info = label.info or counts.info
+        seq = counts.next_seq if label.seq is None else label.seq
+        if label.seq is None or label.info is not counts.info:
+            chunk.label = Label(label.source, seq, label.stamps, label.meta, label.redelivered, counts.info)
+        ahead = 0 if label.seq is None else seq - session.next_seq
+        if ahead < 0 and session.name is not None:
+            repeated = min(-ahead, chunk.count)
             counts.duplicates += repeated
             self.duplicates += repeated
-            chunk = chunk.part(repeated, chunk.count)
+            chunk, seq = chunk.part(repeated, chunk.count), session.next_seq
         elif ahead > 0:
-            counts.gaps += ahead
-            self.gaps += ahead
+            self._add_gap(counts, ahead)
         counts.frames += chunk.count
-        sender.next_seq += ahead + chunk.count
+        counts.next_seq = session.next_seq = seq + chunk.count
         return chunk
+
+    def lose(self, source: str, frames: int) -> None:
+        """Frames that came, but never reach the ring."""
+        counts = self._counts(source)
+        counts.frames = max(0, counts.frames - frames)
+        self._add_gap(counts, frames)
+
+    def _add_gap(self, counts: Counts, frames: int) -> None:
+        counts.gaps, self.gaps = min(counts.gaps + frames, _MAX_COUNT), min(self.gaps + frames, _MAX_COUNT)
 
     def _counts(self, source: str) -> Counts:
         if source in self.sources:

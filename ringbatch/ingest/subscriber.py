@@ -3,172 +3,183 @@
 import contextlib
 import functools
 import threading
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import zmq
+from zmq.utils.monitor import recv_monitor_message
 
-from ringbatch.daemon.served_stream import ServedStream, find
-from ringbatch.errors import Error, FrameError, import_extra
-from ringbatch.files.picture import as_declared
-from ringbatch.frames import labels
-from ringbatch.frames.arrays import as_array
-from ringbatch.frames.check import Offer
-from ringbatch.frames.chunk import Chunk, Label
-from ringbatch.ingest.access import Access
-from ringbatch.ingest.formats import FORMATS, Decoded, refuse_pickle
+from ringbatch.errors import Error, FrameError, ResourceError, import_extra
+from ringbatch.frames.chunk import Chunk
+from ringbatch.ingest import formats
+from ringbatch.ingest.feed import plain_check
 from ringbatch.ingest.inputs import Input
-from ringbatch.ingest.loop import Loop
-from ringbatch.ingest.queue import Inbox
+from ringbatch.ingest.queue import IngestQueue, Sender, find
 from ringbatch.ingest.refusals import Refusals
 from ringbatch.ingest.zmq_auth import ZmqAuth
-from ringbatch.ingest.zmq_input import stream_name
+from ringbatch.ingest.zmq_input import largest_frame, receive, stream_name
 from ringbatch.protocol import header, keys
 from ringbatch.protocol.credit import messages_in_flight
 
-_SOCKETS = {"sub": zmq.SUB, "pull": zmq.PULL, "rep": zmq.REP}
+_SOCKETS = {"sub": (zmq.SUB, "PUB"), "pull": (zmq.PULL, "PUSH"), "rep": (zmq.REP, "REQ")}
+# Seconds between attempts to connect to a peer that fails the handshake: the first pause, and the longest.
+_PAUSES = 0.1, 5.0
 
 
-class _Outlet:
-    """Carries chunks from a listener's thread to one ring, a bounded number of frames at a time."""
+class _Outlet(Sender):
+    """Carries chunks from a subscriber's thread to one queue, a bounded number of frames at a time."""
 
-    def __init__(self, hosted: ServedStream, loop: Loop) -> None:
-        self._loop, self._depth, self._tally = loop, hosted.depth, hosted.tally
-        self._inbox = Inbox(hosted, self._published, self._pump)
+    def __init__(self, queue: IngestQueue) -> None:
+        super().__init__()
+        self._queue = queue
         self._room = threading.Condition()
-        self._in_flight = 0
+        self._posted = 0  # Frames that have left the thread, and are not yet settled.
         self._closed = False
 
-    def put(self, chunk: Chunk) -> None:
+    def put(self, chunk: Chunk, session: str | None, waits: bool) -> None:
+        queue = self._queue
         with self._room:
-            self._room.wait_for(lambda: self._in_flight < self._depth or self._closed)
-            self._in_flight += chunk.count
-        self._loop.post(functools.partial(self._add, chunk))
+            if waits:
+                self._room.wait_for(lambda: self._posted < queue.depth or self._closed)
+            fits = waits or self._posted < queue.depth + messages_in_flight(sum(queue.check.sent_bytes))
+            self._posted += chunk.count * fits
+        queue.loop.post(functools.partial(self._add if fits else self._drop, chunk, session))
 
-    def close(self) -> None:
+    def settled(self, piece: Chunk, failed: bool) -> None:
+        self._free(piece.count)
+
+    def hang_up(self) -> None:
         with self._room:
             self._closed = True
             self._room.notify()
 
-    def _add(self, chunk: Chunk) -> None:
-        if (fresh := self._tally.fresh(chunk)).count:
-            self._inbox.chunks.append(fresh)
-            self._loop.soon(self._pump)
-        if fresh.count < chunk.count:
-            self._free(chunk.count - fresh.count)
+    def _add(self, chunk: Chunk, session: str | None) -> None:
+        queue, label = self._queue, chunk.label
+        self._free(chunk.count - queue.add(self, chunk, queue.tracker.session(label.source, session, label.seq)))
+        queue.wake()
 
-    def _pump(self) -> None:
-        if self._inbox.chunks and self._inbox.write() and self._inbox.chunks:
-            self._loop.soon(self._pump)
-
-    def _published(self, piece: Chunk) -> None:
-        self._free(piece.count)
+    def _drop(self, chunk: Chunk, session: str | None) -> None:
+        tracker, label = self._queue.tracker, chunk.label
+        tracker.lose(label.source, tracker.fresh(chunk, tracker.session(label.source, session, label.seq)).count)
+        self._queue.refusals.add(ResourceError("the ring is full, and its input goes on for the streams beside it."))
 
     def _free(self, count: int) -> None:
-        with self._room:
-            self._in_flight -= count
-            self._room.notify()
+        if count:
+            with self._room:
+                self._posted -= count
+                self._room.notify()
 
 
-class Listener:
-    def __init__(
-        self, settings: Input, loop: Loop, access: Access, streams: dict[str, ServedStream], refusals: Refusals
-    ) -> None:
+class Subscriber:
+    def __init__(self, auth: ZmqAuth, settings: Input, queues: Mapping[str, IngestQueue]) -> None:
         if settings.format == "image":
             import_extra("PIL.Image", "sensors")
-        self._settings, self._streams = settings, streams
-        self._targets = [streams[name] for name in settings.streams]
-        self._refusals = [hosted.refusals for hosted in self._targets] or [refusals]
-        self._outlets = {hosted: _Outlet(hosted, loop) for hosted in self._targets or streams.values()}
-        self._guard = guard = ZmqAuth(loop, access, refusals)  # With a context of its own, whose end stops the thread.
-        self._socket = socket = guard.context.socket(_SOCKETS[settings.socket])
-        socket.linger = 0
-        socket.rcvhwm = min(messages_in_flight(hosted.gate.spec) for hosted in self._outlets)
+        self.auth, self._settings = auth, settings
+        self._outlets: dict[IngestQueue, _Outlet] = {}
+        self.serve(queues)
+        self._socket = socket = auth.socket(_SOCKETS[settings.socket][0])
+        socket.rcvhwm = messages_in_flight(largest_frame(queues))
         if settings.socket == "sub":
             for topic in settings.topics or [""]:
                 socket.subscribe(topic)
         if settings.curve:
             keys.present(socket, *settings.curve)
-        self._breaks = None if settings.binds else socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
-        largest = max(hosted.gate.spec.sent_bytes for hosted in self._outlets)
-        try:
-            self.endpoint = guard.open(socket, settings.endpoint, largest, settings.binds)
-        except Error:
-            guard.close()
-            guard.context.destroy(0)
-            raise
+        watched = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
+        self._events = None if settings.binds else socket.get_monitor_socket(watched)
+        self._shaken, self._pause = False, _PAUSES[0]
+        self.endpoint = auth.open(socket, settings.endpoint, largest_frame(queues), settings.binds)
+        self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="ringbatch input", daemon=True)
         self._thread.start()
 
+    def serve(self, queues: Mapping[str, IngestQueue]) -> None:
+        old, outlets = self._outlets, {queue: self._outlets.get(queue) or _Outlet(queue) for queue in queues.values()}
+        self._routes = {name: (queue, outlets[queue]) for name, queue in queues.items()}
+        self._outlets = outlets
+        for queue in old.keys() - outlets.keys():
+            old[queue].hang_up()
+
     def close(self) -> None:
+        self._closing.set()
         for outlet in self._outlets.values():
-            outlet.close()
-        self._guard.close()
-        self._guard.context.term()
+            outlet.hang_up()
+        self.auth.close(in_use_by_a_thread=True)
         self._thread.join()
 
     def _run(self) -> None:
-        try:
-            self._read()
-        except Exception as failure:  # The daemon fails with it, rather than run on with a deaf input.
-            self._guard.loop.post(functools.partial(_raise, failure))
-
-    def _read(self) -> None:
         poller = zmq.Poller()
-        socket, breaks = self._socket, self._breaks
-        with socket, breaks or contextlib.nullcontext(), contextlib.suppress(zmq.ContextTerminated):
-            for watched in filter(None, (socket, breaks)):
+        socket, events = self._socket, self._events
+        with socket, events or contextlib.nullcontext(), contextlib.suppress(zmq.ContextTerminated):
+            for watched in filter(None, (socket, events)):
                 poller.register(watched, zmq.POLLIN)
-            while True:
+            while not self._closing.is_set():
                 if socket in dict(poller.poll()):
-                    chunks, errors = self._admit(socket.recv_multipart(copy=False))
-                    if self._settings.socket == "rep":  # A REQ sender hangs without an answer, even after a refusal.
-                        socket.send(str(errors[0]).encode() if errors else b"OK")
-                    for hosted, chunk in chunks:
-                        self._outlets[hosted].put(chunk)
-                elif breaks:  # After cutting off a message that is too long, libzmq doesn't reconnect.
-                    breaks.recv_multipart()
-                    with contextlib.suppress(zmq.ZMQError):
-                        socket.disconnect(self.endpoint)
-                    socket.connect(self.endpoint)
+                    if parts := receive(socket):
+                        self._take(parts)
+                elif events:
+                    self._follow(recv_monitor_message(events)["event"])
 
-    def _admit(self, parts: list[Any]) -> tuple[list[tuple[ServedStream, Chunk]], list[Error]]:
-        chunks = []
-        errors: list[Error] = []
+    def _follow(self, event: int) -> None:
+        """It connects again by itself, since libzmq doesn't after cutting off a message that is too long."""
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self._shaken, self._pause = True, _PAUSES[0]
+            return
+        with contextlib.suppress(zmq.ZMQError):
+            self._socket.disconnect(self.endpoint)
+        if not self._shaken:
+            peer, keyed = _SOCKETS[self._settings.socket][1], self._settings.curve
+            advice = "is server_key its key, and does it allow key" if keyed else "does it need key and server_key"
+            cause = f"{self.endpoint} hangs up during the handshake. Is it a {peer} socket, and {advice}?"
+            self._refuse(lambda refusals: refusals.add(ResourceError(cause)))
+            self._pause = min(2 * self._pause, _PAUSES[1])
+        self._shaken = False
+        self._closing.wait(self._pause)
+        self._socket.connect(self.endpoint)
+
+    def _take(self, parts: list[Any]) -> None:
+        routes, chunks = self._routes, []
+        errors: list[Exception] = []
         try:
-            targets, admit = self._decode(parts)
-        except Error as error:
-            for refusals in self._refusals:
-                refusals.add(error)
-            return [], [error]
-        for hosted in targets:
+            targets, make_chunk, session = self._decode(parts, routes)
+        except Exception as error:
+            self._refuse(functools.partial(Refusals.add_any, error=error))
+            targets, errors = [], [error]
+        for queue, outlet in targets:
             try:
-                if (chunk := admit(hosted)).count:
-                    chunks.append((hosted, chunk))
-            except Error as error:
-                hosted.refusals.add(error)
+                if (chunk := make_chunk(plain_check(queue))).count:
+                    chunks.append((queue, outlet, chunk))
+            except Exception as error:
+                queue.refusals.add_any(error)
                 errors.append(error)
-        return chunks, errors
+        if self._settings.socket == "rep":  # A REQ sender hangs without an answer, even after a refusal.
+            self._socket.send(str(errors[0]).encode(errors="replace") if errors else b"OK")
+        # A publisher drops what isn't read. So waiting for one stream would only lose the frames of the others too.
+        shared = self._settings.socket == "sub" and any(_never_waits(queue) for queue, _ in routes.values())
+        for queue, outlet, chunk in chunks:
+            outlet.put(chunk, session, waits=_never_waits(queue) or not shared)
 
-    def _decode(self, parts: list[Any]) -> tuple[list[ServedStream], "functools.partial[Chunk]"]:
-        """The streams that a message is for, and how to make each one's chunk of it."""
-        settings, views = self._settings, [part.buffer for part in parts]
+    def _decode(
+        self, parts: list[Any], routes: dict[str, tuple[IngestQueue, _Outlet]]
+    ) -> tuple[list[tuple[IngestQueue, _Outlet]], Callable[[Any], Chunk], str | None]:
+        """The streams that a message is for, how to make each one's chunk of it, and its session."""
+        settings, views, targets = self._settings, [part.buffer for part in parts], list(routes.values())
         try:
             if settings.format == "ringbatch":
-                name = stream_name(parts)
-                fields = header.unpack(parts[1].bytes)
-                return self._targets or [find(self._streams, name)], functools.partial(_own_chunk, fields, parts[2:])
+                name, fields = stream_name(parts), header.unpack(parts[1].bytes)
+                make_chunk = functools.partial(header.decode, header=fields, payloads=parts[2:])
+                return targets if settings.streams else [find(routes, name)], make_chunk, header.session(fields)
             topic, views = self._split_topic(views)
-            decoded = FORMATS[settings.format].decode(views, settings.raw)
+            wanted = formats.Wanted(settings.raw, [queue.check for queue, _ in targets])
+            decoded = formats.FORMATS[settings.format].decode(views, wanted)
         except Error:
             for view in views[:3]:  # Only now, since raw bytes can look like anything.
-                refuse_pickle(view)
+                formats.refuse_pickle(view)
             raise
-        source = labels.source(topic or settings.source if decoded.source is None else str(decoded.source))
-        return self._targets, functools.partial(_foreign_chunk, decoded, Label(source, None, labels.stamp(None), None))
+        return targets, functools.partial(formats.chunk_of, decoded, topic or settings.source), None
 
     def _split_topic(self, parts: list[memoryview]) -> tuple[str, list[memoryview]]:
         """A topic is a part of its own, or else the start of the first."""
-        name, wanted = self._settings.format, FORMATS[self._settings.format].parts
+        name, wanted = self._settings.format, formats.FORMATS[self._settings.format].parts
         if len(parts) == wanted + 1:
             return str(parts[0][:256], "utf-8", "replace"), parts[1:]
         if len(parts) != wanted:
@@ -178,19 +189,10 @@ class Listener:
                 return topic.strip(), [parts[0][length:], *parts[1:]]
         return "", parts
 
-
-def _raise(failure: Exception) -> None:
-    raise failure
-
-
-def _own_chunk(fields: dict[Any, Any], payloads: list[Any], hosted: ServedStream) -> Chunk:
-    return header.decode(hosted.gate, fields, payloads)
+    def _refuse(self, add: Callable[[Refusals], None]) -> None:
+        for refusals in [queue.refusals for queue in self._outlets] if self._settings.streams else [self.auth.refusals]:
+            add(refusals)
 
 
-def _foreign_chunk(decoded: Decoded, label: Label, hosted: ServedStream) -> Chunk:
-    spec, array = hosted.gate.spec, decoded.array
-    if len(spec.fields) > 1:
-        raise hosted.gate.refusal(label.source, "one array. Only ringbatch's own format has several fields.")
-    if decoded.from_image and spec.convert:
-        array = as_declared(array, spec.convert)
-    return hosted.gate.admit([Offer(*as_array(array, spec.fields[0]))], label)
+def _never_waits(queue: IngestQueue) -> bool:
+    return queue.stream.settings.overflow == "overwrite"

@@ -1,13 +1,14 @@
 """A bound ZeroMQ socket in the daemon's loop."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
 import zmq
 
-from ringbatch.daemon.served_stream import ServedStream
 from ringbatch.errors import FrameError
 from ringbatch.frames.spec import MAX_FIELDS
+from ringbatch.ingest.queue import IngestQueue
 from ringbatch.ingest.zmq_auth import ZmqAuth
 
 _MAX_PARTS = MAX_FIELDS + 3
@@ -19,40 +20,53 @@ _NOBLOCK = int(zmq.NOBLOCK)
 
 class ZmqInput(ABC):
     def __init__(
-        self, socket: zmq.Socket[bytes], guard: ZmqAuth, endpoint: str, streams: dict[str, ServedStream]
+        self, socket: zmq.Socket[bytes], auth: ZmqAuth, endpoint: str, queues: Mapping[str, IngestQueue]
     ) -> None:
-        self.socket, self.loop, self.streams, self.refusals = socket, guard.loop, streams, guard.refusals
-        self.endpoint = guard.open(
-            socket, endpoint, max((hosted.gate.spec.sent_bytes for hosted in streams.values()), default=0)
-        )
+        self.socket, self.auth, self.queues = socket, auth, queues
+        self.loop, self.refusals = auth.loop, auth.refusals
+        self.endpoint = auth.open(socket, endpoint, largest_frame(queues))
         # The descriptor signals only a change, so `read` must go on until the socket is empty, and after each send.
-        self.loop.watch(int(socket.getsockopt(zmq.FD)), self.read)
-        self.loop.soon(self.read)
+        auth.watch(socket, self.read)
+
+    def serve(self, queues: Mapping[str, IngestQueue]) -> None:
+        """After a reload."""
+        self.queues = queues
+
+    def close(self) -> None:
+        self.auth.close()
 
     def read(self) -> None:
         """One turn's worth of messages. It waits for none, so a lone frame is never delayed."""
-        budget = _TURN_BYTES
-        while budget > 0 and (parts := self._receive()):
+        budget = 0 if self.socket.closed else _TURN_BYTES
+        while budget > 0 and (parts := receive(self.socket)):
             budget -= _MESSAGE_COST + len(parts[-1])
-            self.take(parts)
-        if budget <= 0:
-            self.loop.soon(self.read)
+            try:
+                self.take(parts)
+            except Exception as error:
+                self.refusals.add_any(error)
+            if budget <= 0:
+                self.loop.soon(self.read)
 
     @abstractmethod
     def take(self, parts: list[Any]) -> None: ...
 
-    def _receive(self) -> list[Any] | None:
-        """The parts of one message as `zmq.Frame`s, or None if there is none."""
-        recv = self.socket.recv
-        try:
-            parts = [part := recv(_NOBLOCK, False)]
-        except zmq.Again:
-            return None
-        while part.more:
-            part = recv(_NOBLOCK, False)
-            if len(parts) <= _MAX_PARTS:
-                parts.append(part)
-        return parts
+
+def receive(socket: zmq.Socket[bytes]) -> list[Any] | None:
+    """The parts of one message as `zmq.Frame`s, or None if there is none."""
+    recv = socket.recv
+    try:
+        parts = [part := recv(_NOBLOCK, False)]
+    except zmq.Again:
+        return None
+    while part.more:
+        part = recv(_NOBLOCK, False)
+        if len(parts) <= _MAX_PARTS:
+            parts.append(part)
+    return parts
+
+
+def largest_frame(queues: Mapping[str, IngestQueue]) -> int:
+    return max((sum(queue.check.sent_bytes) for queue in queues.values()), default=0)
 
 
 def stream_name(parts: list[Any]) -> str:

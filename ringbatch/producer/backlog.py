@@ -1,54 +1,43 @@
 """What a producer is given before it has ever reached its daemon, and so before it can check it."""
 
 import sys
-from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from ringbatch.errors import FrameError
 from ringbatch.frames.check import FrameCheck
-from ringbatch.frames.chunk import Chunk
+from ringbatch.frames.chunk import Chunk, Label, end_mark
 
 MAX_BYTES = 64 << 20
 MAX_CALLS = 4096
 
-Check = Callable[[FrameCheck, Any], list[Chunk]]
+# Turns what a call was given into chunks. None stands for the end of the stream.
+Admit: TypeAlias = Callable[[FrameCheck, Any, Label], list[Chunk]] | None
 
 
 class Backlog:
     def __init__(self) -> None:
-        self._unchecked: deque[tuple[Check | None, Any]] = deque()
-        self._checked: deque[Chunk] = deque()
+        self.calls: list[tuple[Admit, Any, Label]] = []
         self._nbytes = 0
-
-    def __bool__(self) -> bool:
-        return bool(self._unchecked or self._checked)
 
     @property
     def full(self) -> bool:
-        return self._nbytes >= MAX_BYTES or len(self._unchecked) >= MAX_CALLS
+        return self._nbytes >= MAX_BYTES or len(self.calls) >= MAX_CALLS
 
-    def add(self, check: Check | None, frames: Any) -> None:
-        """A `check` of None stands for the end of the stream."""
-        self._unchecked.append((check, self._copy(frames)))
+    def add(self, admit: Admit, frames: Any, label: Label) -> None:
+        self.calls.append((admit, self._copy(frames), label))
 
-    def drain(self, gate: FrameCheck, send: Callable[[Chunk, int], int], end: Callable[[], None]) -> None:
-        """Sends what can go without waiting. Refused frames are dropped, and their error is raised."""
-        while self:
-            if self._checked:
-                chunk = self._checked[0]
-                if chunk.count and not (sent := send(chunk, 0)):
-                    return
-                self._checked.popleft()
-                if chunk.count and sent < chunk.count:
-                    self._checked.appendleft(chunk.part(sent, chunk.count))
-            else:
-                check, frames = self._unchecked.popleft()
-                if check:
-                    self._checked.extend(check(gate, frames))
-                else:
-                    end()
+    def checked(self, check: FrameCheck) -> tuple[list[Chunk], FrameError | None]:
+        """The chunks, and the first refusal. Refused calls are left out."""
+        chunks, refusal = [], None
+        for admit, frames, label in self.calls:
+            try:
+                chunks += [c for c in admit(check, frames, label) if c.count] if admit else [end_mark(label.source, 0)]
+            except FrameError as error:
+                refusal = refusal or error
+        return chunks, refusal
 
     def _copy(self, value: Any) -> Any:
         torch = sys.modules.get("torch")

@@ -1,104 +1,251 @@
-"""A producer on the daemon's host: frames go through shared memory, and only notes about them through the socket."""
+"""A producer on the daemon's host. Frames and notes go through shared memory, and the socket only wakes either side."""
 
+import contextlib
 import select
+import socket
 import time
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ringbatch import deadline
+from ringbatch.errors import ResourceError
+from ringbatch.frames.arrays import Array
 from ringbatch.frames.chunk import Chunk, lengths_of
-from ringbatch.producer.link import Link, Sender
-from ringbatch.protocol.channel import Disconnected
+from ringbatch.frames.copying import Copy, copy_for, copy_into
+from ringbatch.producer.link import Identity, Link
+from ringbatch.protocol import messages
+from ringbatch.protocol.channel import Channel, Disconnected
 from ringbatch.protocol.dialer import PATIENCE, Dialer
-from ringbatch.protocol.lane import Lane
-from ringbatch.ring.memory.host import HostMirror
+from ringbatch.protocol.lane import (
+    ASLEEP,
+    ENDED,
+    FAILED,
+    IN_RING,
+    LIMITS,
+    NOTE,
+    ON_GPU,
+    OPEN,
+    PUBLISHED,
+    READ,
+    RECEIVED,
+    SHIFTS,
+    STATE_BYTES,
+    WRITING,
+    WRITTEN,
+    Area,
+    Lane,
+    LaneState,
+)
+from ringbatch.protocol.messages import Form, GpuLane, NoteDetails, OpenGpuLane, Produce, Progress, Wake, WakeAt, Welcome
+from ringbatch.ring.memory.host import Descriptors, HostMirror
+
+_WAKE = Wake()
 
 
 class LaneLink(Link):
-    def __init__(self, name: str, sender: Sender) -> None:
-        super().__init__(sender)
+    def __init__(self, name: str, identity: Identity) -> None:
+        super().__init__(identity)
         self._dialer = Dialer(name)
-        # The seq and `redelivered` that the daemon will give the next frame, unless a note says otherwise.
-        self._expected: tuple[int, bool] | None = None
+        self._state: LaneState | None = None
+        self._ring: Area | None = None
+        self._copy_to_ring: Copy = copy_into
+        self._gpu_uuid: bytes | None = None  # Until a lane on that GPU has been asked for.
+        self._gpu_lane: Any = None
+        self._awaited = -1
         self._dialer.dial(self._hello())
 
     def first_patience(self) -> float:
         return deadline.after(2.0 if self._dialer.dial(self._hello()) else 0.0)
 
     def handed_over(self) -> bool:
-        return not self._again and not self.has_unsent  # The daemon empties a lane even after its producer has gone.
+        return not self.owed  # The daemon empties a lane even after its producer has gone.
 
-    @property
-    def has_unsent(self) -> bool:
-        return bool(self._dialer.channel and self._dialer.channel.unsent)
+    def area_for(self, arrays: Sequence[Array]) -> Area:
+        lane, state, ring = self.lane, self._state, self._ring
+        assert lane and state
+        if ring:
+            words = state.words
+            words[WRITING] = 1
+            state.fence()
+            if words[OPEN]:
+                state.fence()
+                for field, array in enumerate(arrays):
+                    if lane.positions[field] + array.nbytes > words[LIMITS + field]:
+                        break
+                    ring.shifts[field] = words[SHIFTS + field]
+                else:
+                    return ring
+            words[WRITING] = int(self.lending)
+        elif (self._gpu_uuid or self._gpu_lane) and not isinstance(arrays[0], np.ndarray):
+            return self._area_on_gpu(arrays[0]) or lane.own
+        return lane.own
 
-    def hurry(self) -> None:
-        self._note("hurry")
+    def leave_area(self) -> None:
+        if self._state:
+            self._state.words[WRITING] = 0
+
+    def hurry(self, everything: bool) -> None:
+        if self.lane and self.flying:
+            seq = self.seq if everything else (self.flying[0][1].label.seq or 0) + max(1, self.lane.depth // 4)
+            if seq != self._awaited:
+                self._awaited = seq
+                self._say(WakeAt(seq))
+
+    def lookout(self) -> Channel | None:
+        channel = self._dialer.channel
+        with contextlib.suppress(OSError):
+            if self.lane and channel and not self.owed and not channel.unsent:
+                return Channel(channel.socket.dup())
+        return None
+
+    def interrupt(self) -> None:
+        super().interrupt()
+        if channel := self._dialer.channel:
+            channel.interrupt()
 
     def close(self) -> None:
-        self._dialer.hang_up()
         self.lane = None
+        self.flying.clear()
+        self._hang_up()
 
     def __str__(self) -> str:
         return str(self._dialer)
+
+    def _hello(self) -> Produce:
+        hello = super()._hello()
+        hello.lane = messages.LANE_PROTOCOL
+        return hello
+
+    def _hang_up(self) -> None:
+        if channel := self._dialer.channel:
+            with contextlib.suppress(OSError):
+                channel.socket.shutdown(socket.SHUT_RDWR)  # The lookout has a descriptor of its own.
+        self._dialer.hang_up()
+        self._state = self._ring = self._gpu_lane = None
+
+    def _refresh(self) -> None:
+        if state := self._state:
+            words = state.words
+            published = words[PUBLISHED]
+            state.fence()
+            self._acknowledged(Progress(words[RECEIVED], published, words[ENDED], words[FAILED]))
 
     def _listen(self, until: float) -> None:
         channel = self._dialer.channel
         if not self.lane or not channel:
             return self._greet(until)
         try:
-            writable = 0 if channel.flush() else select.POLLOUT
-            if channel.wait(until, select.POLLIN | writable) and (acks := channel.read()):
-                self._acknowledged(acks[-1])
+            if channel.wait(until, select.POLLIN if channel.flush() else select.POLLIN | select.POLLOUT):
+                for message in channel.read():
+                    self._awaited = -1
+                    if isinstance(message, GpuLane):
+                        self._map_gpu_lane(channel, message.sizes)
+            self._refresh()
         except Disconnected:
-            self._lose_channel()
+            self._lost()
+            self._hang_up()
 
-    def _announce(self, chunk: Chunk, arrays: list[Any], seq: int) -> bool:
-        label = chunk.label
-        if not chunk.count:
-            return self._note(["end", seq])
-        if self._expected != (here := (seq, label.redelivered)):
-            if not self._note(["at", *here]):
-                return False
-            self._expected = here
-        note: Any = label.stamps  # The usual frame is announced by this alone, so the daemon can take many at once.
-        if self.lane and self.lane.spec.convert:
-            note = ["image", label.stamps, label.meta, arrays[0].dtype.name, arrays[0].shape[1:]]
-        elif chunk.count > 1 or label.meta or isinstance(note, bytes) or any(chunk.bounds):
-            note = [chunk.count, label.stamps, label.meta, [rows and lengths_of(rows) for rows in chunk.bounds]]
-        if not self._note(note):
-            return False
-        self._expected = seq + chunk.count, label.redelivered
-        return True
+    def _copy(self, area: Area, targets: list[Array], sources: list[Array]) -> None:
+        if area.flag == ON_GPU:
+            return self._gpu_lane.copy(targets, sources)  # type: ignore[no-any-return]
+        copy = self._copy_to_ring if area.flag else copy_into
+        for index, target in enumerate(targets):
+            copy(target, sources[index])
 
-    def _note(self, note: Any) -> bool:
-        channel = self._dialer.channel
-        if not self.lane or not channel:
-            return False
-        try:
-            channel.send(note)  # The socket holds only some hundreds of notes. The rest wait, as the lane has room.
-            return True
-        except Disconnected:
-            self._lose_channel()
-            return False
+    def _announce(self, chunk: Chunk, flag: int) -> bool:
+        state, label, check = self._state, chunk.label, self.check
+        assert state and check
+        words, stamp, details = state.words, label.stamps, b""
+        new_info = label.info is not self._info_sent and bool(chunk.count)
+        if label.meta or new_info or type(stamp) is bytes or check.takes_other_shapes or check.spec.ragged:
+            details, stamp = self._details(chunk, new_info), label.stamp(0)
+        written, size = words[WRITTEN], NOTE.size + len(details)
+        # There is always room for an end mark.
+        fits = written + size + NOTE.size * bool(chunk.count) - words[READ] <= state.notes_bytes
+        if fits:
+            at = written % state.notes_bytes
+            NOTE.pack_into(state.notes, at, label.seq, stamp, len(details), chunk.count, flag | label.redelivered)
+            if details:
+                state.notes[at + NOTE.size : at + size] = details
+                self._info_sent = label.info
+            state.fence()
+            words[WRITTEN] = written + size
+            state.fence()
+        if self._ring and (fits or not self.lending):
+            words[WRITING] = 0
+        if words[ASLEEP]:
+            words[ASLEEP] = 0
+            self._say(_WAKE)
+        return fits
+
+    def _details(self, chunk: Chunk, new_info: bool) -> bytes:
+        check, label = self.check, chunk.label
+        if not check or not chunk.count:
+            return b""
+        details = NoteDetails(label.stamps if isinstance(label.stamps, bytes) else None, label.meta)
+        if new_info:
+            details.info = label.info
+        if check.takes_other_shapes:
+            details.forms = [Form(check.dtype_of(at, array), array.shape[1:]) for at, array in enumerate(chunk.arrays)]
+        elif check.spec.ragged:
+            details.lengths = [rows and lengths_of(rows) for rows in chunk.bounds]
+        return messages.encode(details)
+
+    def _say(self, message: Any) -> None:
+        if channel := self._dialer.channel:
+            try:
+                channel.send(message)
+            except Disconnected:  # The next read finds it too.
+                channel.unsent.clear()
 
     def _greet(self, until: float) -> None:
         if not self._dialer.channel and self._dialer.dial(self._hello()):
             self._dialled_at = time.monotonic()
-        welcome = self._dialer.greet(self._hello(), until, 0.0 if self.gate else PATIENCE)
-        if welcome and (channel := self._dialer.channel):
+        reply = self._dialer.greet(self._hello(), until, 0.0 if self.check else PATIENCE)
+        if reply and (channel := self._dialer.channel):
             try:
-                spec = self._welcomed(welcome)
-                blocks = zip(channel.fds, welcome["sizes"], strict=True)
-                self.lane = Lane(spec, welcome["depth"], [HostMirror(fd, size, writable=True) for fd, size in blocks])
-                self._expected = None
-                channel.drop_fds()
+                self._map(channel, messages.parsed(reply, Welcome, "a welcome"))
             except BaseException:
-                self.close()
+                self._hang_up()
                 raise
 
-    def _lose_channel(self) -> None:
-        assert self._dialer.channel
-        if acks := self._dialer.channel.last_words():
-            self._acknowledged(acks[-1])
-        self._lost()
-        self._dialer.hang_up()
+    def _map(self, channel: Channel, welcome: Welcome) -> None:
+        check, layout = self._welcomed(welcome), welcome.lane
+        assert layout
+        fds, count = Descriptors(channel.fds), len(layout.fields)
+        state = LaneState(HostMirror(fds[0], STATE_BYTES, True), HostMirror(fds[1], layout.notes_bytes, True))
+        own_fds, ring_fds = fds[2 : 2 + count], fds[2 + count :]
+        own = [HostMirror(fd, field.lane_bytes, True) for fd, field in zip(own_fds, layout.fields, strict=True)]
+        if ring_fds:
+            # Else every frame of the first lap would pay for its page faults.
+            populate, sizes = bool(state.words[OPEN]), [field.ring_bytes for field in layout.fields]
+            mirrors = [HostMirror(fd, size, True, populate) for fd, size in zip(ring_fds, sizes, strict=True)]
+            self._ring, self._copy_to_ring = Area(mirrors, IN_RING, ring_fds, fds), copy_for(sum(sizes), False)
+        channel.expect(messages.ToLane)
+        channel.takes_fds, self._gpu_uuid, self._awaited = bool(layout.gpu), layout.gpu, -1
+        self._state, self._dialled_at = state, time.monotonic()
+        self.lane = Lane(check, welcome.depth, Area(own, 0, own_fds, fds))
+
+    def _area_on_gpu(self, tensor: Any) -> Area | None:
+        from ringbatch.producer.gpu_lane import gpu_of  # It has a tensor, so torch is loaded.
+
+        channel = self._dialer.channel
+        if self._gpu_uuid and channel and (gpu := gpu_of(tensor, self._gpu_uuid)):
+            self._gpu_uuid, self._gpu = None, gpu
+            self._say(OpenGpuLane())
+            until = deadline.after(PATIENCE)
+            with contextlib.suppress(Disconnected):  # The next read finds it too.
+                while not isinstance(reply := channel.receive(until), GpuLane | None):
+                    self._awaited = -1
+                if reply:
+                    self._map_gpu_lane(channel, reply.sizes)
+        return self._gpu_lane.area if self._gpu_lane and tensor.device == self._gpu.device else None
+
+    def _map_gpu_lane(self, channel: Channel, sizes: list[int]) -> None:
+        from ringbatch.producer.gpu_lane import GpuMemory
+
+        with contextlib.suppress(ResourceError):  # Frames then go by way of the host.
+            self._gpu_lane = GpuMemory(self._gpu, channel.fds, sizes) if sizes else None
+        channel.drop_fds()

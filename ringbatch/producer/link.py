@@ -1,6 +1,7 @@
 """What a producer's two transports have in common: a lane of frames in flight, freed by acknowledgements.
 
 Frames stay in the lane until the ring has them. So after a break, those of a "block" stream can be sent again.
+After an interrupt, `repair` breaks the connection itself, and the daemon leaves out what it has had.
 """
 
 import logging
@@ -8,15 +9,20 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ringbatch.errors import ConfigError
-from ringbatch.frames.arrays import as_array, copy_into
+from ringbatch.frames.arrays import Array
 from ringbatch.frames.check import FrameCheck
 from ringbatch.frames.chunk import Chunk, Label, end_mark
-from ringbatch.frames.spec import Spec
-from ringbatch.protocol.credit import Progress
-from ringbatch.protocol.lane import Lane
+from ringbatch.frames.copying import copy_into
+from ringbatch.frames.spec import CARRIERS, Spec
+from ringbatch.protocol.lane import Area, Lane
+from ringbatch.protocol.messages import Produce, Progress, Welcome
+from ringbatch.transform.conversion import converting
 from ringbatch.transform.image_check import check_for
 
 log = logging.getLogger("ringbatch")
@@ -30,7 +36,7 @@ _BUSY = 0.02
 _LOG_PAUSE = 10.0
 
 
-class Sender(NamedTuple):
+class Identity(NamedTuple):
     stream: str
     source: str
     first_seq: int
@@ -38,169 +44,238 @@ class Sender(NamedTuple):
 
 
 class Link(ABC):
-    def __init__(self, sender: Sender) -> None:
-        self.stream, self.source, self.seq, self._finished = sender  # `seq` is that of the next frame.
-        self.gate: FrameCheck | None = None  # From the first welcome on.
+    def __init__(self, identity: Identity) -> None:
+        self.stream, self.source, self.seq, self._finished = identity  # `seq` is that of the next frame.
+        self.check: FrameCheck | None = None  # From the first welcome on.
         self.lane: Lane | None = None  # While connected.
-        self.blocking = False
+        self.blocking = self.closing = self.lending = False
         self.in_flight = self.dropped = 0
+        self.flying: deque[tuple[float, Chunk]] = deque()  # With when each was sent.
+        self.owed: deque[Chunk] = deque()  # These have their seqs, and go before any other frame.
         self._session = uuid.uuid4().hex
-        self._life = ""  # Of the daemon that last welcomed it.
-        # For each chunk or end mark: the seq after it, its frames, when it was sent, and the rest of it. Plain tuples,
-        # which the garbage collector stops following: there can be thousands.
-        self._flying: deque[tuple[int, int, float, tuple[Any, ...]]] = deque()
-        self._again: deque[Chunk] = deque()
+        self._life = ""  # Of the ring that last welcomed it.
+        self._info_sent: bytes | None = None
         self._progress = Progress(self.seq, self.seq, -1)
         self._confirmed_at = self._dialled_at = self._lost_at = self._quiet_until = 0.0
 
+    @property
+    def failed(self) -> int:
+        """How many of the dropped frames the present daemon couldn't write."""
+        return self._progress.failed
+
     def room(self) -> int:
-        return self.lane.depth - self.in_flight if self.lane and not self._again else 0
+        if self.lane and self.in_flight >= self.lane.depth:
+            self._refresh()
+        return self.lane.depth - self.in_flight if self.lane and not self.owed else 0
 
     def send(self, chunk: Chunk, start: int) -> int:
         """Sends some of a chunk from frame `start` on, without waiting, and returns how many frames."""
-        if self._again or not (sent := self._transmit(chunk, start, self.seq)):
-            return 0
+        sent = 0 if self.owed else self._transmit(chunk, start, self.seq)
         self.seq += sent
         return sent
 
+    def numbered(self, chunks: Iterable[Chunk]) -> tuple[deque[Chunk], int]:
+        """What `owed` and `seq` would be with these chunks added. It changes nothing."""
+        owed, seq = self.owed.copy(), self.seq
+        for chunk in chunks:
+            label = chunk.label.part(0, chunk.count)
+            label.seq, seq = seq, seq + chunk.count
+            owed.append(Chunk(chunk.count, chunk.arrays, chunk.bounds, label))
+        return owed, seq
+
     def drop(self, count: int) -> None:
         """Gives up on frames. They use up their seqs, so that the daemon counts the gap."""
-        self.seq += count
-        self.dropped += count
+        self.seq, self.dropped = self.seq + count, self.dropped + count
         if (now := time.monotonic()) >= self._quiet_until:
             self._quiet_until = now + _LOG_PAUSE
             log.warning("%s is slow or out of reach: source %r has dropped %d frames.", self, self.source, self.dropped)
 
     def end(self) -> None:
-        if not self._again or self._again[-1].count or self._again[-1].label.seq != self.seq:
-            self._again.append(end_mark(self.source, self.seq))
-        self._send_again()
+        last = self.owed[-1] if self.owed else self.flying[-1][1] if self.flying else None
+        if not last or last.count or last.label.seq != self.seq:
+            self.owed.append(end_mark(self.source, self.seq))
+        self._send_owed()
 
     def pump(self, until: float) -> None:
         """Connects if need be, and waits for news. It may return early, with none."""
         self._listen(until)
-        if self._again:
-            self._send_again()
+        if self.owed:
+            self._send_owed()
+
+    def repair(self) -> None:
+        """A frame that was being sent is sent whole, or was never numbered."""
+        if self.flying:
+            self.seq = max(self.seq, _stop(self.flying[-1][1]))
+        self._take_back(resend=True)
+        self._hang_up()
+        self.lending, self._dialled_at = False, time.monotonic()
+        self._lost_at = self._dialled_at
 
     def overdue(self, patience: float | None) -> float:
         """When to stop waiting for room under "overwrite"."""
-        since = self._flying[0][2] if self._flying else self._dialled_at
+        since = self.flying[0][0] if self.flying else self._dialled_at
         if patience is None:
             return max(since + _LATE, self._confirmed_at + _BUSY)
         return max(since, self._lost_at) + patience
 
     def published(self) -> bool:
-        """Whether the ring has all that was sent."""
-        return not self._flying and not self._again
+        """Whether the daemon is done with all that was sent."""
+        self._refresh()
+        return not self.flying and not self.owed
 
     def handed_over(self) -> bool:
         """Whether the daemon needs nothing more from this producer."""
-        return not self._again and (not self._flying or self._reached(*self._flying[-1][:2], self._progress.received))
-
-    @property
-    def has_unsent(self) -> bool:
-        """Whether messages wait for a `pump`."""
-        return False
+        return not self.owed and (not self.flying or self._reached(self.flying[-1][1], self._progress.received))
 
     def trouble(self) -> str:
         """Why there may be no connection."""
         return "Is `ringbatch serve` running?"
+
+    def area_for(self, arrays: Sequence[Array]) -> Area:
+        """Where the next frames go. They must then be announced, or `leave_area` called."""
+        assert self.lane
+        return self.lane.own
+
+    def leave_area(self) -> None:  # noqa: B027 (only a lane by shared memory has several)
+        pass
+
+    def lookout(self) -> Any:
+        """A channel that hangs up when the link does, if there is no other reason to look after the link."""
+        return None
 
     @abstractmethod
     def first_patience(self) -> float:
         """Until when a first `push` should wait for the welcome, so that it can refuse a wrong frame itself."""
 
     @abstractmethod
-    def hurry(self) -> None:
-        """Asks for acknowledgements without delay."""
+    def hurry(self, everything: bool) -> None:
+        """Asks to be told when the daemon is done with everything, or else with enough to make room."""
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def interrupt(self) -> None:
+        """From another thread, when the producer is closed."""
+        self.closing = True
 
     @abstractmethod
     def _listen(self, until: float) -> None: ...
 
     @abstractmethod
-    def _announce(self, chunk: Chunk, arrays: list[Any], seq: int) -> bool:
+    def _hang_up(self) -> None: ...
+
+    @abstractmethod
+    def _announce(self, chunk: Chunk, flag: int) -> bool:
         """Hands over frames that are in the lane, or an end mark. If False, the daemon will see nothing of them."""
 
+    def _refresh(self) -> None:  # noqa: B027 (over ZeroMQ, progress comes as messages)
+        """Takes in progress that costs no system call."""
+
+    def _copy(self, area: Area, targets: list[Array], sources: list[Array]) -> None:
+        for index, target in enumerate(targets):
+            copy_into(target, sources[index])  # NumPy skips this for a loan, which is in place already.
+
     def _transmit(self, chunk: Chunk, start: int, seq: int) -> int:
-        lane = self.lane
-        if not lane or not (room := lane.depth - self.in_flight):
+        lane, check = self.lane, self.check
+        if not lane or not check:
             return 0
+        if self.in_flight + chunk.count - start > lane.depth:
+            self._refresh()
+            if self.in_flight >= lane.depth:
+                return 0
         if chunk.count > 1:
-            chunk = chunk.part(start, start + min(room, max(1, _PIECE_BYTES // lane.spec.sent_bytes)))
-        if lane.spec.convert:
-            chunk = chunk.part(0, 1)
-            arrays = lane.next_image(chunk.arrays[0].shape[1:], as_array(chunk.arrays[0], lane.spec.fields[0])[0])
-        else:
-            arrays = lane.next_arrays([len(array) for array in chunk.arrays])
-        for index, array in enumerate(arrays):
-            copy_into(array, chunk.arrays[index])  # NumPy skips this for a loan, which is in place already.
-        if not self._announce(chunk, arrays, seq):
+            most = 1 if check.takes_other_shapes else max(1, _PIECE_BYTES // check.spec.max_bytes)
+            chunk = chunk.part(start, start + min(lane.depth - self.in_flight, most))
+        sources, label, dtypes = chunk.arrays, chunk.label, lane.carriers
+        if check.takes_other_shapes:
+            dtypes = [CARRIERS[check.dtype_of(index, array)] for index, array in enumerate(sources)]
+        area = self.area_for(sources)
+        arrays = lane.next_arrays(area, [array.shape for array in sources], dtypes)
+        self._copy(area, arrays, sources)
+        label = Label(self.source, seq, label.stamps, label.meta, label.redelivered, label.info)
+        chunk = Chunk(chunk.count, arrays, chunk.bounds, label)
+        self.flying.append((time.monotonic(), chunk))
+        if not self._announce(chunk, area.flag):
+            self.flying.pop()
             return 0
         lane.advance(arrays)
-        self._flying.append(
-            (seq + chunk.count, chunk.count, time.monotonic(), (chunk.bounds, chunk.label[2:5], *arrays))
-        )
         self.in_flight += chunk.count
         return chunk.count
 
-    def _send_again(self) -> None:
-        while self._again and self.lane:
-            chunk = self._again[0]
-            seq, sent = chunk.label.seq or 0, 0
-            if not self._reached(seq + chunk.count, chunk.count, self._progress.published):
-                if chunk.count and not (sent := self._transmit(chunk, 0, seq)):
+    def _send_owed(self) -> None:
+        owed = self.owed
+        while owed and self.lane:
+            chunk, sent = owed[0], 0
+            if not self._reached(chunk, self._progress.published):
+                if chunk.count and not (sent := self._transmit(chunk, 0, chunk.label.seq or 0)):
                     return
                 if not chunk.count:
-                    if not self._announce(chunk, [], seq):
+                    if not self._announce(chunk, 0):
                         return
-                    self._flying.append((seq, 0, time.monotonic(), ((), chunk.label[2:5])))
-            self._again.popleft()
+                    self.flying.append((time.monotonic(), chunk))
             if 0 < sent < chunk.count:
-                self._again.appendleft(chunk.part(sent, chunk.count))
+                owed[0] = chunk.part(sent, chunk.count)
+            else:
+                owed.popleft()
 
-    def _reached(self, stop: int, count: int, seq: int) -> bool:
-        return stop <= seq if count else stop < seq or stop <= self._progress.ended
+    def _reached(self, chunk: Chunk, seq: int) -> bool:
+        stop = (chunk.label.seq or 0) + chunk.count
+        return stop <= seq if chunk.count else stop < seq or stop <= self._progress.ended
 
-    def _acknowledged(self, progress: list[int]) -> None:
-        before, self._progress = self._progress, Progress(*progress)
-        flying, published = self._flying, self._progress.published
+    def _acknowledged(self, progress: Progress) -> None:
+        before, flying, published = self._progress, self.flying, progress.published
+        self._progress, self.dropped = progress, self.dropped + max(0, progress.failed - before.failed)
         if published > before.published:
             self._confirmed_at = time.monotonic()
-        while flying and (flying[0][0] < published or self._reached(*flying[0][:2], published)):
-            self.in_flight -= flying.popleft()[1]
+        while flying and self._reached(flying[0][1], published):
+            self.in_flight -= flying.popleft()[1].count
 
-    def _hello(self) -> dict[str, Any]:
-        seq = self._progress.published  # So a new daemon counts as a gap all that no daemon is known to have had.
-        sender = {"source": self.source, "session": self._session, "seq": seq, "finished": self._finished}
-        return {"op": "produce", "stream": self.stream, **sender}
+    def _hello(self) -> Produce:
+        # A new daemon counts as a gap all that no daemon is known to have had.
+        return Produce(self.stream, self.source, self._session, self._progress.published, self._finished, revision=1)
 
-    def _welcomed(self, welcome: dict[str, Any]) -> Spec:
-        spec = Spec.parse(welcome["spec"]).converting(None if self._finished else welcome["convert"])
-        if self.gate and spec != self.gate.spec:
-            came = spec if str(spec) != str(self.gate.spec) else "another convert setting"
-            raise ConfigError(f"{self} came back with {came}, where it had {self.gate.spec}. Make a new producer.")
-        self.gate = check_for(self.stream, spec)
-        self.blocking = welcome["overflow"] == "block"
-        if welcome["life"] != self._life:  # The last daemon may have passed these on, and this one can't tell.
-            self._life = welcome["life"]
-            for chunk in self._again:
-                chunk.label = chunk.label._replace(redelivered=True)
-        self._progress, self._dialled_at = Progress(*welcome["progress"]), time.monotonic()
-        return spec
+    def _welcomed(self, welcome: Welcome) -> FrameCheck:
+        spec = converting(Spec.parse(welcome.spec), None if self._finished else welcome.convert)
+        if self.check and spec != self.check.spec:
+            came = spec if str(spec) != str(self.check.spec) else "another convert setting"
+            raise ConfigError(f"{self} came back with {came}, where it had {self.check.spec}. Make a new producer.")
+        assert welcome.progress
+        if welcome.life != self._life:  # The last daemon may have passed these on, and this one can't tell.
+            for chunk in self.owed:
+                chunk.label.redelivered = True
+            self._life, self._progress = welcome.life, welcome.progress
+        self._acknowledged(welcome.progress)
+        self.blocking, self._info_sent, self._dialled_at = welcome.overflow == "block", None, time.monotonic()
+        self.check = check_for(self.stream, spec)
+        return self.check
 
     def _lost(self) -> None:
-        fate = "will be sent again" if self.blocking else "count as dropped"
-        log.warning("lost %s; waiting for it to come back. %d unconfirmed frames %s.", self, self.in_flight, fate)
-        unconfirmed = [
-            Chunk(count, arrays, bounds, Label(self.source, stop - count, *label))
-            for stop, count, _, (bounds, label, *arrays) in self._flying
-        ]
-        if not self.blocking:  # They would be stale by then.
-            self.dropped += self.in_flight
-            unconfirmed = [chunk for chunk in unconfirmed if not chunk.count]
-        self._again.extendleft(reversed(unconfirmed))
-        self._flying.clear()
-        self.in_flight, self.lane, self._lost_at = 0, None, time.monotonic()
+        self._refresh()
+        if not self.closing:
+            fate = "will be sent again" if self.blocking else "count as dropped"
+            log.warning("lost %s; waiting for it to come back. %d unconfirmed frames %s.", self, self.in_flight, fate)
+        self._take_back(resend=self.blocking)  # Under "overwrite" they would be stale by then.
+        self._lost_at = time.monotonic()
+
+    def _take_back(self, resend: bool) -> None:
+        """Frames in the ring's own slots are safe only until the daemon is done with them. So it looks once more."""
+        copies = [_copied(chunk) if resend else chunk for _, chunk in self.flying]
+        self._refresh()
+        waiting = [chunk for chunk in copies if not self._reached(chunk, self._progress.published)]
+        waiting = [_unconfirmed_part(chunk, self._progress.published) for chunk in waiting] + list(self.owed)
+        owed = deque(chunk for chunk in waiting if resend or not chunk.count)
+        dropped, none = self.dropped + (0 if resend else sum(chunk.count for chunk in waiting)), deque[Any]()
+        self.owed, self.flying, self.in_flight, self.dropped, self.lane = owed, none, 0, dropped, None
+
+
+def _stop(chunk: Chunk) -> int:
+    return (chunk.label.seq or 0) + chunk.count
+
+
+def _copied(chunk: Chunk) -> Chunk:
+    arrays = [array.copy() if isinstance(array, np.ndarray) else array.clone() for array in chunk.arrays]
+    return Chunk(chunk.count, arrays, chunk.bounds, chunk.label)
+
+
+def _unconfirmed_part(chunk: Chunk, published: int) -> Chunk:
+    return chunk.part(max(0, published - (chunk.label.seq or 0)), chunk.count) if chunk.count else chunk

@@ -14,12 +14,14 @@ import numpy as np
 from ringbatch import checks, deadline
 from ringbatch.errors import ConfigError, Error, ResourceError
 from ringbatch.frames import labels
-from ringbatch.frames.check import Offer
-from ringbatch.frames.chunk import Label
+from ringbatch.frames.check import FrameCheck
+from ringbatch.frames.chunk import Chunk, Label, Stamps
+from ringbatch.producer.backlog import Admit
+from ringbatch.producer.loan import Loan
 from ringbatch.frames.spec import Field, Spec
 from ringbatch.graph_capture import relaxed_if_torch_uses_cuda
 from ringbatch.producer.lane_link import LaneLink
-from ringbatch.producer.link import Link, Sender
+from ringbatch.producer.link import Identity, Link
 from ringbatch.producer.send_loop import SLICE, SendLoop
 from ringbatch.producer.zmq_link import ZmqLink
 from ringbatch.protocol import keys
@@ -46,29 +48,39 @@ class Producer:
         source: str | None = None,
         key: str | os.PathLike[str] | None = None,
         server_key: str | os.PathLike[str] | None = None,
+        info: Mapping[Any, Any] | None = None,
     ) -> None:
         if source is None:
             source = f"{socket.gethostname()}-{os.getpid()}-{next(_numbers)}"
         self.source = labels.source(source)
-        sender = Sender(checks.name("stream", stream), source, self._first_seq, self._sends_finished_frames)
+        self.info = info
+        identity = Identity(checks.name("stream", stream), source, self._first_seq, self._sends_finished_frames)
         curve = keys.client(key, server_key)
         remote = isinstance(name, str) and ":" in name
-        self._link: Link = ZmqLink(name, sender, curve) if remote else LaneLink(name, sender)
+        self._link: Link = ZmqLink(name, identity, curve) if remote else LaneLink(name, identity)
         self._send_loop = SendLoop(self._link)
         self._abandon = weakref.finalize(self, self._send_loop.abandon)
         self._reported = 0
 
     @property
+    def info(self) -> Any:
+        """What the source says about itself, such as its calibration. Set it again to change it for later frames."""
+        return labels.unpack_meta(self._info)
+
+    @info.setter
+    def info(self, info: Mapping[Any, Any] | None) -> None:
+        self._info = labels.pack_meta(info, "info")
+
+    @property
     def dropped(self) -> int:
-        """Frames given up on under "overwrite", because the daemon was slow or out of reach."""
+        """Frames that the daemon failed to write or, under "overwrite", was too slow or out of reach for."""
         return self._link.dropped
 
     def connect(self, timeout: float | None = None) -> Spec:
         """Waits for the daemon, and returns the stream's spec. The other methods connect by themselves."""
-        with self._send_loop.turn(timeout) as until:
-            self._send_loop.wait(lambda: self._link.lane, until, timeout)
-            assert self._link.gate
-            return self._link.gate.spec
+        self._send_loop.run(timeout, self._connect)
+        assert self._link.check
+        return self._link.check.spec
 
     def push(
         self,
@@ -79,19 +91,14 @@ class Producer:
         timeout: float | None = None,
     ) -> None:
         """Sends one frame. The caller's buffer is free again on return."""
-        label = Label(self.source, None, labels.stamp(stamp), labels.pack_meta(meta))
-        with relaxed_if_torch_uses_cuda():
-            self._send_loop.submit(lambda gate, frame: [gate.frame(frame, label)], frame, timeout)
+        self._submit(_one_frame, frame, labels.stamp(stamp), meta, timeout)
 
     def extend(
         self, frames: Any, *, stamps: Any = None, meta: Mapping[Any, Any] | None = None, timeout: float | None = None
     ) -> None:
         """Sends any number of frames, stacked or in a list. If one is refused, none is sent."""
-        label = Label(self.source, None, labels.stamps(stamps), labels.pack_meta(meta))
-        with relaxed_if_torch_uses_cuda():
-            self._send_loop.submit(lambda gate, frames: gate.chunks(frames, label), frames, timeout)
+        self._submit(FrameCheck.chunks, frames, labels.stamps(stamps), meta, timeout)
 
-    @contextlib.contextmanager
     def loan(
         self,
         length: int | Mapping[str, int] | None = None,
@@ -99,55 +106,34 @@ class Producer:
         stamp: int | None = None,
         meta: Mapping[Any, Any] | None = None,
         timeout: float | None = None,
-    ) -> Iterator[Any]:
+    ) -> contextlib.AbstractContextManager[Any]:
         """An array, or a dict of them, to fill in place: sent on leaving the block, and dropped on an exception.
 
         It starts out with an earlier frame's bytes. A ragged field needs its `length`.
         """
-        link, send_loop = self._link, self._send_loop
-        label = Label(self.source, None, labels.stamp(stamp), labels.pack_meta(meta))
-        with send_loop.turn(timeout) as until:
-            send_loop.wait(lambda: link.gate and not send_loop.backlog, until, timeout)
-            assert link.gate
-            if link.gate.spec.convert:
-                raise ConfigError("a stream that converts takes images of any size, so it has none to lend. Use push.")
-            fields = link.gate.spec.fields
-            slots = self._slots(fields, [_loaned_rows(field, length) for field in fields], until, timeout)
-            chunk = link.gate.admit([Offer(field.dtype, slots[at]) for at, field in enumerate(fields)], label)
-            lent = {
-                field.name: slots[at][...] if field.ragged else slots[at][0, ...] for at, field in enumerate(fields)
-            }
-            send_loop.borrower = threading.get_ident()
-            try:
-                yield lent.get("", lent)
-            finally:
-                send_loop.borrower = 0
-                for array in lent.values():
-                    array.flags.writeable = False
-            send_loop.send([chunk], deadline.after(timeout), timeout)
+        label = Label(self.source, None, labels.stamp(stamp), labels.pack_meta(meta), False, self._info)
+        return Loan(self._send_loop, length, label, timeout)
 
     def flush(self, timeout: float | None = None) -> None:
         """Returns once the ring has every frame sent so far, or raises."""
-        with self._send_loop.turn(timeout) as until:
-            self._send_loop.confirm(self._link.published, until, timeout)
-            dropped, self._reported = self.dropped - self._reported, self.dropped
-            if dropped:
-                raise ResourceError(
-                    f"{dropped} frames were dropped, as {self._link} was slow or out of reach. "
-                    'To wait instead, give push a timeout, or the stream overflow = "block".'
-                )
+        link = self._link
+        self._send_loop.run(timeout, self._send_loop.confirm, link.published)
+        dropped, self._reported = link.dropped - self._reported, link.dropped
+        if dropped:
+            slow = 'was slow or out of reach. To wait instead, give push a timeout, or the stream overflow = "block".'
+            cause = "couldn't write some. `ringbatch status` says why." if link.failed else slow
+            raise ResourceError(f"{dropped} frames were dropped, as {link} {cause}")
 
     def end(self, timeout: float | None = None) -> None:
         """Ends the stream, once its other producers have ended or left: consumers' loops finish."""
-        self._send_loop.submit(None, None, timeout)
+        self._submit(None, None, 0, None, timeout)
 
     def close(self, timeout: float | None = 5.0) -> None:
         """Waits for the daemon to have the frames sent so far, raising `Timeout` if it doesn't, and disconnects."""
-        link, send_loop = self._link, self._send_loop
+        link, loop = self._link, self._send_loop
         try:
-            if not send_loop.closed and send_loop.owes():
-                with send_loop.turn(timeout) as until:
-                    send_loop.confirm(lambda: link.handed_over() if link.blocking else link.published(), until, timeout)
+            if not loop.closed and loop.owes():
+                loop.run(timeout, loop.confirm, lambda: link.handed_over() if link.blocking else link.published())
         finally:
             self._abandon()
 
@@ -161,21 +147,18 @@ class Producer:
             with contextlib.suppress(Error):  # It would hide the exception on its way up.
                 self.close(timeout=SLICE)
 
-    def _slots(self, fields: tuple[Field, ...], rows: list[int], until: float, timeout: float | None) -> list[Any]:
-        link, late = self._link, False
-        while not link.room() and not late:
-            late = self._send_loop.wait_for_room(until, timeout)
-        if link.lane and link.room():
-            return link.lane.next_arrays(rows)
-        if link.blocking:
-            raise self._send_loop.timeout(timeout)
-        # The sensor's loop goes on, with a frame that will most likely be dropped.
-        return [np.zeros((count, *field.row_shape), field.carrier) for field, count in zip(fields, rows, strict=True)]
+    def _connect(self, until: float, timeout: float | None) -> None:
+        self._link.pump(0.0)
+        self._send_loop.wait(lambda: self._link.lane, until, timeout)
+
+    def _submit(self, admit: Admit, frames: Any, stamps: Stamps, meta: object, timeout: float | None) -> None:
+        label = Label(self.source, None, stamps, None if meta is None else labels.pack_meta(meta), False, self._info)
+        if type(frames) is np.ndarray:
+            self._send_loop.run(timeout, self._send_loop.submit, admit, frames, label)
+        else:
+            with relaxed_if_torch_uses_cuda():
+                self._send_loop.run(timeout, self._send_loop.submit, admit, frames, label)
 
 
-def _loaned_rows(field: Field, length: int | Mapping[str, int] | None) -> int:
-    if field.dtype == "bfloat16":
-        raise ConfigError("NumPy has no bfloat16 array to lend. Use push.")
-    if not field.ragged:
-        return 1
-    return checks.whole("length", length.get(field.name) if isinstance(length, Mapping) else length, 0, field.shape[0])
+def _one_frame(check: FrameCheck, frame: Any, label: Label) -> list[Chunk]:
+    return [check.frame(frame, label)]

@@ -1,20 +1,35 @@
 """Drives a producer's link: who has the turn, how long to wait for room, and what goes on between calls."""
 
 import contextlib
+import select
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from ringbatch import deadline, forks
 from ringbatch.errors import ClosedError, ConfigError, Error, FrameError, Timeout
-from ringbatch.frames.chunk import Chunk
-from ringbatch.producer.backlog import Backlog, Check
+from ringbatch.frames.chunk import Chunk, Label
+from ringbatch.producer.backlog import Admit, Backlog
 from ringbatch.producer.link import Link
+from ringbatch.turn import Turn
 
 # A wait is cut into slices of this length, so that `close` from another thread is noticed.
 SLICE = 0.25
 _BUSY_SLICE = 0.02
+_LOAN_POLL = 0.0005
+
+
+class OpenLoan(Protocol):
+    thread: int
+
+    def in_use(self) -> bool: ...
+
+    def take_back(self) -> None: ...
+
+
+class _LoanIsOpen(Timeout):
+    pass
 
 
 class SendLoop:
@@ -23,41 +38,48 @@ class SendLoop:
     def __init__(self, link: Link) -> None:
         self.link = link
         self.backlog = Backlog()
-        self.borrower = 0  # The thread that has a loan open.
+        self.loan: OpenLoan | None = None
         self.closed = ""
         self._inherited = self._tending = False
-        self._lock = threading.Lock()
+        self._turn = Turn("this producer")
         self._failure: Error | None = None  # Met by the thread, for the next call to raise.
-        threading.Thread(target=self._tend, name="ringbatch send_loop", daemon=True).start()
+        threading.Thread(target=self._tend, name="ringbatch producer", daemon=True).start()
         forks.disown_in_children(self)
 
-    @contextlib.contextmanager
-    def turn(self, timeout: float | None) -> Iterator[float]:
-        until = self._acquire(timeout)
-        try:
-            self.link.pump(0.0)
-            yield until
-        finally:
-            self._lock.release()
+    def run(self, timeout: float | None, work: Callable[..., Any], *arguments: Any, loan: object = None) -> Any:
+        """Calls `work(until, timeout, *arguments)` in its turn. While a loan is open, only that loan gets one."""
+        until = deadline.NEVER if timeout is None else deadline.after(timeout)
+        while not self.closed:
+            try:
+                # The thread's own short turns don't count against a timeout.
+                patient = until if timeout is None else max(until, deadline.after(2 * SLICE))
+                return self._turn.run(patient, self._repair, self._work, loan, work, until, timeout, arguments)
+            except _LoanIsOpen:
+                if deadline.passed(until):
+                    raise Timeout(f"another thread still had a loan of this producer after {timeout} s.") from None
+                time.sleep(_LOAN_POLL)
+            except Error:
+                raise
+            except BaseException:
+                with contextlib.suppress(Error):  # Repairs the link now, so that the thread sends what is owed.
+                    self._turn.run(0.0, self._repair, lambda: None)
+                raise
+        raise ClosedError(self.closed)
 
-    def submit(self, check: Check | None, frames: Any, timeout: float | None) -> None:
-        """A `check` of None stands for the end of the stream."""
-        link, until = self.link, self._acquire(timeout)
-        try:
-            if not link.gate and not self.backlog:
+    def submit(self, until: float, timeout: float | None, admit: Admit, frames: Any, label: Label) -> None:
+        link = self.link
+        if not link.check or self.backlog.calls:
+            if not link.check and not self.backlog.calls:
                 with contextlib.suppress(Timeout):
-                    self.wait(lambda: link.gate, min(until, link.first_patience()), timeout)
-            if not link.gate and not self.backlog.full:
-                return self.backlog.add(check, frames)
-            if self.backlog:
-                self.wait(lambda: not self.backlog, until, timeout)
-            assert link.gate
-            if check:
-                self.send(check(link.gate, frames), until, timeout)
-            else:
-                link.end()
-        finally:
-            self._lock.release()
+                    self.wait(lambda: link.check, min(until, link.first_patience()), timeout)
+            if not link.check and not self.backlog.full:
+                return self.backlog.add(admit, frames, label)
+            self.wait(lambda: link.check, until, timeout)
+        assert link.check
+        if admit:
+            self.send(admit(link.check, frames, label), until, timeout)
+        else:
+            link.end()
 
     def send(self, chunks: list[Chunk], until: float, timeout: float | None) -> None:
         link, before = self.link, self.link.seq
@@ -78,19 +100,24 @@ class SendLoop:
     def wait_for_room(self, until: float, timeout: float | None) -> bool:
         """Waits a little, and says whether it is now too late."""
         link = self.link
+        link.hurry(everything=False)
         self._pump(until if link.blocking else min(until, link.overdue(timeout)))
         return deadline.passed(until if link.blocking else min(until, link.overdue(timeout)))
 
-    def confirm(self, confirmed: Callable[[], bool], until: float, timeout: float | None) -> None:
-        self.wait(lambda: not self.backlog, until, timeout)
-        if not confirmed():
-            self.link.hurry()
-            self.wait(confirmed, until, timeout)
+    def confirm(self, until: float, timeout: float | None, confirmed: Callable[[], bool]) -> None:
+        def done() -> bool:
+            if not self.backlog.calls and confirmed():
+                return True
+            self.link.hurry(everything=not self.link.owed)
+            return False
+
+        self.link.pump(0.0)
+        self.wait(done, until, timeout)
 
     def wait(self, done: Callable[[], object], until: float, timeout: float | None) -> None:
         late = False
         while True:
-            self._drain()
+            self._check_backlog()
             if done():
                 return
             if late:
@@ -107,75 +134,102 @@ class SendLoop:
 
     def owes(self) -> bool:
         """Whether `close` has something to wait for or to report. Not if another thread is waiting in `push`."""
-        while not self._lock.acquire(timeout=2 * SLICE):
-            if not self._tending:
-                return False
-        try:
-            return bool(self.backlog) or not self.link.published() or isinstance(self._failure, FrameError)
-        finally:
-            self._lock.release()
+        while not self._turn.is_mine():
+            try:
+                return self._turn.run(deadline.after(2 * SLICE), self._repair, self._owes)
+            except Timeout:
+                if not self._tending:
+                    break
+        return False
 
     def abandon(self) -> None:
         """Safe in a finalizer. If the link is in use, the thread closes it."""
         if not self._inherited:
             self.closed = "this producer is closed."
-            if self.borrower != threading.get_ident() and self._lock.acquire(timeout=2 * SLICE):
-                try:
-                    self.link.close()
-                finally:
-                    self._lock.release()
+            self.link.interrupt()
+            with contextlib.suppress(Error):
+                self._turn.run(deadline.after(2 * SLICE), self._repair, self._close)
 
     def disown(self) -> None:
         self._inherited = True
         self.closed = "this producer belongs to the parent process. Make a new one after the fork."
 
-    def _acquire(self, timeout: float | None) -> float:
-        until = deadline.after(timeout)
-        if self.closed:
-            raise ClosedError(self.closed)
-        if self.borrower and self.borrower == threading.get_ident():
-            raise ConfigError("this producer has a loan open. Leave that block first.")
-        # The send_loop's own short turns don't count against a timeout.
-        if not self._lock.acquire(False) and not deadline.acquire(self._lock, max(until, deadline.after(2 * SLICE))):
-            raise Timeout(f"another thread was still using this producer after {timeout} s.")
-        if error := self._failure or (self.closed and ClosedError(self.closed)):
-            self._failure = None
-            self._lock.release()
+    def _work(self, loan: object, work: Callable[..., Any], until: float, timeout: float | None, arguments: Any) -> Any:
+        if self.loan is not loan and self._is_lending():
+            assert self.loan
+            if self.loan.thread == threading.get_ident():
+                raise ConfigError("this producer has a loan open. Leave that block first.")
+            raise _LoanIsOpen
+        if self._failure or self.closed:
+            error, self._failure = self._failure or ClosedError(self.closed), None
             raise error
-        return until
+        return work(until, timeout, *arguments)
+
+    def _is_lending(self) -> bool:
+        if self.loan and not self.loan.in_use():  # Its block was left by an interrupt.
+            self.loan.take_back()
+            self.loan, self.link.lending = None, False
+            self.link.leave_area()
+        return bool(self.loan)
+
+    def _repair(self) -> None:
+        if not self._is_lending():
+            self.link.repair()
+
+    def _owes(self) -> bool:
+        unsent = bool(self.backlog.calls) or not self.link.published()
+        return not self._is_lending() and (unsent or isinstance(self._failure, FrameError))
+
+    def _close(self) -> None:
+        if self._is_lending():  # Its bytes must stay the producer's while the block may write to them.
+            raise _LoanIsOpen
+        self.link.close()
 
     def _pump(self, until: float) -> None:
         if self.closed:
             raise ClosedError(self.closed)
         self.link.pump(min(until, time.monotonic() + SLICE))
 
-    def _drain(self) -> None:
+    def _check_backlog(self) -> None:
         link = self.link
-        if self.backlog and link.gate:
-            self.backlog.drain(link.gate, link.send if link.blocking else self._send_or_drop, link.end)
-
-    def _send_or_drop(self, chunk: Chunk, _: int) -> int:
-        self.send([chunk], deadline.NEVER, None)
-        return chunk.count
+        if self.backlog.calls and link.check:
+            chunks, refusal = self.backlog.checked(link.check)
+            (link.owed, link.seq), self.backlog.calls = link.numbered(chunks), []
+            link.pump(0.0)
+            if refusal:
+                raise refusal
 
     def _tend(self) -> None:
-        link = self.link
+        link, lookout = self.link, None
         while not self.closed:
-            time.sleep(_BUSY_SLICE if self.backlog or link.has_unsent or not link.lane else SLICE)
-            if not self._lock.acquire(False):
-                continue
-            self._tending = True
-            try:
-                # A refused frame holds up no other, but a refused link would only be refused again.
-                if not self.closed and (not self._failure or link.lane):
-                    link.pump(0.0)
-                    self.wait(lambda: not self.backlog, deadline.after(_BUSY_SLICE if link.lane else 0), None)
-            except (Timeout, ClosedError):
-                pass
-            except Error as error:
-                self._failure = self._failure or error
-            finally:
-                self._lock.release()
-                self._tending = False
-        with self._lock:
-            link.close()
+            if lookout:
+                lookout.wait(deadline.NEVER, select.POLLRDHUP)
+                lookout.close()
+            else:
+                time.sleep(_BUSY_SLICE if link.owed or not link.lane or self._turn.cut_short else SLICE)
+            lookout, self._tending = None, True
+            with contextlib.suppress(Timeout):
+                lookout = self._turn.run(0.0, self._repair, self._look_after)
+            self._tending = False
+        while True:
+            with contextlib.suppress(_LoanIsOpen):
+                return self._turn.run(deadline.NEVER, self._repair, self._close)
+            time.sleep(_BUSY_SLICE)
+
+    def _look_after(self) -> Any:
+        link = self.link
+        # A refused frame holds up no other, but a refused link would only be refused again.
+        if self.closed or self._is_lending() or (self._failure and not link.lane):
+            return None
+        try:
+            link.pump(0.0)
+            self._check_backlog()
+            until = deadline.after(_BUSY_SLICE)
+            while link.lane and link.owed and not deadline.passed(until):
+                link.hurry(everything=False)
+                self._pump(until)
+        except ClosedError:
+            pass
+        except Error as error:
+            self._failure = self._failure or error
+        return None if self.backlog.calls else link.lookout()

@@ -9,12 +9,12 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from ringbatch import deadline
-from ringbatch.errors import ConfigError, Error, quoted
+from ringbatch.errors import ConfigError, Error, needing_descriptors, quoted
 from ringbatch.frames.chunk import Chunk, Label
-from ringbatch.producer.link import Link, Sender
-from ringbatch.protocol import address, header, keys
-from ringbatch.protocol.channel import PROTOCOL, raise_if_refusal
-from ringbatch.protocol.lane import Lane, lane_blocks
+from ringbatch.producer.link import Identity, Link
+from ringbatch.protocol import address, header, keys, messages
+from ringbatch.protocol.messages import EndAt, Goodbye, Goto, Hurry, Progress, Welcome, encode
+from ringbatch.protocol.lane import Area, Lane, lane_blocks
 
 # A daemon speaks every second, and nothing that is sent to it can delay that.
 _SILENCE = 4.0
@@ -29,12 +29,14 @@ _WATCHED = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_
 class ZmqLink(Link):
     """Each socket serves one connection, so that nothing queued for a broken one reaches the next."""
 
-    def __init__(self, endpoint: str, sender: Sender, curve: tuple[keys.KeyPair, bytes] | None) -> None:
-        super().__init__(sender)
+    def __init__(self, endpoint: str, identity: Identity, curve: tuple[keys.KeyPair, bytes] | None) -> None:
+        super().__init__(identity)
         self._home = self._endpoint = address.endpoint(endpoint)  # A cluster's coordinator sends it on.
-        self._topic = sender.stream.encode()
+        self._topic = identity.stream.encode()
         self._curve = curve
-        self._context = zmq.Context()
+        with needing_descriptors():
+            self._context = zmq.Context()
+        self._hurried = -1
         self._patience = deadline.after(_FIRST_PATIENCE)
         self._poller: zmq.Poller | None = None
         self._shaken = self._spurned = False
@@ -50,16 +52,17 @@ class ZmqLink(Link):
         advice = "is server_key its key?" if self._curve else "has it a key? Then give key and server_key."
         return f"It hangs up during the handshake. Is that a daemon's --listen socket, and {advice}"
 
-    def hurry(self) -> None:
-        if self.lane:
-            self._send(msgpack.packb({"op": "hurry"}), [])
+    def hurry(self, everything: bool) -> None:
+        if self.lane and everything and self._hurried != self.seq:  # The daemon tells of room unasked.
+            self._hurried = self.seq
+            self._send(encode(Hurry()), [])
 
     def close(self) -> None:
         if self.lane:
-            self._send(msgpack.packb({"op": "leave"}), [])
+            self._send(encode(Goodbye()), [])
         linger, self.lane = _LINGER_MS if self.lane else 0, None
         self._hang_up(linger)
-        self._context.term()
+        self._context.destroy(0)
 
     def __str__(self) -> str:
         return f"the daemon at {self._endpoint}"
@@ -94,43 +97,52 @@ class ZmqLink(Link):
                 raise ConfigError(f"{self} doesn't allow this producer's key. Add its .key file to the daemon's allow.")
 
     def _dial(self) -> None:
-        self._socket = socket = self._context.socket(zmq.DEALER)
+        with needing_descriptors():
+            self._socket = socket = self._context.socket(zmq.DEALER)
+            self._events = socket.get_monitor_socket(_WATCHED, f"inproc://{time.monotonic_ns()}")
         socket.sndhwm = 0  # The lane is the bound.
         socket.ipv6 = "[" in self._endpoint
         if self._curve:
             keys.present(socket, *self._curve)
-        self._events = socket.get_monitor_socket(_WATCHED, f"inproc://{time.monotonic_ns()}")
-        self._poller = zmq.Poller()
-        self._poller.register(socket, zmq.POLLIN)
-        self._poller.register(self._events, zmq.POLLIN)
-        self._shaken, self._due = False, deadline.after(_SILENCE)
+        poller = zmq.Poller()
+        poller.register(socket, zmq.POLLIN)
+        poller.register(self._events, zmq.POLLIN)
+        self._poller, self._shaken, self._due = poller, False, deadline.after(_SILENCE)
         try:
             socket.connect(self._endpoint)
         except zmq.ZMQError as error:
-            self._hang_up(0)
+            self._hang_up()
             raise ConfigError(f"can't connect to {quoted(self._endpoint)}: {error.strerror}.") from error
-        self._send(msgpack.packb({"protocol": PROTOCOL, **self._hello()}), [])
+        hello = self._hello()
+        hello.protocol = messages.ZMQ_PROTOCOL
+        self._send(encode(hello), [])
 
     def _break(self) -> None:
         self._due = deadline.after(0 if self.lane else _REDIAL)
         if self.lane:
             self._lost()
-        self._hang_up(0)
+        self._hang_up()
         self._endpoint = self._home
 
-    def _hang_up(self, linger: int) -> None:
-        if self._poller:
-            self._poller = None
+    def repair(self) -> None:
+        super().repair()
+        self._due, self._endpoint = 0.0, self._home
+
+    def _hang_up(self, linger: int = 0) -> None:
+        polling, self._poller = self._poller, None
+        if polling:
             self._socket.disable_monitor()
             self._events.close(0)
             self._socket.close(linger)
 
-    def _announce(self, chunk: Chunk, arrays: list[Any], seq: int) -> bool:
-        assert self.gate
+    def _announce(self, chunk: Chunk, flag: int) -> bool:
+        assert self.check
         if not chunk.count:
-            return self._send(msgpack.packb({"op": "end", "seq": seq}), [])
-        chunk = Chunk(chunk.count, arrays, chunk.bounds, Label(self.source, seq, *chunk.label[2:5]))
-        return self._send(msgpack.packb({"op": "frames", **header.encode(self.gate.spec, chunk)}), chunk.arrays)
+            return self._send(encode(EndAt(chunk.label.seq or 0)), [])
+        fields = header.encode(self.check, chunk, with_info=chunk.label.info is not self._info_sent)
+        if sent := self._send(msgpack.packb({"op": "frames", **fields}), chunk.arrays):
+            self._info_sent = chunk.label.info
+        return sent
 
     def _send(self, packed_header: bytes, arrays: list[Any]) -> bool:
         send, last = self._socket.send, len(arrays) - 1
@@ -146,15 +158,16 @@ class ZmqLink(Link):
     def _handle(self, reply: Any) -> None:
         self._due = time.monotonic() + _SILENCE
         if isinstance(reply, list):
-            self._acknowledged(reply)
-        elif reply == "unknown":
+            self._acknowledged(Progress(*reply[:4]))
+        elif reply == messages.UNKNOWN:
             self._break()
         elif "goto" in reply:
-            self._hang_up(0)
-            self._endpoint = address.endpoint(reply["goto"])
+            self._hang_up()
+            self._endpoint = address.endpoint(messages.parsed(reply, Goto, "a redirection").goto)
             self._dial()
         else:
-            raise_if_refusal(reply)
-            spec, depth = self._welcomed(reply), reply["depth"]
-            self.lane = Lane(spec, depth, [block.mirror for block in lane_blocks(spec, depth)])
-            self._spurned = False
+            messages.raise_if_refusal(reply)
+            welcome = messages.parsed(reply, Welcome, "a welcome")
+            blocks = lane_blocks(check := self._welcomed(welcome), welcome.depth)
+            own = Area([block.mirror for block in blocks], 0, [block.fd for block in blocks], blocks)
+            self._spurned, self._hurried, self.lane = False, -1, Lane(check, welcome.depth, own)

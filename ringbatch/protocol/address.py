@@ -1,7 +1,10 @@
 """Where a daemon's Unix socket is, and how ZeroMQ endpoints may be written."""
 
 import contextlib
+import errno
 import ipaddress
+import socket
+import stat
 import os
 import re
 import tempfile
@@ -57,6 +60,19 @@ def endpoint(value: object) -> str:
 def is_file(endpoint: str) -> bool:
     """A name after "@" is in the abstract namespace, where no permissions guard it."""
     return endpoint.startswith("ipc://") and not endpoint.startswith("ipc://@")
+
+
+def check_vacant(endpoint: str) -> None:
+    """libzmq deletes whatever has the path that it binds. Only a socket that nobody listens on may go."""
+    path = Path(endpoint.removeprefix("ipc://"))
+    if not is_file(endpoint) or not os.path.lexists(path):
+        return
+    if not stat.S_ISSOCK(path.lstat().st_mode):
+        raise ResourceError(f"can't bind {endpoint}: a file that is not a socket has that path. Choose another.")
+    with socket.socket(socket.AF_UNIX) as probe, shortened(path) as short:
+        probe.setblocking(False)
+        if probe.connect_ex(short) not in (errno.ECONNREFUSED, errno.ENOENT):
+            raise ResourceError(f"can't bind {endpoint}: Address already in use, by a program that is running.")
 
 
 def host_and_port(endpoint: str) -> tuple[str, str]:

@@ -1,6 +1,7 @@
-"""Messages of msgpack, and file descriptors, over a Unix socket. Nothing here blocks unless it is given a deadline."""
+"""Messages and file descriptors over a Unix socket. Nothing here blocks unless it is given a deadline."""
 
 import contextlib
+import functools
 import math
 import os
 import select
@@ -11,62 +12,71 @@ from pathlib import Path
 from typing import Any
 
 import msgpack
+import msgspec
 
-from ringbatch import deadline, errors, forks
+from ringbatch import deadline, forks
+from ringbatch.errors import ResourceError, needing_descriptors
 from ringbatch.protocol import address
-from ringbatch.protocol.credit import MAX_QUEUED_FRAMES
+from ringbatch.protocol.messages import encode
 
-# Both ends of a Unix socket or a `--listen` socket must speak the same version.
-PROTOCOL = 1
 _READ_BYTES = 1 << 16
 _MAX_FDS = 253
+_NO_SIGNAL = int(socket.MSG_NOSIGNAL)
+decoder_of = functools.cache(msgspec.msgpack.Decoder)
 
 
 class Disconnected(Exception):
-    """The other end has closed, died or sent nonsense."""
+    """The other end has closed or died."""
+
+
+class Garbled(Disconnected):
+    """The other end sent what is not a message of the expected kinds."""
 
 
 class Channel:
-    def __init__(self, sock: socket.socket, max_message: int = 0, takes_fds: bool = False) -> None:
+    def __init__(self, sock: socket.socket, max_message: float = math.inf, takes_fds: bool = False) -> None:
         sock.setblocking(False)
         self.socket = sock
         self.takes_fds = takes_fds
         self.fds: list[int] = []
         self.unsent = bytearray()
-        # msgpack allocates what a list claims to hold, and bounds only the bytes that it has yet to parse.
-        limits = {"max_array_len": MAX_QUEUED_FRAMES, "max_map_len": 64} if max_message else {}
-        self._unpacker = msgpack.Unpacker(read_size=_READ_BYTES, max_buffer_size=max_message, **limits)
-        self._max_message, self._unfinished = max_message or math.inf, 0
-        self._inbox: deque[Any] = deque()
+        self._max_message = max_message
         self._poll = select.poll()
+        self._awaited = b""
+        self.expect(Any)
+        self._start_afresh(b"")
         forks.disown_in_children(self)
 
     @classmethod
     def connect(cls, path: Path) -> "Channel | None":
         """None if no daemon is listening there now."""
-        channel = cls(socket.socket(socket.AF_UNIX), takes_fds=True)
         try:
-            with address.shortened(path) as short:
-                channel.socket.connect(short)
+            with needing_descriptors(), contextlib.ExitStack() as cleanup, address.shortened(path) as short:
+                sock = cleanup.enter_context(socket.socket(socket.AF_UNIX))
+                sock.setblocking(False)
+                sock.connect(short)
+                cleanup.pop_all()
+        except (FileNotFoundError, ConnectionRefusedError, BlockingIOError):
+            return None
         except OSError as error:
-            channel.close()
-            if isinstance(error, FileNotFoundError | ConnectionRefusedError | BlockingIOError):
-                return None
             advice = " Run as its user, or give it a unix_group of yours." * isinstance(error, PermissionError)
-            raise errors.ResourceError(f"can't reach the daemon at {path}: {error.strerror}.{advice}") from error
-        return channel
+            raise ResourceError(f"can't reach the daemon at {path}: {error.strerror}.{advice}") from error
+        return cls(sock, takes_fds=True)
+
+    def expect(self, kinds: Any) -> None:
+        self._decode = decoder_of(kinds).decode
 
     def send(self, message: Any, fds: Sequence[int] = ()) -> None:
-        """What doesn't fit stays in `unsent`, for `flush`. Only a first message can carry `fds`."""
-        self.unsent += msgpack.packb(message)
+        """What doesn't fit stays in `unsent`, for `flush`. `fds` go only if some of it fits."""
+        self.unsent += encode(message)
         self.flush(fds)
 
     def flush(self, fds: Sequence[int] = ()) -> bool:
         try:
             if fds:
-                del self.unsent[: socket.send_fds(self.socket, [self.unsent], fds, socket.MSG_NOSIGNAL)]
+                del self.unsent[: socket.send_fds(self.socket, [self.unsent], fds, _NO_SIGNAL)]
             elif self.unsent:
-                del self.unsent[: self.socket.send(self.unsent, socket.MSG_NOSIGNAL)]
+                del self.unsent[: self.socket.send(self.unsent, _NO_SIGNAL)]
         except BlockingIOError:
             pass
         except OSError as error:
@@ -76,42 +86,48 @@ class Channel:
     def read(self) -> list[Any]:
         """The messages that one read completes."""
         try:
-            if self.takes_fds:
-                data, fds, *_ = socket.recv_fds(self.socket, _READ_BYTES, _MAX_FDS)
-                self.fds += fds
-                for fd in fds:
-                    os.set_inheritable(fd, False)
-            else:
-                data = self.socket.recv(_READ_BYTES)
-            if not data:
-                raise Disconnected("closed")
-            self._unpacker.feed(data)
-            messages = list(self._unpacker)
-            self._unfinished = 0 if messages else self._unfinished + len(data)
-            if self._unfinished > self._max_message:
-                raise Disconnected("a message over the limit")
-            return messages
+            data = self._read_with_fds() if self.takes_fds else self.socket.recv(_READ_BYTES)
         except BlockingIOError:
             return []
-        except (OSError, ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
-            raise Disconnected(repr(error)) from error
-
-    def last_words(self) -> list[Any]:
-        """What a peer that has gone had sent before."""
-        messages = []
-        with contextlib.suppress(Disconnected):
-            while self.wait(0.0):
-                messages += self.read()
+        except OSError as error:
+            raise Disconnected(error.strerror) from error
+        if not data:
+            raise Disconnected("closed")
+        unread, messages = self._unread, []
+        unread += data
+        if self._awaited:
+            if (at := unread.find(self._awaited)) < 0:
+                return []
+            self._awaited = b""
+            data = unread = self._start_afresh(unread[at:])
+        try:
+            # The walker finds where a message ends, and allocates nothing for the lengths that it claims.
+            self._walker.feed(data)
+            while unread:
+                self._walker.skip()
+                size, self._walked = self._walker.tell() - self._walked, self._walker.tell()
+                messages.append(self._decode(unread[:size]))
+                del unread[:size]
+        except msgpack.OutOfData:
+            if len(unread) > self._max_message:
+                raise Garbled(f"a message of over {self._max_message} bytes") from None
+        except (ValueError, RecursionError, msgspec.DecodeError, msgpack.UnpackException) as error:
+            raise Garbled(str(error)[:200] or repr(error)) from error
         return messages
+
+    def skip_to(self, message: Any) -> None:
+        """Forgets all that was being sent or read. Reading carries on with this message, when it comes."""
+        self._awaited, self.unsent = encode(message), bytearray()
+        self._start_afresh(b"")
 
     def receive(self, until: float) -> Any:
         """The next message, or None once `until` has passed."""
-        while not self._inbox:
-            if self.wait(until, select.POLLIN if self.flush() else select.POLLIN | select.POLLOUT):
-                self._inbox.extend(self.read())
+        while not self.inbox:
+            if self.wait(until, select.POLLIN if not self.unsent or self.flush() else select.POLLIN | select.POLLOUT):
+                self.inbox.extend(self.read())
             elif deadline.passed(until):
                 return None
-        return self._inbox.popleft()
+        return self.inbox.popleft()
 
     def wait(self, until: float, events: int = select.POLLIN) -> bool:
         self._poll.register(self.socket, events)
@@ -133,20 +149,17 @@ class Channel:
 
     disown = __del__ = close
 
+    def _start_afresh(self, unread: bytes | bytearray) -> bytearray:
+        self._walker, self._walked = msgpack.Unpacker(read_size=_READ_BYTES, max_buffer_size=0), 0
+        self._unread = bytearray(unread)
+        self.inbox: deque[Any] = deque()
+        return self._unread
 
-def refusal(error: errors.Error) -> dict[str, str]:
-    return {"error": type(error).__name__, "message": str(error)}
-
-
-def raise_if_refusal(reply: dict[str, Any]) -> None:
-    if "error" in reply:
-        kinds = {"ConfigError": errors.ConfigError, "FrameError": errors.FrameError}
-        raise kinds.get(reply["error"], errors.ResourceError)(reply["message"])
-
-
-def check_protocol(hello: dict[str, Any]) -> None:
-    if hello.get("protocol") != PROTOCOL:
-        raise errors.ConfigError(
-            f"this daemon speaks protocol {PROTOCOL}, not {errors.quoted(hello.get('protocol'))}. "
-            "Use the same ringbatch on both sides."
-        )
+    def _read_with_fds(self) -> bytes:
+        data, fds, flags, _ = socket.recv_fds(self.socket, _READ_BYTES, _MAX_FDS)
+        self.fds += fds
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        if flags & socket.MSG_CTRUNC:
+            raise ResourceError("this process has too many open files to map a ring. Close some, or raise `ulimit -n`.")
+        return data

@@ -7,7 +7,8 @@ from typing import Any
 from ringbatch import deadline, forks
 from ringbatch.errors import Error, ResourceError, quoted
 from ringbatch.protocol import address
-from ringbatch.protocol.channel import PROTOCOL, Channel, Disconnected, raise_if_refusal
+from ringbatch.protocol.channel import Channel, Disconnected
+from ringbatch.protocol.messages import Greeting, Reload, Status, raise_if_refusal
 
 log = logging.getLogger("ringbatch")
 
@@ -25,17 +26,17 @@ class Dialer:
         self.inherited = False
         forks.disown_in_children(self)
 
-    def dial(self, hello: dict[str, Any]) -> bool:
+    def dial(self, hello: Greeting) -> bool:
         """Says hello, unless that is done or no daemon is there. Never waits."""
         if not self.channel and (channel := Channel.connect(self._path)):
             self.channel = channel
             try:
-                channel.send({"protocol": PROTOCOL, **hello})
+                channel.send(hello)
             except Disconnected:
                 channel.unsent.clear()  # It may have said why before it hung up, which `greet` will read.
         return bool(self.channel)
 
-    def greet(self, hello: dict[str, Any], until: float, patience: float = PATIENCE) -> dict[str, Any] | None:
+    def greet(self, hello: Greeting, until: float, patience: float = PATIENCE) -> dict[str, Any] | None:
         """The daemon's reply, with any descriptors left in `channel.fds`. After None, a later call carries on."""
         while not self.interrupted.is_set():
             if self.dial(hello) and self.channel:
@@ -58,9 +59,9 @@ class Dialer:
         self.hang_up()
 
     def hang_up(self) -> None:
-        if self.channel:
-            self.channel.close()
-            self.channel = None
+        channel, self.channel = self.channel, None
+        if channel:
+            channel.close()
 
     def interrupt(self) -> None:
         self.interrupted.set()
@@ -76,7 +77,24 @@ class Dialer:
 
 def status(name: str, timeout: float = 5.0) -> dict[str, Any]:
     """The streams, peers and counters of the daemon `name`, as `ringbatch status --json` prints them."""
-    dialer, hello = Dialer(name), {"op": "status"}
+    return _request(name, Status(), timeout)
+
+
+def status_when_up(name: str, timeout: float) -> dict[str, Any]:
+    """Waits for a daemon that hasn't started yet."""
+    dialer = Dialer(name)
+    try:
+        return dialer.greet(Status(), deadline.after(timeout)) or status(name)
+    finally:
+        dialer.hang_up()
+
+
+def reload(name: str, timeout: float) -> dict[str, Any]:
+    return _request(name, Reload(), timeout)
+
+
+def _request(name: str, hello: Greeting, timeout: float) -> dict[str, Any]:
+    dialer = Dialer(name)
     try:
         if not dialer.dial(hello):
             running = sorted(path.stem for path in address.socket_folder().glob("*.sock") if path.stem != name)

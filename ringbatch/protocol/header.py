@@ -34,7 +34,7 @@ def unpack(packed: bytes) -> dict[Any, Any]:
     return header
 
 
-def decode(gate: FrameCheck, header: dict[Any, Any], payloads: Sequence[Any]) -> Chunk:
+def decode(check: FrameCheck, header: dict[Any, Any], payloads: Sequence[Any]) -> Chunk:
     """The chunk's arrays view the payloads."""
     stamps = header.get("stamps")
     label = Label(
@@ -43,36 +43,43 @@ def decode(gate: FrameCheck, header: dict[Any, Any], payloads: Sequence[Any]) ->
         labels.stamp(header.get("stamp")) if stamps is None else labels.stamps(stamps),
         labels.pack_meta(header.get("meta")),
         header.get("redelivered") is True,
-        labels.session(header.get("session")),
+        labels.pack_meta(header.get("info"), "info"),
     )
     fields = header.get("fields")
     if fields is None:
         single = stamps is None and len(payloads) == 1
-        if single and (chunk := gate.usual(header.get("dtype"), header.get("shape"), payloads[0], label)):
+        if single and (chunk := check.usual(header.get("dtype"), header.get("shape"), payloads[0], label)):
             return chunk
-        if len(gate.spec.fields) > 1:
-            raise gate.refusal(label.source, 'a header without "fields".')
+        if len(check.spec.fields) > 1:
+            raise check.refusal(label.source, 'a header without "fields".')
         fields = [header]
     elif type(fields) is not list or any(type(field) is not dict for field in fields):
-        raise gate.refusal(label.source, f'"fields" {quoted(fields)}, not a list of maps.')
+        raise check.refusal(label.source, f'"fields" {quoted(fields)}, not a list of maps.')
     if len(payloads) != len(fields):
-        raise gate.refusal(label.source, f"{len(payloads)} payloads after a header that describes {len(fields)}.")
+        raise check.refusal(label.source, f"{len(payloads)} payloads after a header that describes {len(fields)}.")
     if fields and fields[0] is header:
-        return gate.admit([_offer(gate, 0, label, header, header.get("lengths"), payloads[0])], label)
+        return check.admit([_offer(check, 0, label, header, header.get("lengths"), payloads[0])], label)
     names = [field.get("name") for field in fields]
-    gate.check_names(names, label.source)
+    check.check_names(names, label.source)
     offers = [
-        _offer(gate, index, label, fields[at], fields[at].get("lengths", header.get("lengths")), payloads[at])
-        for index, at in enumerate(map(names.index, gate.spec.names))
+        _offer(check, index, label, fields[at], fields[at].get("lengths", header.get("lengths")), payloads[at])
+        for index, at in enumerate(map(names.index, check.spec.names))
     ]
-    return gate.admit(offers, label)
+    return check.admit(offers, label)
 
 
-def encode(spec: Spec, chunk: Chunk) -> dict[str, Any]:
-    source, seq, stamps, meta, redelivered, _ = chunk.label
-    header: dict[str, Any] = {"source": source, "seq": seq}
-    if redelivered:
+def session(header: dict[Any, Any]) -> str | None:
+    return labels.session(header.get("session"))
+
+
+def encode(check: FrameCheck, chunk: Chunk, with_info: bool) -> dict[str, Any]:
+    label, spec = chunk.label, check.spec
+    stamps, meta = label.stamps, label.meta
+    header: dict[str, Any] = {"source": label.source, "seq": label.seq}
+    if label.redelivered:
         header["redelivered"] = True
+    if with_info:
+        header["info"] = labels.unpack_meta(label.info)
     if isinstance(stamps, int):
         header["stamp"] = stamps
     else:
@@ -80,32 +87,31 @@ def encode(spec: Spec, chunk: Chunk) -> dict[str, Any]:
     if meta:
         header["meta"] = labels.unpack_meta(meta)
     fields: list[dict[str, Any]] = []
-    for field, array, rows in zip(spec.fields, chunk.arrays, chunk.bounds, strict=True):
+    for index, (field, array, rows) in enumerate(zip(spec.fields, chunk.arrays, chunk.bounds, strict=True)):
         shape = array.shape[chunk.count == 1 and not rows :]
-        fields.append({"name": field.name, "shape": shape, "dtype": array.dtype.name if spec.convert else field.dtype})
+        fields.append({"name": field.name, "shape": shape, "dtype": check.dtype_of(index, array)})
         if rows:
             fields[-1]["lengths"] = lengths_of(rows)
     return header | ({"fields": fields} if len(fields) > 1 else fields[0])
 
 
-def _offer(gate: FrameCheck, at: int, label: Label, field: dict[Any, Any], lengths: Any, payload: Any) -> Offer:
+def _offer(check: FrameCheck, at: int, label: Label, field: dict[Any, Any], lengths: Any, payload: Any) -> Offer:
     shape, dtype = field.get("shape"), field.get("dtype")
     if not is_counts(shape, MAX_AXES + 1):
-        raise gate.refusal(label.source, f"the shape {quoted(shape)}, not a list of sizes.")
+        raise check.refusal(label.source, f"the shape {quoted(shape)}, not a list of sizes.")
     if type(dtype) is not str or dtype not in CARRIERS:
-        raise gate.refusal(label.source, f'the dtype {quoted(dtype)}, not a NumPy name such as "uint8".')
+        raise check.refusal(label.source, f'the dtype {quoted(dtype)}, not a NumPy name such as "uint8".')
     if lengths is not None and not is_counts(lengths, MAX_RAGGED_FRAMES):
-        raise gate.refusal(
+        raise check.refusal(
             label.source, f"the lengths {quoted(lengths)}, not a list of up to {MAX_RAGGED_FRAMES} sizes."
         )
     try:
         array = view(payload, dtype, CARRIERS[dtype], shape)
     except FrameError as error:
-        raise gate.refusal(label.source, str(error)) from None
-    wanted = gate.spec.convert.rank if gate.spec.convert else len(gate.spec.fields[at].shape)
-    limit = MAX_RAGGED_FRAMES if gate.spec.ragged else MAX_FRAMES
-    if len(shape) > wanted and shape[0] > limit:
-        raise gate.refusal(label.source, f"a chunk of {shape[0]} frames, over the limit of {limit}.")
+        raise check.refusal(label.source, str(error)) from None
+    limit = MAX_RAGGED_FRAMES if check.spec.ragged else MAX_FRAMES
+    if check.is_stack(at, shape) and shape[0] > limit:
+        raise check.refusal(label.source, f"a chunk of {shape[0]} frames, over the limit of {limit}.")
     return Offer(dtype, array, lengths)
 
 

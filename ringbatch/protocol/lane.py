@@ -1,40 +1,89 @@
-"""A producer's own few frames of shared memory: a queue of mirrored bytes for each field.
+"""A producer's shared memory: a queue of mirrored bytes for each field, notes about its frames, and a few counters.
 
-Producer and daemon each keep their own position in it, and move it alike. No bookkeeping is shared.
+Producer and daemon each keep their own position in the queues, and move it alike. Each counter has one writer, so
+there is no lock that a killed process could leave held. docs/c.md has the protocol.
 """
 
+import struct
+import threading
 from collections.abc import Sequence
 from typing import Any
 
-from numpy.typing import NDArray
+import numpy as np
 
-from ringbatch.frames.spec import CARRIERS, Spec
-from ringbatch.ring.memory.host import HostBlock, HostMirror
+from ringbatch.frames.arrays import Array
+from ringbatch.frames.check import FrameCheck
+from ringbatch.frames.labels import MAX_META_BYTES
+from ringbatch.ring.memory.host import HostBlock, HostMirror, round_up
+
+# The state, as int64s. The producer's words, and then the daemon's, have cache lines of their own.
+WRITTEN, WRITING = 0, 1
+ASLEEP = 16  # The daemon sets it before it reads the notes. The producer clears it when it sends a `Wake`.
+READ, RECEIVED, PUBLISHED, ENDED, FAILED, OPEN = range(32, 38)
+SHIFTS, LIMITS = 64, 128  # One for each field.
+STATE_BYTES = 4096
+
+# Seq, stamp, bytes of details, frames and flags. A note of no frames ends the stream.
+NOTE = struct.Struct("<qqIHH")
+REDELIVERED, IN_RING, ON_GPU = 1, 2, 4
 
 
-def lane_blocks(spec: Spec, depth: int) -> list[HostBlock]:
-    sizes = [spec.sent_bytes] if spec.convert else [field.max_bytes for field in spec.fields]
-    return [HostBlock(depth * size, populate=False, others_write=True) for size in sizes]
+class LaneState:
+    def __init__(self, state: HostMirror, notes: HostMirror) -> None:
+        self.words = memoryview(state.array(0, (STATE_BYTES,), np.dtype("uint8")).data).cast("q")
+        self.notes = memoryview(notes.array(0, (2 * notes.size,), np.dtype("uint8")).data)
+        self.notes_bytes = notes.size
+        self._lock = threading.Lock()
+        self._lock.acquire()
+
+    def fence(self) -> None:
+        """Keeps earlier reads and writes before later ones, as another core sees them. Any lock's two ends do that."""
+        self._lock.release()
+        self._lock.acquire()
+
+
+def notes_bytes(check: FrameCheck, depth: int) -> int:
+    """Room for a full lane of frames with a little `meta`, or for the longest single note."""
+    return depth * (128 + 9 * len(check.spec.fields)) + 2 * MAX_META_BYTES + 4096
+
+
+def slot_bytes(check: FrameCheck) -> list[int]:
+    """Frames that differ in shape each start a slot, so that a lane touches only as many pages as they need."""
+    return [round_up(size, 64) if check.takes_other_shapes else 0 for size in check.sent_bytes]
+
+
+def lane_blocks(check: FrameCheck, depth: int) -> list[HostBlock]:
+    sizes = [slot or size for slot, size in zip(slot_bytes(check), check.sent_bytes, strict=True)]
+    return [HostBlock(depth * size, populate=False, writers="anyone") for size in sizes]
+
+
+class Area:
+    """Memory in which a lane's frames can lie. A position of the lane is `shifts` before that of the area."""
+
+    def __init__(self, mirrors: Sequence[Any], flag: int = 0, fds: Sequence[int] = (), owner: object = None) -> None:
+        self.mirrors, self.flag, self.fds = mirrors, flag, fds
+        self.shifts = [0] * len(mirrors)
+        self._owner = owner  # Of the descriptors.
 
 
 class Lane:
-    def __init__(self, spec: Spec, depth: int, mirrors: Sequence[HostMirror]) -> None:
-        self.spec = spec
+    def __init__(self, check: FrameCheck, depth: int, own: Area) -> None:
         self.depth = depth
-        self._columns = list(zip(spec.fields, mirrors, strict=True))
-        self._offsets = [0] * len(mirrors)
+        self.own = own
+        self.positions = [0] * len(own.mirrors)
+        self.carriers = [field.carrier for field in check.spec.fields]
+        self._slot_bytes = slot_bytes(check)
 
-    def next_arrays(self, rows: Sequence[int]) -> list[NDArray[Any]]:
-        """The next so many rows of each field."""
-        return [
-            mirror.array(self._offsets[index], (rows[index], *field.row_shape), field.carrier)
-            for index, (field, mirror) in enumerate(self._columns)
-        ]
+    def offset(self, area: Area, field: int) -> int:
+        return int((self.positions[field] + area.shifts[field]) % area.mirrors[field].size)
 
-    def next_image(self, shape: Sequence[int], dtype: str) -> list[NDArray[Any]]:
-        """For a stream that converts: a chunk of one image, of any size up to the stream's limit."""
-        return [self._columns[0][1].array(self._offsets[0], (1, *shape), CARRIERS[dtype])]
+    def next_arrays(self, area: Area, shapes: Sequence[Any], dtypes: Sequence[Any]) -> list[Array]:
+        arrays = []
+        for field, mirror in enumerate(area.mirrors):
+            offset = (self.positions[field] + area.shifts[field]) % mirror.size
+            arrays.append(mirror.array(offset, shapes[field], dtypes[field]))
+        return arrays
 
-    def advance(self, arrays: Sequence[NDArray[Any]]) -> None:
-        for index, (_, mirror) in enumerate(self._columns):
-            self._offsets[index] = (self._offsets[index] + arrays[index].nbytes) % mirror.size
+    def advance(self, arrays: Sequence[Array]) -> None:
+        for field, array in enumerate(arrays):
+            self.positions[field] += self._slot_bytes[field] or array.nbytes

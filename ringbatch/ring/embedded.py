@@ -1,6 +1,6 @@
 """The embedded ring: a stream that threads of one process share."""
 
-import threading
+import contextlib
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -11,12 +11,15 @@ from ringbatch import deadline, forks
 from ringbatch.consumer.batch.batch import Batch
 from ringbatch.consumer.consumer import Consumer, Sampler
 from ringbatch.consumer.local import LocalLink, Shared
-from ringbatch.errors import ClosedError, ConfigError, Timeout
+from ringbatch.errors import ClosedError, ConfigError, Error, Timeout
 from ringbatch.frames import labels
 from ringbatch.frames.chunk import Chunk, Label
 from ringbatch.frames.spec import Spec
 from ringbatch.graph_capture import relaxed_if_torch_uses_cuda
-from ringbatch.ring.placement import Run
+from ringbatch.ring.placement import Ticket
+from ringbatch.transform.conversion import converting
+from ringbatch.transform.image_check import check_for
+from ringbatch.turn import Turn
 from ringbatch.ring.settings import DEFAULT_CAPACITY, RingSettings
 from ringbatch.ring.stream import Stream
 
@@ -40,11 +43,13 @@ class Ring:
         consumer_timeout: float | None = None,
         convert: Mapping[str, Any] | None = None,
     ) -> None:
-        settings = RingSettings.checked(spec, capacity, hold, device, overflow, consumers, convert, consumer_timeout)
-        self._stream = Stream("", settings, shared=False)
+        spec = converting(Spec.parse(spec), convert)
+        settings = RingSettings.checked(spec, capacity, hold, device, overflow, consumers, consumer_timeout)
+        self._stream = Stream(settings, shared=False)
+        self._check = check_for("", spec, converts=True)
         self._shared = Shared(self._stream)
-        # Held for a whole push. The ledger's lock is not, so consumers go on during the copy.
-        self._writing = threading.Lock()
+        # Held for a whole push. The ledger's turn is not, so consumers go on during the copy.
+        self._writing = Turn("this ring")
         forks.disown_in_children(self._shared)
 
     @property
@@ -78,7 +83,7 @@ class Ring:
         """Copies in one frame. The caller's buffer is free again on return."""
         label = Label(labels.source(source), None, labels.stamp(stamp), labels.pack_meta(meta))
         with relaxed_if_torch_uses_cuda():
-            self._write([self._stream.gate.frame(frame, label)], timeout)
+            self._write([self._check.frame(frame, label)], timeout)
 
     def extend(
         self,
@@ -92,7 +97,7 @@ class Ring:
         """Copies in any number of frames, stacked or in a list. If one is refused, none is written."""
         label = Label(labels.source(source), None, labels.stamps(stamps), labels.pack_meta(meta))
         with relaxed_if_torch_uses_cuda():
-            self._write(self._stream.gate.chunks(frames, label), timeout)
+            self._write(self._check.chunks(frames, label), timeout)
 
     def consumer(self, batch_size: int = 1, **options: Any) -> Consumer:
         """Takes the options of `Consumer`."""
@@ -104,12 +109,8 @@ class Ring:
 
     def close(self) -> None:
         """Ends the stream: consumers get what is left, and their loops finish. Batches in hand stay valid."""
-        shared = self._shared
-        if not shared.inherited:
-            with shared.lock:
-                shared.closed = True
-                shared.ledger.end(time.monotonic())
-                shared.room.notify_all()
+        if not self._shared.inherited:
+            self._shared.run(self._shared.end)
 
     def __enter__(self) -> "Ring":
         return self
@@ -121,44 +122,62 @@ class Ring:
         return f'Ring("{self.spec}", capacity={self.capacity}, device="{self.device}")'
 
     def _write(self, chunks: list[Chunk], timeout: float | None) -> None:
-        stream, shared, until = self._stream, self._shared, deadline.after(timeout)
+        until = deadline.after(timeout)
         self._check_open()
-        if not deadline.acquire(self._writing, until):
-            raise Timeout(f"another thread was still writing after {timeout} s. Nothing was written.")
         try:
-            written = 0
-            for chunk in chunks:
-                start = 0
-                while start < chunk.count:
-                    with shared.lock:
-                        place = stream.reserve(chunk, start) or self._wait_for_room(chunk, start, until)
-                    if not place:
-                        raise Timeout(
-                            f"the ring was still full after {timeout} s, with {written + start} of "
-                            f"{sum(chunk.count for chunk in chunks)} frames written. A consumer is slow or absent."
-                        )
-                    run, piece = place
-                    try:
-                        stream.write(run, piece)
-                    finally:
-                        stream.store.finish()
-                    with shared.lock:
-                        self._check_open()
-                        stream.publish(run, piece)
-                    start += run.frames
-                written += start
-        finally:
-            self._writing.release()
+            self._writing.run(until, self._abort, self._write_in_turn, chunks, until, timeout)
+        except BaseException:
+            with contextlib.suppress(Error):  # Now, since consumers may be waiting to hear of a frame.
+                self._writing.run(0.0, self._abort, self._abort)
+            raise
 
-    def _wait_for_room(self, chunk: Chunk, start: int, until: float) -> tuple[Run, Chunk] | None:
-        shared = self._shared
-        while True:
+    def _write_in_turn(self, chunks: list[Chunk], until: float, timeout: float | None) -> None:
+        shared, written = self._shared, 0
+        for chunk in chunks:
+            start = 0
+            while start < chunk.count:
+                if not (place := shared.run(self._reserve, chunk, start) or self._wait_for_room(chunk, start, until)):
+                    raise Timeout(
+                        f"the ring was still full after {timeout} s, with {written + start} of "
+                        f"{sum(chunk.count for chunk in chunks)} frames written. A consumer is slow or absent."
+                    )
+                if wait := self._stream.fill(*place):
+                    wait()
+                shared.run(self._commit, *place)
+                start += place[0].frames
+            written += start
+
+    def _reserve(self, chunk: Chunk, start: int) -> tuple[Ticket, Chunk] | None:
+        if self._shared.ended_leases or self._shared.abandoned:
+            self._shared.collect()
+        return self._stream.reserve(chunk, start, time.monotonic())
+
+    def _commit(self, ticket: Ticket, piece: Chunk) -> None:
+        if self._shared.closed:
             self._check_open()
-            shared.collect()
-            shared.ledger.time_out(time.monotonic())
-            if (place := self._stream.reserve(chunk, start)) or deadline.passed(until):
+        if events := self._stream.ledger.commit(ticket, piece.label, time.monotonic()):
+            self._shared.deliver(events)
+
+    def _abort(self) -> None:
+        """All open tickets are those of the thread that has the turn to write."""
+        ledger = self._stream.ledger
+        self._stream.store.drain()
+        self._shared.run(lambda: [ledger.abort(ticket) for ticket in list(ledger.tickets)])
+
+    def _wait_for_room(self, chunk: Chunk, start: int, until: float) -> tuple[Ticket, Chunk] | None:
+        shared, ledger = self._shared, self._stream.ledger
+
+        def try_again() -> tuple[tuple[Ticket, Chunk] | None, float]:
+            self._check_open()
+            if ledger.time_out(time.monotonic()):
+                shared.deliver(ledger.answer(time.monotonic()))
+            return self._reserve(chunk, start), _LEASE_POLL if ledger.room(1) > 0 else _CONSUMER_POLL
+
+        while True:
+            place, pause = shared.run(try_again)
+            if place or deadline.passed(until):
                 return place
-            shared.room.wait(deadline.left(until, _LEASE_POLL if shared.ledger.room(1) else _CONSUMER_POLL))
+            shared.room.wait(deadline.left(until, pause))
 
     def _check_open(self) -> None:
         self._shared.check_owner()

@@ -1,12 +1,15 @@
 """Who shares a batching rule. A consumer that names no group is a group of one."""
 
-from collections import deque
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ringbatch.errors import ConfigError, quoted
+from ringbatch.ring.placement import Run
 from ringbatch.ring.rules.clips import Clips
 from ringbatch.ring.rules.in_order import InOrder
 from ringbatch.ring.rules.latest import Latest
+from ringbatch.ring.rules.matched_rows import MatchedRows
+from ringbatch.ring.rules.one_per_source import OnePerSource
 from ringbatch.ring.rules.rows import Rows
 from ringbatch.ring.rules.rule import Rule
 from ringbatch.ring.rules.sample import Peek, Sample
@@ -14,44 +17,42 @@ from ringbatch.ring.settings import MAX_CONSUMERS, ReadOptions
 from ringbatch.ring.window import Excerpt, Window
 
 
-def rule_for(window: Window, options: ReadOptions) -> Rule:
-    if options.visits:
-        return (Sample if options.visits == "sample" else Peek)(window, options)
-    kinds = ((options.sources, Rows), (options.step, Clips), (options.latest, Latest))
-    return next((kind for chosen, kind in kinds if chosen), InOrder)(window, options)
+def rule_for(window: Window, options: ReadOptions, start: int) -> Rule:
+    kinds = (
+        (options.visits == "sample", Sample),
+        (options.visits, Peek),
+        (options.tolerance is not None, MatchedRows),
+        (options.sources, Rows),
+        (options.one_per_source, OnePerSource),
+        (options.step, Clips),
+        (options.latest, Latest),
+    )
+    return next((kind for chosen, kind in kinds if chosen), InOrder)(window, options, start)
 
 
 class Group:
-    """Each batch goes to one member. With `redelivers`, it stays pinned until that member acknowledges it."""
+    """Each batch goes to one member.
+
+    No code counts a missed frame. The rule says how many frames it has passed, and those that were neither handed
+    over nor reported yet are the missed ones. So none can be forgotten.
+    """
 
     def __init__(self, rule: Rule, redelivers: bool) -> None:
         self.rule = rule
         self.redelivers = redelivers
         self.members = 0
-        self.working: dict[object, Excerpt] = {}
-        self.returned: deque[Excerpt] = deque()
-
-    def lend(self, member: object, excerpt: Excerpt) -> None:
-        if self.redelivers:
-            self.working[member] = excerpt
-            self.rule.window.placement.pin(excerpt.runs, +1)
-
-    def acknowledge(self, member: object) -> None:
-        if excerpt := self.working.pop(member, None):
-            self.rule.window.placement.pin(excerpt.runs, -1)
-
-    def take_back(self, member: object) -> None:
-        if excerpt := self.working.pop(member, None):
-            self.returned.append(excerpt)
-
-    def take_returned(self) -> Excerpt:
-        excerpt = self.returned.popleft()
-        self.rule.window.placement.pin(excerpt.runs, -1)
-        return excerpt
+        self.accounted = 0
+        self.returned: list[Excerpt] = []  # Batches to hand over again.
+        self.ended_at = -1  # The last end that a member was told of.
 
     def shed(self) -> None:
-        while self.returned:
-            self.rule.missed += self.take_returned().frames
+        self.accounted, self.returned = self.accounted - sum(excerpt.fresh for excerpt in self.returned), []
+
+    def give_up(self, stop: int) -> int:
+        """Passes over all that waits before `stop`, and returns how many frames are then missed and unreported."""
+        self.shed()
+        self.rule.give_up(stop)
+        return self.rule.passed() - self.accounted
 
 
 class Groups:
@@ -66,38 +67,37 @@ class Groups:
         return name in self._named
 
     def join(self, options: ReadOptions) -> Group:
-        name = options.group
-        group = self._named.get(name) if name else None
-        if group and group.members and not _alike(options, group):
-            raise ConfigError(f"the members of group {quoted(name)} must batch alike, but it has {group.rule.options}.")
-        if not group or not group.members:
-            group = self._revived(group, options)
+        group = self._named.get(options.group) if options.group else None
+        if group and _alike(options, group):
+            if not group.members:
+                group.rule.forget_lapped()
+        elif group and group.members:
+            raise ConfigError(
+                f"the members of group {quoted(options.group)} must batch alike, but it has {group.rule.options}."
+            )
+        else:
+            group = self._new(options, group)
         group.members += 1
         return group
 
-    def leave(self, group: Group) -> None:
-        group.members -= 1
-        if not group.members:
-            group.rule.close()
-
-    def shed_lapped(self) -> None:
+    def pinned_while_empty(self) -> Iterator[Run]:
         """An empty group holds nobody up, so once other consumers have moved on, it can't keep frames either."""
         for group in self._named.values():
-            if not group.members and group.rule.position < self._window.tail:
-                group.shed()
+            if group.returned and not group.members:
+                if group.rule.position < self._window.tail:
+                    group.shed()
+                yield from (run for excerpt in group.returned for run in excerpt.runs)
 
-    def _revived(self, old: Group | None, options: ReadOptions) -> Group:
-        redelivers = self._blocking and bool(options.group) and options.redeliver
-        group = Group(rule_for(self._window, replace(options, start="now") if old else options), redelivers)
+    def _new(self, options: ReadOptions, old: Group | None) -> Group:
+        window = self._window
+        start = old.rule.position if old else {"now": window.head, "oldest": window.tail, "first": 0}[options.start]
+        group = Group(rule_for(window, options, start), self._blocking and bool(options.group) and options.redeliver)
         if old:
-            if not _alike(options, old):
-                old.shed()
-            group.rule.position, group.rule.missed = old.rule.position, old.rule.missed
-            group.returned = old.returned
+            group.accounted = -old.give_up(start)
         if options.group:
             self._named.pop(options.group, None)
             if len(self._named) >= MAX_CONSUMERS:
-                self._named.pop(next(name for name, other in self._named.items() if not other.members)).shed()
+                del self._named[next(name for name, other in self._named.items() if not other.members)]
             self._named[options.group] = group
         return group
 

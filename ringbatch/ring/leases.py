@@ -1,7 +1,9 @@
 """Which frames consumers hold, and whether the next batch can be a view."""
 
+from collections.abc import Iterator
 from itertools import count
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ringbatch.ring.coverage import Coverage
 from ringbatch.ring.placement import Placement, Run
@@ -12,25 +14,27 @@ MAX_VIEWS = 4096
 GRACE = 0.05
 
 
-class Lease(NamedTuple):
-    runs: list[Run]
-    view: bool
-
-
 class Holder:
     """The leases of one consumer. They outlive its place in the stream."""
 
     def __init__(self) -> None:
-        self.leases: dict[int, Lease] = {}
         self.views = 0
+
+
+class Lease(Struct, gc=False):
+    holder: Holder
+    runs: list[Run]
+    view: bool
 
 
 class Leases:
     def __init__(self, placement: Placement, hold: int) -> None:
         self._placement = placement
         self._hold = hold
-        self._viewed = Coverage()
         self._numbers = count(1)
+        self.open: dict[int, Lease] = {}
+        # These follow from the open leases. Views can be many, so they are pinned once, and not at every seek.
+        self._viewed = Coverage()
         self._brief: dict[int, float] = {}
 
     @property
@@ -43,36 +47,54 @@ class Leases:
         """The time until which some bytes are likely to come free."""
         return max(self._brief.values(), default=0.0)
 
+    def being_copied(self) -> Iterator[Run]:
+        for number in self._brief:
+            if not (lease := self.open[number]).view:
+                yield from lease.runs
+
     def allows_view(self, holder: Holder, run: Run) -> bool:
         if holder.views >= MAX_VIEWS:
             return False
-        if self.held + run.frames <= self._hold:
+        if (held := self._viewed.covered) + run.frames <= self._hold:
             return True
         new = sum(stop - start for start, stop in self._viewed.gaps(run.first, run.first + run.frames))
         # A loop still has its last batch when it is handed the next, so `hold` stretches for that one.
-        handing_over = holder.views <= 1 and max(self.held, run.frames) <= self._hold
-        return not new or self.held + new <= self._hold or handing_over
+        handing_over = holder.views <= 1 and max(held, run.frames) <= self._hold
+        return not new or held + new <= self._hold or handing_over
 
     def grant(self, holder: Holder, runs: list[Run], view: bool, now: float) -> int:
         number = next(self._numbers)
-        lease = holder.leases[number] = Lease(runs, view)
-        self._count(holder, lease, +1)
-        if not view or self.held > self._hold:
+        lease = self.open[number] = Lease(holder, runs, view)
+        if view:
+            self._count(lease, +1)
+        if not view or self._viewed.covered > self._hold:
             self._brief[number] = now + GRACE
         return number
 
     def release(self, holder: Holder, number: int) -> None:
-        if lease := holder.leases.pop(number, None):
-            self._count(holder, lease, -1)
+        if (lease := self.open.get(number)) and lease.holder is holder:
+            del self.open[number]
             self._brief.pop(number, None)
+            if lease.view:
+                self._count(lease, -1)
 
-    def release_all(self, holder: Holder) -> None:
-        for number in list(holder.leases):
-            self.release(holder, number)
+    def release_after(self, holder: Holder, number: int) -> None:
+        """Those that were granted later than this one: from 0, all."""
+        for later in [later for later, lease in self.open.items() if later > number and lease.holder is holder]:
+            self.release(holder, later)
 
-    def _count(self, holder: Holder, lease: Lease, change: int) -> None:
+    def repair(self) -> None:
+        self._placement.forget_pins()
+        self._viewed = Coverage()
+        self._brief = {number: 0.0 for number, lease in self.open.items() if not lease.view}
+        for lease in self.open.values():
+            lease.holder.views = 0
+        for lease in self.open.values():
+            if lease.view:
+                self._count(lease, +1)
+
+    def _count(self, lease: Lease, change: int) -> None:
+        (run,) = lease.runs
         self._placement.pin(lease.runs, change)
-        if lease.view:
-            (run,) = lease.runs
-            self._viewed.add(run.first, run.first + run.frames, change)
-            holder.views += change
+        self._viewed.add(run.first, run.first + run.frames, change)
+        lease.holder.views += change

@@ -1,67 +1,114 @@
-"""One stream's bookkeeping: what the writer may overwrite, and what each consumer is handed.
+"""One stream's bookkeeping: what writers may overwrite, and what each consumer is handed.
 
-Times are seconds on the monotonic clock, passed in by the caller.
+Calls return events for their owner to pass on, and nothing calls back. Times are seconds on the monotonic clock.
+
+In a user's process, Ctrl-C can cut any call short. So values that must agree are set in one statement, and all else
+follows from them: `repair` works it out again.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from operator import add, sub
+from typing import TypeAlias
+
+from msgspec.structs import replace
 
 from ringbatch.errors import ConfigError, ResourceError
-from ringbatch.frames.chunk import Chunk
+from ringbatch.frames.chunk import Bounds, Label
+from ringbatch.ring.events import Complaint, Due, End, Event, Grant, Ready, TimedOut
 from ringbatch.ring.groups import Groups
 from ringbatch.ring.leases import Leases
-from ringbatch.ring.placement import Placement, Run
-from ringbatch.ring.reader import Answer, Grant, Reader
+from ringbatch.ring.placement import Placement, Run, Ticket
+from ringbatch.ring.reader import Reader
 from ringbatch.ring.settings import MAX_CONSUMERS, ReadOptions, RingSettings
 from ringbatch.ring.window import Window
+
+Events: TypeAlias = Sequence[tuple[Reader, Event]]
 
 
 class Ledger:
     def __init__(self, settings: RingSettings, ring_sizes: Sequence[int], spare_sizes: Sequence[int]) -> None:
         self._capacity = settings.capacity
         self._blocking = settings.overflow == "block"
-        self._placement = Placement(settings.spec, ring_sizes, spare_sizes, 2 * (settings.capacity + settings.hold))
-        self.window = Window(self._placement, settings.capacity)
+        self._placement = Placement(settings.spec, ring_sizes, spare_sizes)
+        self.window = Window(self._placement, settings.capacity, [field.ragged for field in settings.spec.fields])
         self.leases = Leases(self._placement, settings.hold)
+        self.tickets: dict[Ticket, None] = {}  # The open ones.
+        self._reserved = 0  # Their frames.
         self._groups = Groups(self.window, self._blocking)
         self._readers: list[Reader] = []  # Without those that only visit, which have no place in the stream.
         self._awaited = settings.consumers  # Falls to 0 once that many have been attached at once.
         self._lossless = settings.consumers > 0
         self._patience = settings.consumer_timeout
-        self.missed = 0  # By all readers, past and present.
+        self._missed_by_others = 0  # By readers that have gone.
         self._floor = 0  # Under "block", no frame from here on may be dropped. Brought up to date only when it binds.
         self._ended_at = -1
         self._waiting: dict[Reader, None] = {}
         self._wake_head = self.wake_time = math.inf
 
+    @property
+    def missed(self) -> int:
+        return self._missed_by_others + sum(reader.missed for reader in self._readers)
+
     def room(self, wanted: int) -> int:
-        """How many of `wanted` frames the overflow policy lets the writer add now."""
-        if not self._blocking:
-            return min(wanted, self._capacity)
-        if self._floor + self._capacity - self.window.head < wanted:
-            self._raise_floor()
-        return min(wanted, self._floor + self._capacity - self.window.head)
+        """How many of `wanted` frames the overflow policy lets writers add now."""
+        free = self._capacity - self._reserved
+        if self._blocking:
+            if self._floor + free - self.window.head < wanted:
+                self._raise_floor()
+            free = min(free, self._floor + free - self.window.head)
+        return min(wanted, free)
 
-    def reserve(self, chunk: Chunk, now: float) -> Run | None:
-        """Drops old frames to place the leading frames of a chunk that `room` allows.
+    def reserve(self, count: int, bounds: Bounds, now: float, within: Ticket | None = None) -> Ticket | None:
+        """Drops old frames to place as many as it can of `count` new ones, side by side.
 
-        One reservation is open at a time, and one that is never published needs no undoing. None means that leases
-        leave no room: try again when one ends, or at `leases.relief`.
+        None means that there is no room: try again when a consumer moves on or a lease ends, or at `leases.relief`.
+        With `within`, which `reserve_ahead` gave, the frames take the first of its bytes.
         """
-        window = self.window
-        window.tail = max(window.tail, window.head + chunk.count - self._capacity)
-        run = self._placement.reserve(window.tail, chunk.count, chunk.bounds, not self._blocking)
-        if run is None and self._blocking and now >= self.leases.relief:
-            run = self._placement.reserve(window.tail, chunk.count, chunk.bounds, True)
-        return run
+        window, placement = self.window, self._placement
+        if (count := self.room(count)) <= 0:
+            return None
+        window.tail = max(window.tail, window.head + self._reserved + count - self._capacity)
+        ticket = placement.cut(within or placement.clear[False], count, bounds)
+        if not ticket and not within:
+            needed = [size * (rows[1] if rows else 1) for size, rows in zip(placement.row_bytes, bounds, strict=True)]
+            spare = self._seek(needed, not self._blocking or now >= self.leases.relief)
+            ticket = None if spare is None else placement.cut(placement.clear[spare], count, bounds)
+        if ticket:
+            self.tickets[ticket] = None
+            self._reserved += ticket.frames
+        return ticket
 
-    def publish(self, run: Run, chunk: Chunk, now: float) -> None:
-        self.window.append(run, chunk, int(now * 1e9))
-        if self.window.head >= self._wake_head or now >= self.wake_time:
-            self.answer(now)
+    def reserve_ahead(self, ticket: Ticket | None, sizes: Sequence[int]) -> Ticket | None:
+        """Bytes for frames that are yet to be made, which drops none. A ticket that is given grows to `sizes` if it can."""
+        placement = self._placement
+        if ticket and ticket.ends != placement.clear[False].starts:
+            return ticket
+        wanted = tuple(map(add, (ticket or placement.clear[False]).starts, sizes))
+        if min(map(sub, placement.clear[False].ends, wanted)) < 0:
+            self._seek([0] * len(sizes), False)  # It stays where it is, and learns how much is free from there.
+        clear = placement.clear[False]
+        if not ticket:
+            if min(map(sub, clear.ends, wanted)) < 0:
+                return None
+            self.tickets[ticket := Ticket(0, False, clear.starts, clear.starts)] = None
+        ticket.ends = clear.starts = tuple(map(max, ticket.ends, map(min, wanted, clear.ends)))
+        return ticket
 
-    def end(self, now: float) -> None:
-        """Readers get what is left as a short batch, and then "end". Later frames start the stream again."""
+    def commit(self, ticket: Ticket, label: Label, now: float) -> Events:
+        """Numbers a ticket's frames, and makes them readable. Tickets may be committed in any order."""
+        del self.tickets[ticket]
+        self._reserved -= ticket.frames
+        self.window.append(ticket, label, int(now * 1e9))
+        return self.answer(now) if self.window.head >= self._wake_head or now >= self.wake_time else ()
+
+    def abort(self, ticket: Ticket) -> None:
+        del self.tickets[ticket]
+        self._reserved -= ticket.frames
+        self._placement.give_back(ticket)
+
+    def end(self, now: float) -> Events:
+        """Readers get what is left as a short batch, and then `End`. Later frames start the stream again."""
         self._ended_at = self.window.head
         for reader in self._readers:
             # Of the ends whose frames are all gone, one is enough to finish the reader's loop.
@@ -69,7 +116,7 @@ class Ledger:
                 del reader.ends[1]
             if not reader.ends or reader.ends[-1] != self._ended_at:
                 reader.ends.append(self._ended_at)
-        self.answer(now)
+        return self.answer(now)
 
     def blockers(self) -> list[Reader]:
         """The readers that a full "block" ring is waiting for."""
@@ -83,17 +130,14 @@ class Ledger:
         """Stops waiting for readers that have held others up for too long. Each carries on when it next asks."""
         if self._patience is None:
             return []
-        holding_up = {*self.blockers(), *(reader for reader in self._readers if reader in reader.group.working)}
+        holding_up = {*self.blockers(), *(reader for reader in self._readers if reader.working)}
         late = [reader for reader in holding_up if self.idle(reader, now) >= self._patience]
         for reader in late:
-            reader.timed_out = True
-            reader.timeouts += 1
-            reader.group.take_back(reader)
-        if late:
-            self.answer(now)
+            reader.timed_out, reader.timeouts = True, reader.timeouts + 1
+            self._take_back(reader)
         return late
 
-    def attach(self, options: ReadOptions, deliver: Callable[[Answer], None], now: float, process: int = 0) -> Reader:
+    def attach(self, options: ReadOptions, now: float, process: int = 0) -> Reader:
         if options.batch_size > self._capacity and options.visits != "peek":
             raise ConfigError(
                 f"batch_size {options.batch_size} is more than the ring's capacity, {self._capacity}. "
@@ -102,104 +146,174 @@ class Ledger:
         if len(self._readers) >= MAX_CONSUMERS:
             raise ResourceError(f"the stream has {MAX_CONSUMERS} consumers already, which is the limit.")
         sees_the_past = options.start != "now" or options.group in self._groups
-        reader = Reader(self._groups.join(options), options.copy, deliver, process)
-        reader.answered_at = now
+        reader = Reader(self._groups.join(options), options.copy, process, now)
         if not options.visits:
             if self._ended_at == self.window.head and sees_the_past:
                 reader.ends.append(self._ended_at)
             self._readers.append(reader)
-            self._floor = min(self._floor, max(reader.rule.floor(), self.window.tail))
+            self._wait_for(reader)
             if len(self._readers) >= self._awaited:
                 self._awaited = 0
         return reader
 
-    def detach(self, reader: Reader, finished: bool, now: float) -> None:
+    def detach(self, reader: Reader, finished: bool, now: float) -> Events:
         """Gives up a reader's place. Its leases stay. Unless it `finished` its last batch, its group gets that back."""
         self._waiting.pop(reader, None)
-        if reader in self._readers:
-            self._raise_floor()
-            self._readers.remove(reader)
-            (reader.group.acknowledge if finished else reader.group.take_back)(reader)
-            self._groups.leave(reader.group)
-            self.answer(now)
+        if reader not in self._readers:
+            return ()
+        self._raise_floor()
+        if not finished:
+            self._take_back(reader)
+        missed = reader.missed + (0 if reader.rule.options.group else reader.group.give_up(self.window.tail))
+        self._readers.remove(reader)
+        self._missed_by_others += missed
+        reader.group.members -= 1
+        return self.answer(now)
 
-    def ask(self, reader: Reader, deadline: float, now: float) -> None:
+    def retract(self, reader: Reader, delivered: int) -> None:
+        """If the reader's last batch is not the last that its user got, it comes again, or else counts as missed."""
+        excerpt, group = reader.last, reader.group
+        if excerpt and reader.last_lease != delivered:
+            tail = self.window.tail
+            pinned = reader.working or reader.last_lease in self.leases.open
+            intact = pinned or all(run.first >= tail for run in excerpt.runs if run.offsets)
+            again = intact and reader.rule.gives_again
+            returned = [excerpt, *group.returned] if again else group.returned
+            accounted = group.accounted - (0 if again else excerpt.fresh)
+            received = reader.received - excerpt.frames
+            reader.last, reader.received, group.returned, group.accounted = None, received, returned, accounted
+        if not reader.last:
+            reader.working = False
+        self.leases.release_after(reader.holder, delivered)
+        self.stop_waiting(reader)
+
+    def stop_waiting(self, reader: Reader) -> None:
+        self._waiting.pop(reader, None)
+
+    def ask(self, reader: Reader, deadline: float, now: float, past_end: bool = False) -> Events:
         """Leads to one answer, by the deadline. It also acknowledges the reader's last batch."""
-        reader.group.acknowledge(reader)
-        self._wait(reader, deadline, False, now)
+        reader.last, reader.working, reader.past_end = None, False, past_end
+        events = self._wait(reader, deadline, False, now)
         if reader.group.redelivers and self._ended_at >= reader.rule.position:
-            self.answer(now)  # Others may have been kept from the end by that batch.
+            events += self.answer(now)  # Others may have been kept from the end by that batch.
+        return events
 
-    def watch(self, reader: Reader, now: float) -> None:
-        """Leads to "ready" once an `ask` would be answered at once, and takes nothing. An `ask` replaces it."""
-        if reader not in self._waiting:
-            self._wait(reader, math.inf, True, now)
+    def watch(self, reader: Reader, now: float) -> Events:
+        """Leads to `Ready` once an `ask` would be answered at once, and takes nothing. An `ask` replaces it."""
+        return () if reader in self._waiting else self._wait(reader, math.inf, True, now)
 
-    def answer(self, now: float) -> None:
-        """Answers every reader that can be. The owner calls this once `wake_time` has come."""
+    def answer(self, now: float) -> Events:
+        """Answers every reader that can be. The owner calls this once `wake_time` has come, and after `time_out`."""
+        events: list[tuple[Reader, Event]] = []
         self._wake_head = self.wake_time = math.inf
         for reader in list(self._waiting):
-            self._try(reader, now)
+            self._try(reader, now, events)
+        return events
 
-    def _wait(self, reader: Reader, deadline: float, watching: bool, now: float) -> None:
+    def repair(self) -> None:
+        """After a call was cut short. Readers that were waiting must ask again."""
+        self.window.repair()
+        self.leases.repair()
+        self._reserved = sum(ticket.frames for ticket in self.tickets)
+        self._waiting.clear()
+        for reader in self._readers:
+            reader.group.members = sum(other.group is reader.group for other in self._readers)
+            reader.rule.repair()
+
+    def _seek(self, needed: Sequence[int], may_spill: bool) -> bool | None:
+        """Finds free bytes, and says whether they are in the spare. None if there are none."""
+        placement, window = self._placement, self.window
+        pinned: list[Run] = [*window.runs(window.tail, window.head), *self.leases.being_copied()]
+        pinned += [placement.run(0, 0, ticket.spare, ticket.starts, ticket.ends) for ticket in self.tickets]
+        pinned += self._groups.pinned_while_empty()
+        for reader in self._readers:
+            pinned += reader.last.runs if reader.working and reader.last else ()
+        for group in {reader.group for reader in self._readers}:
+            pinned += group.rule.pinned()
+            pinned += [run for excerpt in group.returned for run in excerpt.runs]
+        placement.pin(pinned, +1)
+        spare = False if placement.seek(False, needed) else True if may_spill and placement.seek(True, needed) else None
+        placement.pin(pinned, -1)
+        return spare
+
+    def _take_back(self, reader: Reader) -> None:
+        if reader.working and reader.last:
+            returned = [*reader.group.returned, replace(reader.last, redelivered=True)]
+            reader.group.returned, reader.last, reader.working = returned, None, False
+
+    def _wait_for(self, reader: Reader) -> None:
+        self._floor = min(self._floor, max(reader.rule.floor(), self.window.tail))
+
+    def _wait(self, reader: Reader, deadline: float, watching: bool, now: float) -> list[tuple[Reader, Event]]:
         reader.deadline, reader.watching, reader.wake_time = deadline, watching, math.inf
         self._waiting[reader] = None
         if reader.timed_out:
+            self._wait_for(reader)
             reader.timed_out = False
-            self._floor = min(self._floor, max(reader.rule.floor(), self.window.tail))
-        self._try(reader, now)
+        self._try(reader, now, events := [])
+        return events
 
-    def _try(self, reader: Reader, now: float) -> None:
-        answer = self._next(reader, now) or ("timeout" if now >= reader.deadline else None)
+    def _try(self, reader: Reader, now: float, events: list[tuple[Reader, Event]]) -> None:
+        rule = reader.rule
+        answer = self._next(reader, now) or (TimedOut() if now >= reader.deadline and not rule.busy else None)
+        if rule.complaint:
+            events.append((reader, Complaint(rule.complaint)))
+            rule.complaint = None
         if answer:
             del self._waiting[reader]
             reader.answered_at = now
-            reader.deliver(answer)
+            events.append((reader, answer))
         else:
-            head, time = reader.rule.due()
+            head, time = (math.inf, now) if rule.busy else rule.due()
             self._wake_head = min(self._wake_head, head)
             before, reader.wake_time = reader.wake_time, min(time, reader.deadline)
             self.wake_time = min(self.wake_time, reader.wake_time)
-            if reader.wake_time < before:
-                reader.nudge(reader.wake_time)
+            if reader.watching and reader.wake_time < before:
+                events.append((reader, Due(reader.wake_time)))
 
-    def _next(self, reader: Reader, now: float) -> Answer | None:
+    def _next(self, reader: Reader, now: float) -> Event | None:
         ends, group = reader.ends, reader.group
+        if reader.past_end and ends and ends[0] <= group.ended_at and not group.returned:
+            reader.ended_at = ends.popleft()
         stop = ends[0] if ends else self.window.head
         if group.returned or reader.rule.ready(stop, bool(ends), now):
-            return "ready" if reader.watching else self._grant(reader, stop, now)
-        if not ends and reader.ended_at != self.window.head:
+            return Ready() if reader.watching else self._grant(reader, stop, now)
+        if reader.rule.busy or (not ends and (reader.past_end or reader.ended_at != stop)):
             return None
-        if reader.watching and reader in group.working:
-            return "ready"  # Only by asking can it acknowledge, which the others wait for.
+        if reader.watching and reader.working:
+            return Ready()  # Only by asking can it acknowledge, which the others wait for.
         # A worker stays while another process may yet die with a batch.
-        if ends and any(other.process != reader.process and other in group.working for other in self._readers):
+        if ends and any(o.working and o.group is group and o.process != reader.process for o in self._readers):
             return None
         if reader.watching:
-            return "ready"
-        reader.ended_at = ends.popleft() if ends else reader.ended_at
-        return "end"
+            return Ready()
+        missed, repeated = group.give_up(stop), group.ended_at >= stop
+        reader.missed, group.accounted, reader.ended_at = reader.missed + missed, group.accounted + missed, stop
+        group.ended_at = max(group.ended_at, stop)
+        if ends:
+            ends.popleft()
+        return End(stop, reader.missed, repeated)
 
     def _grant(self, reader: Reader, stop: int, now: float) -> Grant:
         rule, group = reader.rule, reader.group
-        redelivered = bool(group.returned)
-        excerpt = group.take_returned() if redelivered else rule.take(stop)
-        group.lend(reader, excerpt)
+        excerpt = group.returned[0] if group.returned else rule.take(stop)
         runs = excerpt.runs
         view = not reader.copy and len(runs) == 1 and not runs[0].spare
-        past_hold = not reader.copy and any(run.spare for run in runs)
+        past_hold = not reader.copy and not view and any(run.spare for run in runs)
         if view and not self.leases.allows_view(reader.holder, runs[0]):
             view, past_hold = False, True
-        missed, rule.missed = rule.missed, 0
-        reader.received += excerpt.frames
-        reader.missed += missed
-        self.missed += missed
-        redelivered = redelivered or any(record.redelivered for record in excerpt.records)
         lease = self.leases.grant(reader.holder, runs, view, now)
-        return Grant(lease, *excerpt, missed, view, past_hold, redelivered)
+        passed, rest = rule.passed(), group.returned[1:]
+        missed = reader.missed + passed - group.accounted - (0 if group.returned else excerpt.fresh)
+        reader.last_lease, reader.working, reader.received = lease, group.redelivers, reader.received + excerpt.frames
+        reader.last, reader.missed, group.accounted, group.returned = excerpt, missed, passed, rest
+        records, lengths = excerpt.records, excerpt.lengths
+        return Grant(lease, excerpt.frames, runs, lengths, records, missed, view, past_hold, excerpt.redelivered)
 
     def _raise_floor(self) -> None:
         if not self._awaited and (self._readers or not self._lossless):
-            floor = min((r.rule.floor() for r in self._readers if not r.timed_out), default=self.window.head)
+            floor = self.window.head
+            for reader in self._readers:
+                if not reader.timed_out:
+                    floor = min(floor, reader.rule.floor())
             self._floor = max(floor, self.window.tail)
-            self._groups.shed_lapped()

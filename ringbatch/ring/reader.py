@@ -1,49 +1,30 @@
-"""A consumer, as the ledger knows it, and what it is handed."""
+"""A consumer, as the ledger knows it."""
 
 import math
 from collections import deque
-from collections.abc import Callable
-from typing import Literal, NamedTuple, TypeAlias
 
 from ringbatch.ring.groups import Group
 from ringbatch.ring.leases import Holder
-from ringbatch.ring.placement import Run
-from ringbatch.ring.window import Record
-
-
-class Grant(NamedTuple):
-    """A batch, as the ledger describes it. Its bytes stay as they are until `lease` is released."""
-
-    lease: int
-    frames: int
-    runs: list[Run]
-    lengths: list[list[int] | None]
-    records: list[Record]
-    missed: int
-    view: bool
-    past_hold: bool
-    redelivered: bool
-
-
-# "ready" answers a `watch`, and the others an `ask`.
-Answer: TypeAlias = Grant | Literal["timeout", "end", "ready"]
+from ringbatch.ring.window import Excerpt
 
 
 class Reader:
-    def __init__(self, group: Group, copy: bool, deliver: Callable[[Answer], None], process: int) -> None:
+    def __init__(self, group: Group, copy: bool, process: int, now: float) -> None:
         self.group = group
         self.rule = group.rule
         self.copy = copy
-        self.deliver = deliver
         self.process = process
         self.holder = Holder()
-        # While it waits: until when, whether only to be told, when to try again at the latest, and a call for when
-        # that moves closer.
+        # While it waits: until when, when to try again at the latest, and whether it wants only to be told.
         self.deadline = self.wake_time = math.inf
         self.watching = False
-        self.nudge: Callable[[float], None] = lambda wake_time: None
+        self.past_end = False  # Whether it waits for frames after an end that its group knows of.
         self.ends: deque[int] = deque()  # Ends of the stream that it has yet to reach.
         self.ended_at = -1
-        self.answered_at = math.inf  # Since when the next step has been up to the consumer.
+        self.answered_at = now  # Since when the next step has been up to the consumer.
         self.timed_out = False  # Until it next asks.
         self.received = self.missed = self.timeouts = 0
+        # Its last batch, until it asks again. If it is `working` on that, its group gets it back should it die.
+        self.last: Excerpt | None = None
+        self.last_lease = 0
+        self.working = False

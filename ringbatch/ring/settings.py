@@ -44,11 +44,10 @@ class RingSettings:
         device: Any = "auto",
         overflow: Any = "overwrite",
         consumers: Any = 1,
-        convert: Any = None,
         consumer_timeout: Any = None,
     ) -> "RingSettings":
         return cls(
-            Spec.parse(spec).converting(convert),
+            Spec.parse(spec),
             checks.whole("capacity", capacity, 1, MAX_CAPACITY),
             checks.whole("hold", capacity if hold is None else hold, 0, MAX_CAPACITY),
             "pinned" if str(device).strip().lower() == "pinned" else device_name(device),
@@ -74,6 +73,7 @@ class ReadOptions:
     tolerance: float | None
     # "sample" or "peek", for a reader with no place in the stream.
     visits: str | None
+    one_per_source: bool = False
 
     @classmethod
     def checked(
@@ -89,8 +89,12 @@ class ReadOptions:
         sources: Any = None,
         tolerance: Any = None,
         visits: Any = None,
+        one_per_source: Any = False,
     ) -> "ReadOptions":
         batch_size = checks.whole("batch_size", batch_size, 1, MAX_CAPACITY)
+        latest, one_per_source = checks.switch("latest", latest), checks.switch("one_per_source", one_per_source)
+        if one_per_source and (sources is not None or step is not None):
+            raise ConfigError("one_per_source finds its sources by itself, so it can't go with sources or step.")
         if sources is not None:
             sources = _sources(sources)
             if batch_size not in (1, len(sources)):
@@ -100,20 +104,21 @@ class ReadOptions:
             raise ConfigError("tolerance matches the frames of several sources, so it needs sources.")
         if step is not None and (sources or latest or max_wait is not None):
             raise ConfigError("step gives whole windows in order, so it can't go with sources, latest or max_wait.")
-        if visits and (group or sources):
+        if visits and (group or sources or one_per_source):
             raise ConfigError("a visit has no group or sources.")
         return cls(
             batch_size,
             None if max_wait is None else checks.seconds("max_wait", max_wait),
             checks.choice("start", start, ("oldest", "now")),
-            bool(copy),
-            bool(latest),
+            checks.switch("copy", copy),
+            latest,
             None if step is None else checks.whole("step", step, 1, MAX_CAPACITY),
             None if group is None else checks.name("group", group),
-            bool(redeliver),
+            checks.switch("redeliver", redeliver),
             sources,
             None if tolerance is None else min(checks.seconds("tolerance", tolerance), _ANY_STAMP),
             None if visits is None else checks.choice("visits", visits, ("sample", "peek")),
+            one_per_source,
         )
 
 

@@ -1,107 +1,225 @@
 """The frames that a ring has now, numbered from 0 in the order in which it took them."""
 
+import weakref
 from bisect import bisect_right
-from collections.abc import Callable, Collection
-from typing import NamedTuple
+from collections import OrderedDict
+from collections.abc import Sequence
+from operator import attrgetter
 
-from ringbatch.frames.chunk import Chunk, Stamps, stamps_between
-from ringbatch.ring.placement import Placement, Run
+from msgspec import Struct
+
+from ringbatch.frames.chunk import Bounds, Label, Record, lengths_of
+from ringbatch.frames.matching import FIRST_LAP, Clock, Lap, last_lap
+from ringbatch.ring.placement import Placement, Run, Ticket
 
 # Past this many, the source that has been silent longest is forgotten.
 MAX_SOURCES = 4096
 # The seq of a row that has no frame.
 ABSENT = -1
+# About what Python's heap spends on each frame that was pushed alone, without its `meta`.
+RECORD_BYTES = 500
+
+_FIRST, _INDEX, _STRETCH = map(attrgetter, ("first", "index", "stretch"))
+_RECORD = attrgetter("record")
 
 
-class Record(NamedTuple):
-    """What is known about frames that were published together. `seq` numbers the first, `arrival` is nanoseconds."""
+class Stored(Struct, gc=False):
+    """A committed ticket: frames `first` to `stop`. Those of one `stretch` are adjacent in memory."""
 
     first: int
-    frames: int
-    source: str
-    seq: int
-    stamps: Stamps
-    arrival: int
-    meta: bytes | None
-    redelivered: bool = False
-
-    def packed_stamps(self) -> bytes:
-        """An int64 for each frame."""
-        stamps = self.stamps
-        return stamps.to_bytes(8, "little", signed=True) * self.frames if isinstance(stamps, int) else stamps
-
-    def between(self, first: int, stop: int) -> "Record":
-        start, end = max(first - self.first, 0), min(stop - self.first, self.frames)
-        stamps = stamps_between(self.stamps, start, end)
-        return Record(self.first + start, end - start, self.source, self.seq + start, stamps, *self[5:])
+    stop: int
+    index: int  # How many frames its source had before.
+    lap: Lap  # Of its first frame's stamp.
+    stretch: int
+    spare: bool
+    starts: tuple[int, ...]
+    ends: tuple[int, ...]
+    bounds: Bounds
+    record: Record
 
 
-class Excerpt(NamedTuple):
+class Excerpt(Struct, gc=False):
     """All that it takes to read some frames. While its runs are pinned, it outlives their place in the window."""
 
     frames: int
     runs: list[Run]
     lengths: list[list[int] | None]
     records: list[Record]
+    fresh: int  # How many of the frames have been in no earlier batch of their consumer.
+    redelivered: bool = False
+
+
+class Source:
+    """One source's part of the window. Its newest record stays when that has left the window."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.stored: list[Stored] = []
+        self.stamp, self.lap = -(1 << 63), FIRST_LAP  # Of its newest frame.
+        self.period = 0  # The longest of its recent pauses, in nanoseconds.
+
+    @property
+    def count(self) -> int:
+        return self.stored[-1].index + self.stored[-1].record.frames if self.stored else 0
+
+    def count_before(self, frame: int) -> int:
+        """For a frame from the window's tail on."""
+        if at := bisect_right(self.stored, frame, key=_FIRST):
+            stored = self.stored[at - 1]
+            return stored.index + min(frame, stored.stop) - stored.first
+        return self.stored[0].index if self.stored else 0
+
+    def find(self, index: int) -> Stored:
+        """The record with that one of its frames or, if that has gone, its oldest."""
+        return self.stored[max(0, bisect_right(self.stored, index, key=_INDEX) - 1)]
+
+    def clock(self) -> Clock | None:
+        return Clock(self.stamp, self.stored[-1].record.arrival, self.lap) if self.stored else None
 
 
 class Window:
     """Frames `tail` to `head`: at most `capacity` of them, all fully written."""
 
-    def __init__(self, placement: Placement, capacity: int) -> None:
+    def __init__(self, placement: Placement, capacity: int, ragged: Sequence[bool]) -> None:
         self.placement = placement
         self.capacity = capacity
         self.tail = self.head = 0
-        self.newest: dict[str, Record] = {}
-        self.watchers: dict[str, list[Callable[[Record], None]]] = {}  # By source: who is told of each new record.
-        self._firsts: list[int] = []
-        self._records: list[Record] = []
+        self.sources: OrderedDict[str, Source] = OrderedDict()  # The one heard from last comes last.
+        self._followed = weakref.WeakValueDictionary[str, Source]()
+        self._stored: list[Stored] = []
+        self._ragged = list(ragged)
+        self._no_lengths: list[list[int] | None] = [None] * len(ragged)
+        self._trim_step = max(16, capacity // 256)
 
-    def append(self, run: Run, chunk: Chunk, arrival: int) -> None:
-        source, seq, stamps, meta, redelivered, _ = chunk.label
-        previous = self.newest.pop(source, None)
-        if seq is None:
-            seq = previous.seq + previous.frames if previous else 0
-        if len(self.newest) >= MAX_SOURCES:
-            del self.newest[next(iter(self.newest))]
-        record = self.newest[source] = Record(run.first, run.frames, source, seq, stamps, arrival, meta, redelivered)
-        self.placement.commit(run, chunk.bounds)
-        self._firsts.append(run.first)
-        self._records.append(record)
-        self.head += run.frames
-        for watcher in self.watchers.get(source, ()):
-            watcher(record)
-        if self.tail - self._firsts[0] > self.capacity:
-            dropped = bisect_right(self._firsts, self.tail) - 1
-            del self._firsts[:dropped], self._records[:dropped]
+    def follow(self, name: str) -> Source:
+        """The source of that name, even before it sends. It keeps its counts for as long as the caller has it."""
+        source = self._followed[name] = self.sources.get(name) or self._followed.get(name) or Source(name)
+        return source
 
-    def records(self, first: int, stop: int) -> list[Record]:
-        if first >= stop:
-            return []
-        records = self._records[bisect_right(self._firsts, first) - 1 : bisect_right(self._firsts, stop - 1)]
-        for end in (0, -1):
-            if records[end].frames > 1:
-                records[end] = records[end].between(first, stop)
-        return records
+    def clock(self, name: str) -> Clock | None:
+        return self.sources[name].clock() if name in self.sources else None
+
+    def append(self, ticket: Ticket, label: Label, arrival: int) -> None:
+        source = self.sources.get(label.source) or self._admit(label.source)
+        self.sources.move_to_end(label.source)
+        index = seq = stretch = 0
+        if source.stored:
+            last = source.stored[-1]
+            index, seq = last.index + last.record.frames, (last.record.label.seq or 0) + last.record.frames
+            source.period = max(arrival - last.record.arrival, source.period * 7 // 8)
+        if label.seq is None:
+            label = Label(label.source, seq, label.stamps, label.meta, label.redelivered, label.info)
+        if self._stored:
+            last = self._stored[-1]
+            stretch = last.stretch + (last.ends != ticket.starts or last.spare != ticket.spare)
+        stamps, lap, seq = label.stamps, source.lap, label.seq or 0
+        stamp = stamps if isinstance(stamps, int) else label.stamp(0)
+        if stamp < source.stamp:
+            lap = Lap(lap.number + 1, arrival, seq, stamp, source.stamp - stamp)
+        stop, record = self.head + ticket.frames, Record(ticket.frames, arrival, label)
+        stored = Stored(
+            self.head, stop, index, lap, stretch, ticket.spare, ticket.starts, ticket.ends, ticket.bounds, record
+        )
+        if not isinstance(stamps, int):
+            stamp, lap = label.stamp(ticket.frames - 1), last_lap(lap, stamps, arrival, seq)
+        self._stored.append(stored)
+        source.stored.append(stored)
+        self.head, source.stamp, source.lap = stop, stamp, lap  # This publishes it.
+        if len(self._stored) > self._trim_step and self._stored[self._trim_step].first <= self.tail:
+            self._trim()
+
+    def repair(self) -> None:
+        """Undoes an `append` that was cut short."""
+        for stored in (self._stored, *(source.stored for source in self.sources.values())):
+            if stored and stored[-1].stop > self.head:
+                stored.pop()
+
+    def find(self, frame: int) -> Stored:
+        return self._stored[bisect_right(self._stored, frame, key=_FIRST) - 1]
 
     def arrival(self, frame: int) -> float:
         """In seconds, like the ledger's `now`."""
-        return self._records[bisect_right(self._firsts, frame) - 1].arrival / 1e9
+        return self.find(frame).record.arrival / 1e9
+
+    def runs(self, first: int, stop: int) -> list[Run]:
+        runs = []
+        while first < stop:
+            low, high = self.find(first), self.find(stop - 1)
+            if high.stretch != low.stretch:
+                high = self._stored[bisect_right(self._stored, low.stretch, key=_STRETCH) - 1]
+            runs.append(self._run(low, first, high, end := min(stop, high.stop)))
+            first = end
+        return runs
 
     def excerpt(self, first: int, stop: int) -> Excerpt:
-        place = self.placement
-        return Excerpt(stop - first, place.runs(first, stop), place.lengths(first, stop), self.records(first, stop))
+        everything = self._stored
+        start = bisect_right(everything, first, key=_FIRST) - 1
+        return self._excerpt(everything[start : bisect_right(everything, stop - 1, start, key=_FIRST)], first, stop)
+
+    def frame(self, stored: Stored, frame: int) -> Excerpt:
+        """One frame, which may have left the window."""
+        return self._excerpt([stored], frame, frame + 1)
 
     def absent(self, source: str) -> Excerpt:
         """A row of zeros, or of length 0 in a ragged field."""
-        run, lengths = self.placement.hole()
-        return Excerpt(1, [run], lengths, [Record(ABSENT, 1, source, ABSENT, 0, 0, None)])
+        sizes = [0 if ragged else size for ragged, size in zip(self._ragged, self.placement.row_bytes, strict=True)]
+        lengths = [[0] if ragged else None for ragged in self._ragged]
+        return Excerpt(1, [Run(ABSENT, 1, False, [], sizes)], lengths, [Record(1, 0, Label(source, ABSENT, 0))], 0)
 
-    def join(self, excerpts: Collection[Excerpt]) -> Excerpt:
-        columns = zip(*[excerpt.lengths for excerpt in excerpts], strict=True)
+    def join(self, excerpts: Sequence[Excerpt]) -> Excerpt:
+        lengths = [
+            [length for excerpt in excerpts for length in excerpt.lengths[field] or ()] if ragged else None
+            for field, ragged in enumerate(self._ragged)
+        ]
         return Excerpt(
             sum(excerpt.frames for excerpt in excerpts),
-            self.placement.merged([run for excerpt in excerpts for run in excerpt.runs]),
-            [column[0] and [length for lengths in column for length in lengths] for column in columns],
+            self.placement.merged(run for excerpt in excerpts for run in excerpt.runs),
+            lengths,
             [record for excerpt in excerpts for record in excerpt.records],
+            sum(excerpt.fresh for excerpt in excerpts),
         )
+
+    def _excerpt(self, stored: list[Stored], first: int, stop: int) -> Excerpt:
+        low, high = stored[0], stored[-1]
+        runs = [self._run(low, first, high, stop)] if low.stretch == high.stretch else self.runs(first, stop)
+        records = list(map(_RECORD, stored))
+        if stop < high.stop:
+            records[-1] = records[-1].part(0, stop - high.first)
+        if first > low.first:
+            records[0] = records[0].part(first - low.first, records[0].frames)
+        lengths = self._no_lengths
+        if True in self._ragged:
+            lengths = [_lengths(stored, at, first, stop) if ragged else None for at, ragged in enumerate(self._ragged)]
+        return Excerpt(stop - first, runs, lengths, records, stop - first)
+
+    def _run(self, low: Stored, first: int, high: Stored, stop: int) -> Run:
+        starts = low.starts if first == low.first else self._positions(low, first - low.first)
+        ends = high.ends if stop == high.stop else self._positions(high, stop - high.first)
+        return self.placement.run(first, stop - first, low.spare, starts, ends)
+
+    def _positions(self, stored: Stored, frames: int) -> list[int]:
+        fields = zip(stored.starts, self.placement.row_bytes, stored.bounds, strict=True)
+        return [start + row_bytes * (rows[frames] if rows else frames) for start, row_bytes, rows in fields]
+
+    def _admit(self, name: str) -> Source:
+        if len(self.sources) >= MAX_SOURCES:
+            self.sources.popitem(last=False)
+        source = self.sources[name] = self._followed.get(name) or Source(name)
+        return source
+
+    def _trim(self) -> None:
+        """A few at a time, since freeing many records would be a long pause."""
+        for name in {stored.record.label.source for stored in self._stored[: self._trim_step]}:
+            if source := self.sources.get(name):
+                del source.stored[: max(0, bisect_right(source.stored, self.tail, key=_FIRST) - 1)]
+        del self._stored[: self._trim_step]
+
+
+def _lengths(stored: list[Stored], field: int, first: int, stop: int) -> list[int]:
+    return [
+        length
+        for part in stored
+        for length in lengths_of(
+            (part.bounds[field] or [])[max(0, first - part.first) : min(stop, part.stop) - part.first + 1]
+        )
+    ]

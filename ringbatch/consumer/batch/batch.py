@@ -11,18 +11,19 @@ from numpy.typing import NDArray
 from ringbatch.consumer.batch.ragged import Ragged
 from ringbatch.errors import ConfigError, quoted
 from ringbatch.frames.labels import unpack_meta
-from ringbatch.ring.window import ABSENT, Record
+from ringbatch.frames.chunk import Record
+from ringbatch.ring.window import ABSENT
 
 
 class Batch:
     """Frames in the order in which the ring took them. Keep it, or any part of it, for as long as you like."""
 
-    def __init__(self, fields: dict[str, torch.Tensor | Ragged], frames: int, records: Sequence[Any]) -> None:
+    def __init__(self, fields: dict[str, torch.Tensor | Ragged], frames: int, records: Sequence[Record]) -> None:
         self._fields = fields
         self._frames = frames
-        self._packed_records = records
+        self._records = records
         self.missed = 0
-        self.is_view = self.redelivered = self.restarted = False
+        self.is_view = self.restarted = False
 
     @property
     def tensor(self) -> Any:
@@ -49,18 +50,18 @@ class Batch:
 
     @cached_property
     def sources(self) -> list[str]:
-        return [record.source for record in self._records for _ in range(record.frames)]
+        return [record.label.source for record in self._records for _ in range(record.frames)]
 
     @cached_property
     def seqs(self) -> NDArray[np.int64]:
         """Each frame's number among those of its source."""
         starts = np.cumsum(self._counts) - self._counts
-        return self._spread([record.seq for record in self._records] - starts) + np.arange(self._frames)
+        return self._spread(np.array([record.label.seq for record in self._records], np.int64) - starts) + np.arange(self._frames)
 
     @cached_property
     def stamps(self) -> NDArray[np.int64]:
         """Nanoseconds on the sender's clock."""
-        packed = bytearray().join(record.packed_stamps() for record in self._records)
+        packed = bytearray().join(_packed_stamps(record) for record in self._records)
         return np.frombuffer(packed, np.int64)
 
     @cached_property
@@ -70,7 +71,16 @@ class Batch:
 
     @cached_property
     def meta(self) -> list[dict[Any, Any]]:
-        return [unpack_meta(record.meta) for record in self._records for _ in range(record.frames)]
+        return [unpack_meta(record.label.meta) for record in self._records for _ in range(record.frames)]
+
+    @cached_property
+    def info(self) -> list[dict[Any, Any]]:
+        """For each frame, what its source said about itself."""
+        return [unpack_meta(record.label.info) for record in self._records for _ in range(record.frames)]
+
+    @cached_property
+    def redelivered(self) -> bool:
+        return any(record.label.redelivered for record in self._records)
 
     @cached_property
     def present(self) -> NDArray[np.bool_]:
@@ -81,15 +91,16 @@ class Batch:
         return f"Batch({self._frames} frames, missed={self.missed}, is_view={self.is_view})"
 
     @cached_property
-    def _records(self) -> list[Record]:
-        return [Record(*record) for record in self._packed_records]
-
-    @cached_property
     def _counts(self) -> NDArray[np.int64]:
         return np.array([record.frames for record in self._records], np.int64)
 
     def _spread(self, values: Any) -> NDArray[np.int64]:
         return np.repeat(np.asarray(values, np.int64), self._counts)
+
+
+def _packed_stamps(record: Record) -> bytes:
+    stamps = record.label.stamps
+    return stamps.to_bytes(8, "little", signed=True) * record.frames if isinstance(stamps, int) else stamps
 
 
 def copy_of_rows(pieces: Sequence[tuple[Batch, int, int]]) -> Batch:
@@ -106,7 +117,7 @@ def copy_of_rows(pieces: Sequence[tuple[Batch, int, int]]) -> Batch:
         row = 0
         for record in batch._records:
             if start < row + record.frames and row < stop:
-                records.append(record._replace(first=row).between(start, stop))
+                records.append(record.part(max(start - row, 0), min(stop - row, record.frames)))
             row += record.frames
     joined = Batch(fields, sum(record.frames for record in records), records)
     for batch in (batch for batch, start, _ in pieces if not start):

@@ -13,7 +13,7 @@ from ringbatch.consumer.batch.transfers import reachable_from
 from ringbatch.errors import ConfigError, quoted
 from ringbatch.frames.spec import Spec, notation
 from ringbatch.ring.memory.views import Views
-from ringbatch.ring.reader import Grant
+from ringbatch.ring.events import Grant
 
 
 def checked_out(out: Any, spec: Spec, batch_size: int) -> list[torch.Tensor]:
@@ -35,15 +35,15 @@ def checked_out(out: Any, spec: Spec, batch_size: int) -> list[torch.Tensor]:
 def build_batch(
     views: Views,
     grant: Grant,
-    release: Callable[[], None],
+    release: Callable[[], object],
     device: torch.device,
     out: list[torch.Tensor] | None,
 ) -> Batch:
     fields = range(len(views.dtypes))
     is_view = grant.view and out is None and device == views.device
     if is_view:
-        ((_, _, spare, offsets, sizes),) = grant.runs
-        tensors = [views.tensor(index, spare, offsets[index], sizes[index]) for index in fields]
+        (run,) = grant.runs
+        tensors = [views.tensor(index, False, run.offsets[index], run.sizes[index]) for index in fields]
         release_after(tensors, release, views)
         tensors = list(map(read_only, tensors))
     else:
@@ -56,21 +56,24 @@ def build_batch(
         for name, tensor, lengths in zip(views.spec.names, tensors, grant.lengths, strict=True)
     }
     batch = Batch(named, grant.frames, grant.records)
-    batch.missed, batch.redelivered, batch.is_view = grant.missed, grant.redelivered, is_view
+    batch.is_view = is_view
+    if grant.redelivered:
+        batch.redelivered = True
     return batch
 
 
 @torch.no_grad()
 def _gather(views: Views, grant: Grant, index: int, device: torch.device, out: torch.Tensor | None) -> torch.Tensor:
     field = views.spec.fields[index]
-    rows = sum(sizes[index] for *_, sizes in grant.runs) // field.row_bytes
+    rows = sum(run.sizes[index] for run in grant.runs) // field.row_bytes
     if out is None:
         out = torch.empty((rows, *field.row_shape), dtype=views.dtypes[index], device=device)
     row = 0
-    for _, _, spare, offsets, sizes in grant.runs:
-        target = out[row : (row := row + sizes[index] // field.row_bytes)]
-        if offsets:
-            target.copy_(reachable_from(out.device, views.tensor(index, spare, offsets[index], sizes[index])))
+    for run in grant.runs:
+        target = out[row : (row := row + run.sizes[index] // field.row_bytes)]
+        if run.offsets:
+            source = views.tensor(index, run.spare, run.offsets[index], run.sizes[index])
+            target.copy_(reachable_from(out.device, source))
         else:
             target.zero_()
     if rows == len(out):

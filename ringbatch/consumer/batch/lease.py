@@ -11,15 +11,15 @@ _watched: dict[weakref.ref[Any], "_Lease"] = {}
 
 
 class _Lease:
-    def __init__(self, release: Callable[[], None], memory: object) -> None:
-        self._release = release
-        self._memory = memory
+    """Its `__del__` is the release itself. Were that Python code, Ctrl-C could cut it short, and would be swallowed."""
 
-    def __del__(self) -> None:
-        self._release()
+    __slots__ = "__del__", "_memory"
+
+    def __init__(self, release: Callable[[], object], memory: object) -> None:
+        self.__del__, self._memory = release, memory  # type: ignore[misc]
 
 
-def release_after(tensors: list[torch.Tensor], release: Callable[[], None], memory: object) -> None:
+def release_after(tensors: list[torch.Tensor], release: Callable[[], object], memory: object) -> None:
     """`release` may be called on any thread and under any lock, so it must not block. `memory` is kept until then."""
     lease = _Lease(release, memory)
     for tensor in tensors:

@@ -21,42 +21,42 @@ class ReplayProducer(Producer):
         self._first_seq = labels.seq(message["seq"]) or 0
         super().__init__(name, message["stream"], source=message["source"], **options)
 
-    def can_say(self, seq: int) -> bool:
+    def can_send(self, seq: int) -> bool:
         return seq >= self._link.seq
 
-    def say(self, message: dict[str, Any]) -> None:
+    def send(self, message: dict[str, Any]) -> None:
         self._link.seq = labels.seq(message["seq"]) or 0
-        self._send_loop.submit(lambda gate, _: [header.decode(gate, message, message["payloads"])], None, math.inf)
+        self._submit(lambda check, *_: [header.decode(check, message, message["payloads"])], None, 0, None, math.inf)
 
 
 class Player:
     def __init__(self, name: str, timeout: float, **options: Any) -> None:
         self._name, self._timeout, self._options = name, timeout, options
-        self._voices: dict[tuple[str, str], ReplayProducer] = {}
+        self._producers: dict[tuple[str, str], ReplayProducer] = {}
         self._last: dict[str, ReplayProducer] = {}  # By stream.
 
     def play(self, message: dict[str, Any]) -> None:
         key = message["stream"], message["source"]
-        if key in self._voices and not self._voices[key].can_say(message["seq"]):  # Its sender had restarted.
+        if key in self._producers and not self._producers[key].can_send(message["seq"]):  # Its sender had restarted.
             self._retire(key)
-        if key not in self._voices:
-            if len(self._voices) >= _MAX_OPEN:
-                self._retire(next(iter(self._voices)))
-            voice = ReplayProducer(self._name, message, self._options)
-            voice.connect(self._timeout)
-            self._voices[key] = voice
-        voice = self._voices[key] = self._voices.pop(key)
-        if (last := self._last.get(key[0], voice)) is not voice:
+        if key not in self._producers:
+            if len(self._producers) >= _MAX_OPEN:
+                self._retire(next(iter(self._producers)))
+            producer = ReplayProducer(self._name, message, self._options)
+            producer.connect(self._timeout)
+            self._producers[key] = producer
+        producer = self._producers[key] = self._producers.pop(key)
+        if (last := self._last.get(key[0], producer)) is not producer:
             last.flush()  # Else the two sources' frames could change places.
-        self._last[key[0]] = voice
-        voice.say(message)
+        self._last[key[0]] = producer
+        producer.send(message)
 
     def finish(self, end: bool) -> None:
-        for voice in self._last.values():
-            voice.flush()
+        for producer in self._last.values():
+            producer.flush()
             if end:
-                voice.end()
-        for key in list(self._voices):
+                producer.end()
+        for key in list(self._producers):
             self._retire(key)
 
     def __enter__(self) -> "Player":
@@ -64,11 +64,11 @@ class Player:
 
     def __exit__(self, *failure: object) -> None:
         with contextlib.ExitStack() as stack:
-            for voice in self._voices.values():
-                stack.callback(voice.__exit__, *failure)
+            for producer in self._producers.values():
+                stack.callback(producer.__exit__, *failure)
 
     def _retire(self, key: tuple[str, str]) -> None:
-        with self._voices.pop(key) as voice:
-            voice.flush()
-        if self._last.get(key[0]) is voice:
+        with self._producers.pop(key) as producer:
+            producer.flush()
+        if self._last.get(key[0]) is producer:
             del self._last[key[0]]

@@ -4,6 +4,7 @@ import os
 import weakref
 from typing import Any
 
+import numpy as np
 import torch
 
 from ringbatch.errors import OutOfMemory, ResourceError
@@ -39,6 +40,10 @@ class DeviceMirror:
         flat = self.gpu.tensor(self.address + offset, nbytes, self)
         return flat.view(dtype).view(shape) if nbytes else flat.new_empty(shape, dtype=dtype)
 
+    def array(self, offset: int, shape: tuple[int, ...], carrier: np.dtype[Any]) -> torch.Tensor:
+        """As `HostMirror.array`."""
+        return self.tensor(offset, shape, getattr(torch, carrier.name))
+
 
 class CudaMirror(DeviceMirror):
     """Byte `size + i` is byte `i`. The mapping keeps the memory alive after its handle is released."""
@@ -56,13 +61,13 @@ class CudaMirror(DeviceMirror):
             gpu.call("cuMemSetAccess", self.address + offset, size, [access], 1)
 
     @classmethod
-    def imported(cls, gpu: Gpu, fd: int, size: int) -> "CudaMirror":
+    def imported(cls, gpu: Gpu, fd: int, size: int, writable: bool = False) -> "CudaMirror":
         try:
             handle = gpu.call("cuMemImportFromShareableHandle", fd, _posix_fd(gpu))
         except ResourceError as error:
             raise ResourceError(f"{error} {_WAY_OUT}") from error
         try:
-            return cls(gpu, handle, size, writable=False)
+            return cls(gpu, handle, size, writable)
         finally:
             gpu.call("cuMemRelease", handle)
 

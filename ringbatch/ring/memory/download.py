@@ -31,7 +31,7 @@ class Downloader:
             for run in runs:
                 if run.offsets and not run.spare:  # The spare is on the host already.
                     self._queue(run, offsets)
-                    run = run._replace(offsets=offsets)
+                    run = Run(run.first, run.frames, False, offsets, run.sizes)
                     offsets = [offset + size for offset, size in zip(offsets, run.sizes, strict=True)]
                 moved.append(run)
         finally:

@@ -13,7 +13,7 @@ from ringbatch.ring.memory.gpu import Gpu
 POLL = 0.001
 _FIRST_WITH_CONTEXT_EVENTS = 12050
 
-_Lease = tuple[Callable[[], None], object]
+_Lease = tuple[Callable[[], object], object]
 
 
 class Fences:
@@ -30,9 +30,9 @@ class Fences:
     def waiting(self) -> bool:
         return bool(self._dropped or self._fenced)
 
-    def defer(self, release: Callable[[], None], memory: object) -> None:
-        """Safe in a finalizer, where a fence could break a graph capture. `memory` stays mapped until the release."""
-        self._dropped.append((release, memory))
+    def deferred(self, release: Callable[[], object], memory: object) -> Callable[[], object]:
+        """A call for a finalizer, where a fence could break a graph capture. `memory` stays mapped until the release."""
+        return functools.partial(self._dropped.append, (release, memory))
 
     def advance(self) -> int:
         """Fences what was dropped, releases what has passed, and returns the number of fences still standing."""

@@ -100,8 +100,9 @@ class Gpu:
         """It neither waits for the default stream, where the model runs, nor holds that up."""
         return self.call("cuStreamCreate", int(self.driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
-    def new_event(self) -> Any:
-        return self.call("cuEventCreate", int(self.driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+    def new_event(self, sleeping: bool = False) -> Any:
+        flags = self.driver.CUevent_flags
+        return self.call("cuEventCreate", int(flags.CU_EVENT_DISABLE_TIMING) | int(flags.CU_EVENT_BLOCKING_SYNC) * sleeping)
 
     def has_passed(self, event: Any) -> bool:
         result = self.attempt("cuEventQuery", event)

@@ -7,7 +7,7 @@ import mmap
 import os
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,11 +18,15 @@ from ringbatch.errors import OutOfMemory, ResourceError
 _PROT_NONE = 0
 _MAP_FIXED = 0x10
 _F_SEAL_FUTURE_WRITE = 0x10
+_MOVE_PAGES = 1 | 2 | 4  # MREMAP_MAYMOVE, MREMAP_FIXED and MREMAP_DONTUNMAP.
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
 _libc.mprotect.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int
+_libc.mremap.restype = ctypes.c_ssize_t
+_libc.mremap.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t
 _libc.munmap.argtypes = ctypes.c_size_t, ctypes.c_size_t
 
 
@@ -46,8 +50,8 @@ def available_bytes() -> int:
     return available
 
 
-def _map(address: int, size: int, protection: int, flags: int, fd: int) -> int:
-    mapped: int = _libc.mmap(address, size, protection, flags, fd, 0)
+def _map(address: int, size: int, protection: int, flags: int, fd: int, offset: int = 0) -> int:
+    mapped: int = _libc.mmap(address, size, protection, flags, fd, offset)
     if mapped == -1:
         raise OutOfMemory(f"could not map {size:,} bytes: {os.strerror(ctypes.get_errno())}.")
     return mapped
@@ -84,21 +88,71 @@ class HostMirror:
 
 
 class HostBlock:
-    """New memory of at least `nbytes`, and its maker's writable mirror. Pages cost nothing until they are touched."""
+    """New memory of at least `nbytes`, and its maker's writable mirror. Pages cost nothing until they are touched.
 
-    def __init__(self, nbytes: int, populate: bool, others_write: bool = False) -> None:
+    `writers` says who else can write through `fd`, if it is passed on: nobody but the "maker", "anyone", or processes
+    of its "owner", who are given `writable_fd`.
+    """
+
+    def __init__(self, nbytes: int, populate: bool, writers: Literal["maker", "owner", "anyone"] = "maker") -> None:
         self.size = round_up(nbytes, mmap.PAGESIZE)
         try:
-            self.fd = os.memfd_create("ringbatch", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-            weakref.finalize(self, os.close, self.fd).atexit = False
+            self.fd = self.writable_fd = self._kept(os.memfd_create("ringbatch", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
             os.ftruncate(self.fd, self.size)
+            if writers == "owner":
+                os.fchmod(self.fd, 0o600)  # Else another user could open it again through /proc, for writing.
+                self.fd = self._kept(os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY))
         except OSError as error:
             raise ResourceError(f"can't make shared memory: {error.strerror}. See `ringbatch doctor`.") from error
-        self.mirror = HostMirror(self.fd, self.size, writable=True, populate=populate)
-        if not others_write:
+        self.mirror = HostMirror(self.writable_fd, self.size, writable=True, populate=populate)
+        if writers == "maker":
             with contextlib.suppress(OSError):  # Linux before 5.1. Consumers map it read-only all the same.
                 fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, _F_SEAL_FUTURE_WRITE)
-        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+        fcntl.fcntl(self.writable_fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
 
     def read_only(self) -> HostMirror:
         return HostMirror(self.fd, self.size, writable=False)
+
+    def _kept(self, fd: int) -> int:
+        weakref.finalize(self, os.close, fd).atexit = False
+        return fd
+
+
+class Descriptors(list[int]):
+    """Takes descriptors over from a list, and closes them when it is dropped."""
+
+    def __init__(self, fds: list[int]) -> None:
+        super().__init__(fds)
+        fds.clear()
+        weakref.finalize(self, _close_all, tuple(self)).atexit = False
+
+
+def _close_all(fds: tuple[int, ...]) -> None:
+    for fd in fds:
+        os.close(fd)
+
+
+class LentPages:
+    """Some of a mirror's bytes at addresses of their own. After `take_back`, a write there no longer reaches it."""
+
+    def __init__(self, mirror: HostMirror, fd: int, offset: int, nbytes: int) -> None:
+        start, stop = offset - offset % mmap.PAGESIZE, round_up(offset + nbytes, mmap.PAGESIZE)
+        self._mirror, self._fd, self._addresses = mirror, fd, _Addresses(stop - start)
+        self.bytes = np.asarray(self._addresses)[offset - start :]
+        halves = (start, min(stop, mirror.size)), (mirror.size, stop)
+        # Where each half lies here, where it lies in the mirror, and its length.
+        self._parts = [(self._addresses.start + low - start, low, high - low) for low, high in halves if low < high]
+        self._moved: dict[int, bool] = {}
+        for address, low, size in self._parts:
+            # Moving the page tables is ten times as fast as filling new ones, but needs Linux 5.13.
+            self._moved[address] = _libc.mremap(mirror.address + low, size, size, _MOVE_PAGES, address) != -1
+            if not self._moved[address]:
+                _map(address, size, _READ_WRITE, mmap.MAP_SHARED | _MAP_FIXED | mmap.MAP_POPULATE, fd, low % mirror.size)
+
+    def take_back(self) -> None:
+        while self._parts:
+            address, low, size = self._parts[-1]
+            if self._moved.pop(address, False):  # Only once: the private mapping must never take the mirror's place.
+                _libc.mremap(address, size, size, _MOVE_PAGES, self._mirror.address + low)
+            _map(address, size, _READ_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED, self._fd, low % self._mirror.size)
+            self._parts.pop()

@@ -1,15 +1,16 @@
-"""A stream's memory, as its one writer sees it. A host ring loads no torch."""
+"""A stream's memory, as its writers see it. A host ring loads no torch."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from rich.filesize import decimal
 
 from ringbatch.errors import OutOfMemory
-from ringbatch.frames.arrays import Array, copy_in_parallel, copy_into
+from ringbatch.frames.arrays import Array
+from ringbatch.frames.copying import copy_for
 from ringbatch.ring.memory.host import HostBlock, HostMirror, available_bytes
-from ringbatch.ring.placement import Run
+from ringbatch.ring.placement import Ticket
 from ringbatch.ring.settings import RingSettings
 
 # In capacities: one for the waiting frames, and the rest for frames pinned while they are copied out.
@@ -18,7 +19,8 @@ SPARE_FACTOR = 4
 
 class Block(Protocol):
     size: int
-    fd: int
+    fd: int  # For consumers.
+    mirror: Any
 
     def read_only(self) -> Any: ...
 
@@ -31,13 +33,14 @@ class Store:
     # About a millisecond of copying. A longer chunk is published in pieces, so that nobody waits for all of it.
     piece_bytes = 8 << 20
 
-    def __init__(self, settings: RingSettings, shared: bool) -> None:
+    def __init__(self, settings: RingSettings, shared: bool, ahead: int = 0) -> None:
         self.spec = settings.spec
         self.pinned = settings.device == "pinned"
-        # A daemon leaves the other cores to producers and models. A ring in the user's process follows torch's threads.
-        self._copy = copy_into if shared else copy_in_parallel
-        frames = settings.capacity + settings.hold
+        self.ahead = ahead
+        frames = settings.capacity + settings.hold + ahead
         needed = frames * self.spec.max_bytes
+        # A daemon leaves the other cores to producers and models. A ring in the user's process follows torch's threads.
+        self._copy = copy_for(needed, has_threads=not shared)
         if needed > (free := self._free_bytes(needed)):
             raise OutOfMemory(
                 f"a ring of {self.spec} with capacity {settings.capacity} and hold {settings.hold} needs "
@@ -47,31 +50,35 @@ class Store:
         self.spare = [HostBlock(SPARE_FACTOR * settings.capacity * size, populate=False) for size in sizes]
         self.ring = self._allocate([frames * size for size in sizes], shared)
 
-    def write(self, run: Run, arrays: list[Array]) -> None:
-        """Copies frames, or begins to: see `finished`."""
-        blocks = self.spare if run.spare else self._host_ring
+    def write(self, ticket: Ticket, arrays: list[Array]) -> Callable[[], None] | None:
+        """Copies frames. If it only begins to, it returns a call that waits for the rest."""
+        blocks = self.spare if ticket.spare else self.ring
         for index, field in enumerate(self.spec.fields):
-            array = arrays[index]
-            self._copy(blocks[index].mirror.array(run.offsets[index], array.shape, field.carrier), array)
+            array, block = arrays[index], blocks[index]
+            self._copy(block.mirror.array(ticket.starts[index] % block.size, array.shape, field.carrier), array)
+        return None
 
     @contextlib.contextmanager
-    def slot(self, run: Run) -> Iterator[Any]:
-        """A tensor to write one frame of one field to. The frame is in place on leaving the block."""
-        import torch
+    def slots(self, ticket: Ticket) -> Iterator[list[Array]]:
+        """A ticket's rows of each field, to write to. They are in place on leaving the block."""
+        yield self.rows(ticket.spare, ticket.starts, list(map(int.__sub__, ticket.ends, ticket.starts)))
 
-        field, (block,) = self.spec.fields[0], self.spare if run.spare else self._host_ring
-        array = block.mirror.array(run.offsets[0], field.shape, field.carrier)
-        yield torch.from_numpy(array).view(getattr(torch, field.dtype))
+    def rows(self, spare: bool, positions: Sequence[int], sizes: Sequence[int]) -> list[Array]:
+        places = zip(self.spare if spare else self.ring, self.spec.fields, positions, sizes, strict=True)
+        return [
+            block.mirror.array(position % block.size, (size // field.row_bytes, *field.row_shape), field.carrier)
+            for block, field, position, size in places
+        ]
 
-    def finished(self) -> bool:
-        """Whether all that was written can be read, and its sources are free."""
-        return True
-
-    def finish(self) -> None:
-        """Waits until `finished`."""
+    def drain(self) -> None:
+        """Waits for all copies that have begun."""
 
     def pin(self, source: HostMirror) -> None:
         """Prepares memory that will be written from again and again."""
+
+    def gpu_blocks(self, sizes: list[int]) -> list[Any]:
+        """Memory beside a CUDA ring, for a producer's frames that are on that GPU already."""
+        return []
 
     def export(self) -> tuple[dict[str, Any], list[int]]:
         """What `Views.imported` needs in another process."""
@@ -83,5 +90,6 @@ class Store:
         return available_bytes()
 
     def _allocate(self, sizes: list[int], shared: bool) -> Sequence[Block]:
-        self._host_ring = [HostBlock(size, populate=True, others_write=self.pinned) for size in sizes]
-        return self._host_ring
+        writers: Any = "anyone" if self.pinned else "owner" if self.ahead else "maker"
+        self.host_ring = [HostBlock(size, populate=True, writers=writers) for size in sizes]
+        return self.host_ring

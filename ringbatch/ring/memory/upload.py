@@ -1,8 +1,10 @@
 """Copies from the host into a CUDA ring, on a stream of their own."""
 
 import ctypes
+import functools
 import weakref
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from ringbatch.ring.memory.host import HostMirror
 
 # Each of two staging buffers. One is filled while the other is read, so a 1080p frame already overlaps itself.
 STAGING_BYTES = 2 << 20
+MAX_MARKS = 16
 
 
 def _pieces(array: NDArray[Any], limit: int) -> Iterator[NDArray[Any]]:
@@ -27,15 +30,16 @@ def _pieces(array: NDArray[Any], limit: int) -> Iterator[NDArray[Any]]:
 
 
 class Uploader:
-    """Pinned sources are read in place, and must stay as they are until `finish`. Others are staged at once."""
+    """Pinned sources are read in place, and must stay as they are until the uploads end. Others are staged at once."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._stream = gpu.new_stream()
         address = int(gpu.call("cuMemHostAlloc", 2 * STAGING_BYTES, 0))
         self._staging = [(address + half * STAGING_BYTES, gpu.new_event()) for half in (0, 1)]
-        self._done = gpu.new_event()
-        events = [("cuEventDestroy", event) for event in (self._done, *(event for _, event in self._staging))]
+        # Events for `mark`. The thread that waits for one sleeps, rather than spin as it would by default.
+        self._marks = deque(gpu.new_event(sleeping=True) for _ in range(MAX_MARKS))
+        events = [("cuEventDestroy", event) for event in (*self._marks, *(event for _, event in self._staging))]
         stream = [("cuStreamSynchronize", self._stream), ("cuStreamDestroy", self._stream)]
         weakref.finalize(self, gpu.tidy, *stream, *events, ("cuMemFreeHost", address)).atexit = False
 
@@ -55,15 +59,14 @@ class Uploader:
             self._gpu.call("cuEventRecord", free_again, self._stream)
             address += piece.nbytes
 
-    def mark(self) -> None:
-        """`finished` and `finish` speak of the uploads before this call."""
-        self._gpu.call("cuEventRecord", self._done, self._stream)
+    def mark(self) -> Callable[[], None]:
+        """A call, for any thread, that waits for the uploads so far. If its event is used again, it waits longer."""
+        self._marks.rotate()
+        self._gpu.call("cuEventRecord", self._marks[0], self._stream)
+        return functools.partial(self._gpu.call, "cuEventSynchronize", self._marks[0])
 
-    def finished(self) -> bool:
-        return self._gpu.has_passed(self._done)
-
-    def finish(self) -> None:
-        self._gpu.call("cuEventSynchronize", self._done)
+    def drain(self) -> None:
+        self._gpu.attempt("cuStreamSynchronize", self._stream)
 
     def pin(self, mirror: HostMirror) -> None:
         """Lets uploads read a mirror in place for as long as it lives. If the driver declines, they are staged."""

@@ -1,91 +1,91 @@
 """`step=`: windows over each source's unbroken frames."""
 
-from collections import deque
+from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ringbatch.ring.rules.rule import Rule
+from ringbatch.ring.placement import Run
+from ringbatch.ring.rules.rule import BUDGET, Rule
 from ringbatch.ring.settings import ReadOptions
-from ringbatch.ring.window import MAX_SOURCES, Excerpt, Window
+from ringbatch.ring.window import MAX_SOURCES, Excerpt, Stored, Window
 
 # A source whose frames have all left the ring, and which has been silent for this long, is taken to have gone.
-_SILENCE = 10.0
+_SILENCE = 10_000_000_000
 
 
 @dataclass
 class _Partial:
     """A source's next window, so far. Its frames are pinned, so a fast source can't push out a slow one's."""
 
-    frames: deque[Excerpt] = field(default_factory=deque)
-    unseen: int = 0  # How many of them have been in no window yet.
-    to_skip: int = 0
-    next_seq: int = -1
+    first_seq: int
+    next_seq: int
+    frames: list[tuple[Stored, int]] = field(default_factory=list)
+    seen: int = 0  # How many of them have been in a window.
 
 
 class Clips(Rule):
-    def __init__(self, window: Window, options: ReadOptions) -> None:
-        super().__init__(window, options)
-        self._partials: dict[str, _Partial] = {}  # The source heard from last comes last.
-        self._pinned = 0
-        self._full: _Partial | None = None
+    def __init__(self, window: Window, options: ReadOptions, start: int) -> None:
+        super().__init__(window, options, start)
+        self._partials: OrderedDict[str, _Partial] = OrderedDict()  # The source heard from last comes last.
 
     def ready(self, stop: int, final: bool, now: float) -> bool:
-        self.skip_to(min(self.window.tail, stop))
-        while not self._full and self.position < stop:
-            self._add(self.window.excerpt(self.position, self.position + 1))
-            self.position += 1
-        if final and not self._full:
-            self.close()
-        return bool(self._full)
+        self.position = max(self.position, min(self.window.tail, stop))
+        limit = min(stop, self.position + BUDGET)
+        while not (full := self._full()) and self.position < limit:
+            self._add(self.window.find(self.position), self.position)
+        self.busy = not full and self.position < stop
+        return bool(full)
 
     def take(self, stop: int) -> Excerpt:
-        partial, step, self._full = self._full, self.options.step, None
+        partial, step, window = self._full(), self.options.step, self.window
         assert partial and step
-        first, last = partial.frames[0].runs[0].first, partial.frames[-1].runs[0].first
-        unmixed = first >= self.window.tail and last - first < len(partial.frames)
-        clip = self.window.excerpt(first, last + 1) if unmixed else self.window.join(partial.frames)
-        partial.unseen, partial.to_skip = 0, max(0, step - clip.frames)
-        self._unpin(partial, min(step, clip.frames))
+        frames = partial.frames
+        first, last = frames[0][1], frames[-1][1]
+        if first >= window.tail and last - first < len(frames):
+            clip = window.excerpt(first, last + 1)
+        else:
+            clip = window.join([window.frame(*frame) for frame in frames])
+        clip.fresh, kept = len(frames) - partial.seen, frames[step:]
+        partial.frames, partial.seen, partial.first_seq = kept, len(kept), partial.first_seq + step
         return clip
 
-    def close(self) -> None:
-        self._full = None
-        while self._partials:
-            self._forget(next(iter(self._partials)))
+    def passed(self) -> int:
+        return super().passed() - sum(len(partial.frames) - partial.seen for partial in self._partials.values())
 
-    def _add(self, frame: Excerpt) -> None:
-        (record,) = frame.records
-        if record.source in self._partials and self._partials[record.source].next_seq != record.seq:
-            self._forget(record.source)
-        partial = self._partials[record.source] = self._partials.pop(record.source, _Partial())
-        partial.next_seq = record.seq + 1
-        if partial.to_skip:
-            partial.to_skip -= 1
-            self.missed += 1
-            return
-        self.window.placement.pin(frame.runs, +1)
-        self._pinned += 1
-        partial.frames.append(frame)
-        partial.unseen += 1
-        if len(partial.frames) == self.options.batch_size:
-            self._full = partial
-        while (stalest := next(iter(self._partials))) != record.source and self._must_go(stalest, record.arrival):
-            self._forget(stalest)
+    def give_up(self, stop: int) -> None:
+        super().give_up(stop)
+        self._partials.clear()
 
-    def _must_go(self, source: str, now_ns: int) -> bool:
-        frames = self._partials[source].frames
-        if self._pinned > self.window.capacity or len(self._partials) > MAX_SOURCES:
-            return True
-        if not frames:
-            return False
-        (newest,) = frames[-1].records
-        return newest.first < self.window.tail and now_ns - newest.arrival > _SILENCE * 1e9
+    def pinned(self) -> Iterator[Run]:
+        window, kept = self.window, 0
+        newest = window.find(window.head - 1).record.arrival if self._partials else 0
+        for name, partial in reversed(list(self._partials.items())):
+            kept += len(partial.frames)
+            if not partial.frames or partial.frames[0][1] >= window.tail:
+                continue
+            stored, last = partial.frames[-1]
+            if kept > window.capacity or (last < window.tail and newest - stored.record.arrival > _SILENCE):
+                del self._partials[name]
+            else:
+                yield from (window.frame(*frame).runs[0] for frame in partial.frames if frame[1] < window.tail)
 
-    def _forget(self, source: str) -> None:
-        partial = self._partials.pop(source)
-        self.missed += partial.unseen
-        self._unpin(partial, len(partial.frames))
+    def forget_lapped(self) -> None:
+        for name, partial in list(self._partials.items()):
+            if partial.frames and partial.frames[0][1] < self.window.tail:
+                del self._partials[name]
 
-    def _unpin(self, partial: _Partial, count: int) -> None:
-        self._pinned -= count
-        for _ in range(count):
-            self.window.placement.pin(partial.frames.popleft().runs, -1)
+    def _full(self) -> _Partial | None:
+        partial = next(reversed(self._partials.values()), None)
+        return partial if partial and len(partial.frames) == self.options.batch_size else None
+
+    def _add(self, stored: Stored, frame: int) -> None:
+        label = stored.record.label
+        seq, partial = (label.seq or 0) + frame - stored.first, self._partials.get(label.source)
+        if not partial or partial.next_seq != seq:
+            partial = self._partials[label.source] = _Partial(seq, seq)
+        self._partials.move_to_end(label.source)
+        if len(self._partials) > MAX_SOURCES:
+            self._partials.popitem(last=False)
+        added = [(stored, frame)] if seq >= partial.first_seq else []
+        end = len(partial.frames)
+        partial.frames[end:], partial.next_seq, self.position = added, seq + 1, frame + 1

@@ -9,7 +9,7 @@ from ringbatch.ring.window import Excerpt
 class InOrder(Rule):
     def ready(self, stop: int, final: bool, now: float) -> bool:
         if self.position < self.window.tail:
-            self.skip_to(self._first_whole_batch(min(self.window.tail, stop), stop))
+            self.give_up(self._first_whole_batch(min(self.window.tail, stop), stop))
         waiting = stop - self.position
         return waiting >= self.options.batch_size or (waiting > 0 and (final or now >= self.short_batch_time()))
 
@@ -25,5 +25,5 @@ class InOrder(Rule):
     def _first_whole_batch(self, first: int, stop: int) -> int:
         """A consumer that was lapped has a gap already. A slightly wider one can spare it a copy."""
         size = self.options.batch_size
-        runs = self.window.placement.runs(first, min(stop, first + 2 * size))
+        runs = self.window.runs(first, min(stop, first + 2 * size))
         return next((run.first for run in runs if run.frames >= size and not run.spare), first)

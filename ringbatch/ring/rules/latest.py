@@ -8,26 +8,23 @@ from ringbatch.ring.window import Excerpt, Window
 
 
 class Latest(Rule):
-    def __init__(self, window: Window, options: ReadOptions) -> None:
-        super().__init__(window, options)
-        self._start = self.position
-
     def ready(self, stop: int, final: bool, now: float) -> bool:
         first = self._first(stop)
-        self.skip_to(min(first, stop))
+        self.give_up(min(first, stop))
         if self.position >= stop:
             return False
         return stop - first == self.options.batch_size or final or now >= self.short_batch_time()
 
     def take(self, stop: int) -> Excerpt:
-        self.position = stop
-        return self.window.excerpt(self._first(stop), stop)
+        excerpt = self.window.excerpt(self._first(stop), stop)
+        excerpt.fresh, self.position = stop - self.position, stop
+        return excerpt
 
     def due(self) -> tuple[int, float]:
-        return self.window.head + 1, self.short_batch_time() if self.position < self.window.head else math.inf
+        return self.window.head + 1, self.short_batch_time()
 
     def floor(self) -> int:
         return self.window.head
 
     def _first(self, stop: int) -> int:
-        return max(stop - self.options.batch_size, self.window.tail, self._start)
+        return max(stop - self.options.batch_size, self.window.tail, self.start)

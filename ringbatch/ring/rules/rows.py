@@ -1,107 +1,83 @@
-"""`sources=`: a row for each source, with its newest frame or with frames whose stamps agree."""
+"""`sources=`: a row for each source, with its newest frame."""
 
 import math
+from collections.abc import Iterator
 
-from ringbatch.ring.rules.candidates import Candidates
+from ringbatch.ring.placement import Run
 from ringbatch.ring.rules.rule import Rule
 from ringbatch.ring.settings import ReadOptions
-from ringbatch.ring.window import Excerpt, Record, Window
+from ringbatch.ring.window import Excerpt, Source, Window
 
 
 class Rows(Rule):
-    """It is told of its sources' frames as they are published, since it may not be asked until they are gone."""
+    """Each source's newest frame is pinned until it is read, so that no other source can push it out."""
 
-    def __init__(self, window: Window, options: ReadOptions) -> None:
-        super().__init__(window, options)
-        self._matching = options.tolerance is not None
-        self._tolerance = math.inf if options.tolerance is None else round(options.tolerance * 1e9)
-        self._sources = {name: Candidates(window, newest_only=not self._matching) for name in options.sources or ()}
-        self._all = list(self._sources.values())
-        self._first_arrival = math.inf  # Since the last batch. Newer frames replace that one, but not its wait.
-        for record in window.records(max(self.position, window.tail), window.head):
-            if record.source in self._sources:
-                self._notice(record)
-        for name in self._sources:
-            window.watchers.setdefault(name, []).append(self._notice)
+    def __init__(self, window: Window, options: ReadOptions, start: int) -> None:
+        super().__init__(window, options, start)
+        self._sources = [window.follow(name) for name in options.sources or ()]
+        # For each source, how many of its frames have been passed.
+        self._cursors = [source.count_before(start) if start else 0 for source in self._sources]
+        self._first_cursors = sum(self._cursors)
+        self.forget_lapped()
 
     def ready(self, stop: int, final: bool, now: float) -> bool:
-        self.position = self.window.head
-        if self._complete():
-            return True
-        waiting = any(source.queue for source in self._all)
-        if final and self.options.max_wait is None:  # Without it, the consumer expects no absent rows.
-            self._drop_all()
-            return False
-        return waiting and (final or now >= self._partial_time())
+        self.position = stop
+        unread = [self._has_unread(row, stop) for row in range(len(self._sources))]
+        if all(unread) or self.options.max_wait is None:  # Without it, the consumer expects no absent rows.
+            return all(unread)
+        return any(unread) and (final or now >= self._partial_time())
 
     def take(self, stop: int) -> Excerpt:
-        rows = self._pop_rows()
-        while self.options.latest and self._complete():
-            self.missed += sum(row is not None for row in rows)
-            rows = self._pop_rows()
-        self._first_arrival = math.inf
-        for source in self._all:
-            self.missed, source.dropped = self.missed + source.dropped, 0
-        return self.window.join(
-            [row or self.window.absent(name) for row, name in zip(rows, self._sources, strict=True)]
-        )
+        counts = [self._count(source, stop) for source in self._sources]
+        rows = [
+            self._frame(source, counts[row] - 1) if self._has_unread(row, stop) else self.window.absent(source.name)
+            for row, source in enumerate(self._sources)
+        ]
+        self._cursors = list(map(max, self._cursors, counts))
+        return self.window.join(rows)
+
+    def passed(self) -> int:
+        return sum(self._cursors) - self._first_cursors
+
+    def give_up(self, stop: int) -> None:
+        super().give_up(stop)
+        self._cursors = list(map(max, self._cursors, (self._count(source, stop) for source in self._sources)))
 
     def due(self) -> tuple[int, float]:
         return self.window.head + 1, self._partial_time()
 
     def floor(self) -> int:
-        window = self.window
-        if not self._matching or self.options.latest:
-            return window.head
-        oldest = min((source.queue[0].frame for source in self._all if source.queue), default=window.head)
-        if self.options.max_wait is None and not all(source.queue for source in self._all):
-            return max(oldest, window.head + 1 - window.capacity)  # Leave room for the frame that it waits for.
-        return max(oldest, window.tail)
+        return self.window.head
 
-    def close(self) -> None:
-        self._drop_all()
-        for name in self._sources:
-            self.window.watchers[name].remove(self._notice)
-            if not self.window.watchers[name]:
-                del self.window.watchers[name]
+    def pinned(self) -> Iterator[Run]:
+        for source, cursor in zip(self._sources, self._cursors, strict=True):
+            if cursor < source.count and source.stored[-1].stop <= self.window.tail:
+                yield from self._frame(source, source.count - 1).runs
 
-    def _notice(self, record: Record) -> None:
-        self._sources[record.source].add(record)
-        self._first_arrival = min(self._first_arrival, record.arrival / 1e9)
+    def forget_lapped(self) -> None:
+        tail = self.window.tail
+        self._cursors = list(map(max, self._cursors, (source.count_before(tail) for source in self._sources)))
 
-    def _complete(self) -> bool:
-        """Drops frames that can have no partners, until the oldest of each source agree or some source has none."""
-        for source in self._all:
-            source.expire()
-        while all(source.queue for source in self._all):
-            early = min(self._all, key=lambda source: source.queue[0].stamp)
-            late = max(self._all, key=lambda source: source.queue[0].stamp)
-            low, high = early.queue[0].stamp, late.queue[0].stamp
-            if high - low > self._tolerance:
-                (late if late.is_lap_behind(early) else early).drop()
-                continue
-            for source in self._all:
-                while len(source.queue) > 1 and source.queue[0].stamp < source.queue[1].stamp <= high:
-                    source.drop()
-            return True
-        return False
+    def _count(self, source: Source, stop: int) -> int:
+        """Of frames before `stop`. Those that have left the window count too, as it is no longer known which they are."""
+        return source.count if stop == self.window.head else source.count_before(max(stop, self.window.tail))
 
-    def _pop_rows(self) -> list[Excerpt | None]:
-        """The frame that came first, and those that agree with it."""
-        heads = [source.queue[0] for source in self._all if source.queue]
-        first = min(heads).stamp
-        low = min(head.stamp for head in heads if head.stamp >= first - self._tolerance)
-        return [
-            source.pop() if source.queue and low <= source.queue[0].stamp <= low + self._tolerance else None
-            for source in self._all
-        ]
+    def _first_intact(self, source: Source) -> int:
+        return min(source.count_before(self.window.tail), source.count - 1)
+
+    def _has_unread(self, row: int, stop: int) -> bool:
+        source = self._sources[row]
+        count = self._count(source, stop)
+        return self._cursors[row] < count and (count == source.count or count > self._first_intact(source))
+
+    def _frame(self, source: Source, index: int) -> Excerpt:
+        stored = source.find(index)
+        return self.window.frame(stored, stored.first + index - stored.index)
 
     def _partial_time(self) -> float:
-        oldest = min((source.queue[0].arrival for source in self._all if source.queue), default=math.inf)
-        return self.patience_ends(oldest if self._matching else self._first_arrival)
-
-    def _drop_all(self) -> None:
-        self._first_arrival = math.inf
-        for source in self._all:
-            while source.queue:
-                source.drop()
+        """A newer frame replaces one that waits, but not its wait."""
+        if self.options.max_wait is None:
+            return math.inf
+        pairs = zip(self._sources, self._cursors, strict=True)
+        arrivals = [source.find(cursor).record.arrival for source, cursor in pairs if cursor < source.count]
+        return self.patience_ends(min(arrivals, default=math.inf) / 1e9)

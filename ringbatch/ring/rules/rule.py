@@ -2,18 +2,25 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 
+from ringbatch.ring.placement import Run
 from ringbatch.ring.settings import ReadOptions
 from ringbatch.ring.window import Excerpt, Window
 
+# Frames that a rule looks at one by one before it lets other work have a turn: about 2 ms.
+BUDGET = 500
+
 
 class Rule(ABC):
-    def __init__(self, window: Window, options: ReadOptions) -> None:
+    def __init__(self, window: Window, options: ReadOptions, start: int) -> None:
         self.window = window
         self.options = options
-        # The first frame not yet looked at.
-        self.position = {"now": window.head, "oldest": window.tail, "first": 0}[options.start]
-        self.missed = 0  # Frames passed over since the last batch.
+        self.start = self.position = start  # `position` is the first frame not yet looked at.
+        self.busy = False  # Whether `ready` ran out of its budget.
+        self.complaint: str | None = None
+        # Whether a batch that never reached its user is still wanted.
+        self.gives_again = not (options.latest or options.one_per_source or options.visits)
 
     @abstractmethod
     def ready(self, stop: int, final: bool, now: float) -> bool:
@@ -23,6 +30,14 @@ class Rule(ABC):
     def take(self, stop: int) -> Excerpt:
         """The batch that `ready` has just found."""
 
+    def passed(self) -> int:
+        """How many of its frames have been in a batch, or never will be."""
+        return self.position - self.start
+
+    def give_up(self, stop: int) -> None:
+        """No frame before `stop` will be in a batch any more."""
+        self.position = max(self.position, stop)
+
     def due(self) -> tuple[int, float]:
         """After `ready` has found nothing: the head, or else the time, at which to try again."""
         return self.window.head + 1, math.inf
@@ -31,13 +46,15 @@ class Rule(ABC):
         """The first frame that a "block" stream must keep for this rule."""
         return self.position
 
-    def close(self) -> None:  # noqa: B027 (most rules pin nothing)
-        """Lets go of the frames that the rule has pinned."""
+    def pinned(self) -> Iterable[Run]:
+        """Frames that have left the window, but that the rule still wants. Asked whenever the writer looks for room."""
+        return ()
 
-    def skip_to(self, frame: int) -> None:
-        if frame > self.position:
-            self.missed += frame - self.position
-            self.position = frame
+    def forget_lapped(self) -> None:  # noqa: B027 (most rules pin nothing)
+        """Nobody has asked for `pinned` for a while, so all that has left the window is gone."""
+
+    def repair(self) -> None:  # noqa: B027 (most rules have one value to keep)
+        """A call was cut short."""
 
     def patience_ends(self, arrival: float) -> float:
         """When a frame that arrived then has waited for `max_wait`."""
@@ -45,4 +62,7 @@ class Rule(ABC):
 
     def short_batch_time(self) -> float:
         """When the oldest waiting frame has waited for `max_wait`."""
-        return self.patience_ends(self.window.arrival(max(self.position, self.window.tail)))
+        first = max(self.position, self.window.tail)
+        if self.options.max_wait is None or first >= self.window.head:
+            return math.inf
+        return self.window.arrival(first) + self.options.max_wait

@@ -2,8 +2,11 @@
 
 import random
 
-from ringbatch.ring.rules.rule import Rule
-from ringbatch.ring.window import Excerpt
+from ringbatch.ring.rules.rule import BUDGET, Rule
+from ringbatch.ring.settings import ReadOptions
+from ringbatch.ring.window import Excerpt, Window
+
+_random = random.Random()  # Not the module's, whose sequence an embedding program may rely on.
 
 
 class Peek(Rule):
@@ -13,15 +16,46 @@ class Peek(Rule):
         return stop > self.window.tail
 
     def take(self, stop: int) -> Excerpt:
-        return self.window.excerpt(max(self.window.tail, stop - self.options.batch_size), stop)
+        excerpt = self.window.excerpt(max(self.window.tail, stop - self.options.batch_size), stop)
+        excerpt.fresh = 0
+        return excerpt
 
 
-class Sample(Peek):
-    """Frames drawn at random."""
+class Sample(Rule):
+    """Frames drawn at random. A large sample takes several turns, and newer frames replace those that leave meanwhile."""
 
-    _random = random.Random()  # Not the module's, whose sequence an embedding program may rely on.
+    def __init__(self, window: Window, options: ReadOptions, start: int) -> None:
+        super().__init__(window, options, start)
+        self.repair()
+
+    def ready(self, stop: int, final: bool, now: float) -> bool:
+        window = self.window
+        if not self._drawn:
+            self._frames, self._swapped = range(window.tail, stop), {}
+        frames, drawn, size = self._frames, self._drawn, self.options.batch_size
+        for _ in range(min(BUDGET, size - len(drawn)) if frames and stop > window.tail else 0):
+            if size > len(frames):
+                index = _random.randrange(len(frames))
+            else:  # One step of a shuffle.
+                at = _random.randrange(len(drawn), len(frames))
+                index, self._swapped[at] = self._swapped.get(at, at), self._swapped.get(len(drawn), len(drawn))
+            drawn.append(self._frame(frames[index]))
+        self.busy = 0 < len(drawn) < size and stop > window.tail
+        return len(drawn) == size and stop > window.tail
 
     def take(self, stop: int) -> Excerpt:
-        frames, count = range(self.window.tail, stop), self.options.batch_size
-        drawn = self._random.sample(frames, count) if count <= len(frames) else self._random.choices(frames, k=count)
-        return self.window.join([self.window.excerpt(frame, frame + 1) for frame in drawn])
+        drawn, self._drawn, tail = self._drawn, [], self.window.tail
+        excerpt = self.window.join([one if one.runs[0].first >= tail else self._frame(one.runs[0].first) for one in drawn])
+        excerpt.fresh = 0
+        return excerpt
+
+    def repair(self) -> None:
+        self._drawn: list[Excerpt] = []
+        self._frames = range(0)
+        self._swapped: dict[int, int] = {}
+
+    def _frame(self, frame: int) -> Excerpt:
+        """Or the frame that has taken its place."""
+        window = self.window
+        frame = window.tail + (frame - window.tail) % (window.head - window.tail)
+        return window.frame(window.find(frame), frame)

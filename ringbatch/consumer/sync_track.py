@@ -1,0 +1,118 @@
+"""One stream of a `Sync`: its batches in the order of their stamps. An item's load is a batch and one of its rows."""
+
+import itertools
+import time
+
+from ringbatch.consumer.batch.batch import Batch
+from ringbatch.consumer.consumer import Consumer
+from ringbatch.frames.matching import FIRST_LAP, Clock, Item, Lap, Matcher, Track
+
+# Asking a daemon for a clock takes a round trip, so an answer serves for this long.
+_CLOCK_LIFE = 0.001
+
+
+class SyncTrack(Track):
+    """When a stamp goes back, the next decides: if that goes on from before, this one was late, else a lap began."""
+
+    def __init__(self, name: str, consumer: Consumer, matcher: Matcher, keeps_late: bool) -> None:
+        super().__init__(name, _ClockReader(consumer))
+        self.unmatched = 0
+        self._matcher, self._keeps_late = matcher, keeps_late
+        self._newest: Item | None = None
+        self._undecided: Item | None = None
+        self._stamp_before: int | None = None  # That of the item before the newest.
+
+    def add(self, batch: Batch, row: int, frames: int) -> None:
+        item = Item(int(batch.stamps[row]), int(batch.arrivals[row]), int(batch.seqs[row]), FIRST_LAP, (batch, row))
+        item.frames = frames
+        assert isinstance(self.clock, _ClockReader)
+        self.clock.source = batch.sources[row]
+        if (back := self._undecided) and (newest := self._newest):
+            if item.stamp > newest.stamp:
+                self.settle()
+            else:
+                self._step_back(newest, back)
+        if self._newest and item.stamp < self._newest.stamp:
+            self._undecided = item
+        else:
+            self._append(item, self._newest.lap if self._newest else FIRST_LAP)
+
+    def settle(self) -> None:
+        """Takes an undecided item for a late one."""
+        if (late := self._undecided) and (newest := self._newest):
+            self._undecided = None
+            if self._keeps_late:
+                late.stamp, late.lap = newest.stamp, newest.lap
+                self.items.append(late)
+            else:
+                self.unmatched += late.frames
+
+    def drop(self, at: int = 0) -> None:
+        item = self.items[at]
+        del self.items[at]
+        self.note_passed(item)
+        self.unmatched += 0 if item.used else item.frames
+
+    def reaches(self, anchors: Track, anchor: Item) -> bool:
+        """Whether no item that is still to come can matter to the anchor."""
+        return bool(self.items) and self._matcher.distance(self, self.items[-1], anchors, anchor) >= 0
+
+    def shows_stray(self, anchors: Track, anchor: Item) -> bool:
+        """Whether the anchor is ahead of this stream by mistake."""
+        return bool(self.items) and self._matcher.is_stray(anchors, anchor, self, self.items[-1])
+
+    def drop_strays(self, anchors: Track, anchor: Item) -> None:
+        while True:
+            first_two = enumerate(itertools.islice(self.items, 2))
+            at = next((at for at, item in first_two if self._matcher.is_stray(self, item, anchors, anchor)), None)
+            if at is None:
+                return
+            self.drop(at)
+
+    def drop_passed(self, anchors: Track, anchor: Item) -> None:
+        """Of the items up to the anchor, only the last can be the nearest."""
+        while len(self.items) > 1 and self._matcher.distance(self, self.items[1], anchors, anchor) <= 0:
+            self.drop()
+
+    def nearest(self, anchors: Track, anchor: Item) -> Item | None:
+        self.drop_passed(anchors, anchor)
+        first_two = enumerate(itertools.islice(self.items, 2))
+        near = [(abs(self._matcher.distance(self, item, anchors, anchor)), at) for at, item in first_two]
+        return self.items[min(near)[1]] if near and min(near)[0] <= self._matcher.tolerance else None
+
+    def pop_until(self, anchors: Track, anchor: Item) -> list[Item]:
+        popped = []
+        while self.items and self._matcher.distance(self, self.items[0], anchors, anchor) <= 0:
+            popped.append(self.items.popleft())
+        if popped and popped[-1].stamp <= anchor.stamp and popped[-1].lap.number != self.lap_at_match + anchor.lap.number:
+            is_leftover = self._matcher.distance(self, popped[-1], anchors, anchor) == float("-inf")
+            self.matched(self.lap_at_match if is_leftover else popped[-1].lap.number - anchor.lap.number)
+        return popped
+
+    def _step_back(self, newest: Item, back: Item) -> None:
+        lap, before, self._undecided = newest.lap, self._stamp_before, None
+        if before is None or back.stamp <= before:
+            lap = Lap(lap.number + 1, back.arrival, back.seq, back.stamp, newest.stamp - back.stamp)
+        elif self._keeps_late:  # Only the newest was out of line.
+            newest.stamp = before
+        elif self.items and self.items[-1] is newest:
+            self.drop(-1)
+        self._append(back, lap)
+
+    def _append(self, item: Item, lap: Lap) -> None:
+        self._stamp_before = self._newest.stamp if self._newest and self._newest.stamp <= item.stamp else None
+        item.lap, self._newest = lap, item
+        self.items.append(item)
+
+
+class _ClockReader:
+    def __init__(self, consumer: Consumer) -> None:
+        self.source = ""
+        self._consumer = consumer
+        self._clock: Clock | None = None
+        self._read_at = 0.0
+
+    def __call__(self) -> Clock | None:
+        if time.monotonic() - self._read_at > _CLOCK_LIFE:
+            self._clock, self._read_at = self._consumer._clock(self.source), time.monotonic()
+        return self._clock

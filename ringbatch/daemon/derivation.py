@@ -1,0 +1,93 @@
+"""`from`: a consumer of one stream, inside the daemon, that is the sender of another."""
+
+import math
+import os
+import time
+from collections import deque
+from itertools import accumulate
+
+from ringbatch.daemon.consumer_peer import numbers
+from ringbatch.daemon.served_stream import ServedStream
+from ringbatch.errors import Error
+from ringbatch.frames.check import Offer
+from ringbatch.frames.chunk import Chunk, end_mark, lengths_of
+from ringbatch.ingest.queue import Sender
+from ringbatch.ring.events import End, Event, Grant
+from ringbatch.ring.settings import ReadOptions
+
+
+class Derivation(Sender):
+    """Its frames are read where they lie, under a lease, so the parent's ring is their only copy on the way."""
+
+    def __init__(self, parent: ServedStream, child: ServedStream) -> None:
+        super().__init__()
+        self.parent, self.child = parent, child
+        self.who = {"id": next(numbers), "pid": os.getpid(), "program": f"stream {child.name}"}
+        # A few frames at a time, so that it takes little of the parent's `hold`.
+        self._depth = max(1, min(child.queue.depth, parent.settings.capacity // 2))
+        options = ReadOptions.checked(max(1, self._depth // 2), max_wait=0, start="now", copy=True)
+        self._reader = parent.attach(self, options, 0)
+        self._leases: deque[list[int]] = deque()  # Each lease, and how many of its frames are not yet settled.
+        self._asking = self._closed = self._ended = False
+        self._ask()
+
+    def deliver(self, event: Event) -> None:
+        if isinstance(event, Grant):
+            self._ended = False
+            self._leases.append([event.lease, self._add(event)])
+        elif isinstance(event, End):
+            self._ended = True
+            if not self.parent.queue.retired:
+                self.child.queue.add_end(self, end_mark("", 0))
+        else:
+            return
+        self._asking = False
+        self.child.queue.wake()
+        self.parent.loop.soon(self._ask)
+
+    def settled(self, piece: Chunk, failed: bool) -> None:
+        if piece.count:
+            next(lease for lease in self._leases if lease[1])[1] -= piece.count
+            self._ask()
+
+    def close(self) -> None:
+        """Frames that wait for room are given up, since the parent's ring may outlive the child's."""
+        self._closed = True
+        waiting = self.child.queue.withdraw(self)
+        for lease in reversed(self._leases):
+            lease[1], waiting = max(0, lease[1] - waiting), max(0, waiting - lease[1])
+        self._ask()
+        self.parent.detach(self._reader, finished=True)
+
+    def _ask(self) -> None:
+        parent = self.parent
+        while self._leases and not self._leases[0][1]:
+            parent.ledger.leases.release(self._reader.holder, self._leases.popleft()[0])
+            parent.wake_waiters()
+        if not self._asking and not self._closed and self.in_flight < self._depth:
+            self._asking = True
+            parent.deliver(parent.ledger.ask(self._reader, math.inf, time.monotonic(), past_end=self._ended))
+
+    def _add(self, grant: Grant) -> int:
+        """Returns how many of its frames have joined the queue."""
+        store, queue, fields = self.parent.stream.store, self.child.queue, self.parent.settings.spec.fields
+        records, row, added = deque(grant.records), 0, 0
+        for run in grant.runs:
+            arrays, first = store.rows(run.spare, run.offsets, run.sizes), 0
+            bounds = tuple(rows and [0, *accumulate(rows[row : row + run.frames])] for rows in grant.lengths)
+            whole = Chunk(run.frames, arrays, bounds, records[0].label)
+            while first < run.frames:
+                record = records.popleft()
+                part, label = whole.part(first, first := first + record.frames), record.label
+                offers = [
+                    Offer(field.dtype, array, rows and lengths_of(rows))
+                    for field, array, rows in zip(fields, part.arrays, part.bounds, strict=True)
+                ]
+                try:
+                    chunk = queue.check.admit(offers, label)
+                except Error as error:
+                    queue.refusals.add(error)
+                else:
+                    added += queue.add(self, chunk, queue.tracker.session(label.source, None, label.seq))
+            row += run.frames
+        return added

@@ -1,0 +1,64 @@
+"""The copies that fill a lane or a host ring."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ringbatch.frames.arrays import Array
+
+try:
+    from ringbatch.frames._native import copy as _stream
+except ImportError:  # Installed without a compiler.
+    _stream = None  # type: ignore[assignment]
+
+HAS_STREAMING_COPY = _stream is not None
+Copy: TypeAlias = Callable[[NDArray[Any], Array], None]
+
+# A ring below this size stays in the cache, where its consumers find it.
+CACHE_BYTES = 8 << 20
+# A shorter copy doesn't repay waiting for its stores to reach memory.
+_STREAMING_BYTES = 32 << 10
+_PARALLEL_BYTES = 256 << 10
+
+
+def copy_into(target: NDArray[Any], source: Array) -> None:
+    if isinstance(source, np.ndarray):
+        target[...] = source
+    else:
+        sys.modules["torch"].from_numpy(target).copy_(source)
+
+
+def copy_past_cache(target: NDArray[Any], source: Array) -> None:
+    if _can_stream(target, source):
+        _stream(target, source)
+    else:
+        copy_into(target, source)
+
+
+def copy_in_parallel(target: NDArray[Any], source: Array) -> None:
+    """On torch's threads, if the copy is long enough to repay them and torch can view the source."""
+    viewable = isinstance(source, np.ndarray) and source.flags.carray and source.dtype == target.dtype
+    if viewable and target.nbytes >= _PARALLEL_BYTES and min(source.strides) >= 0:
+        from_numpy = sys.modules["torch"].from_numpy
+        from_numpy(target).copy_(from_numpy(source))
+    else:
+        copy_into(target, source)
+
+
+def copy_for(ring_bytes: int, has_threads: bool) -> Copy:
+    """The fastest way into a ring of this size."""
+    if HAS_STREAMING_COPY and ring_bytes > CACHE_BYTES:
+        return copy_past_cache
+    return copy_in_parallel if has_threads else copy_into
+
+
+def _can_stream(target: NDArray[Any], source: Array) -> bool:
+    return (
+        target.nbytes >= _STREAMING_BYTES
+        and isinstance(source, np.ndarray)
+        and source.flags.c_contiguous
+        and source.dtype == target.dtype
+    )

@@ -1,0 +1,31 @@
+/* The streaming copy of ringbatch.h, for Python. */
+#include <Python.h>
+
+#define RB_COPY_ONLY
+#include "../../include/ringbatch.h"
+
+static PyObject *copy(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    (void)module;
+    Py_buffer target, source;
+    if (count != 2) return PyErr_Format(PyExc_TypeError, "copy takes a target and a source");
+    if (PyObject_GetBuffer(arguments[0], &target, PyBUF_WRITABLE)) return NULL;
+    if (PyObject_GetBuffer(arguments[1], &source, PyBUF_SIMPLE)) {
+        PyBuffer_Release(&target);
+        return NULL;
+    }
+    if (target.len == source.len) {
+        Py_BEGIN_ALLOW_THREADS;
+        if (target.buf != source.buf) rb_copy(target.buf, source.buf, (size_t)source.len);
+        Py_END_ALLOW_THREADS;
+    } else {
+        PyErr_Format(PyExc_ValueError, "can't copy %zd bytes to %zd", source.len, target.len);
+    }
+    PyBuffer_Release(&source);
+    PyBuffer_Release(&target);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyMethodDef functions[] = {{"copy", (PyCFunction)(void (*)(void))copy, METH_FASTCALL, NULL}, {0}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__native(void) { return PyModule_Create(&definition); }

@@ -1,0 +1,196 @@
+"""The daemon's end of a lane. Nothing that the producer says is trusted."""
+
+import math
+from typing import Any
+
+import msgspec
+
+from ringbatch.errors import Error, FrameError, ResourceError, quoted
+from ringbatch.frames import labels
+from ringbatch.frames.check import Offer
+from ringbatch.frames.chunk import Chunk, Label
+from ringbatch.frames.spec import CARRIERS
+from ringbatch.ingest.feed import Feed, check_of
+from ringbatch.ingest.peer import Peer
+from ringbatch.ingest.queue import IngestQueue
+from ringbatch.ingest.ring_slots import RingSlots
+from ringbatch.protocol import lane
+from ringbatch.protocol.channel import Channel
+from ringbatch.protocol.lane import ASLEEP, ENDED, FAILED, NOTE, PUBLISHED, READ, RECEIVED, WRITTEN, Area
+from ringbatch.protocol.messages import (
+    FromLane,
+    GpuLane,
+    LaneField,
+    LaneLayout,
+    NoteDetails,
+    OpenGpuLane,
+    Produce,
+    Wake,
+    WakeAt,
+)
+from ringbatch.ring.memory.host import HostBlock
+
+_decode_details = msgspec.msgpack.Decoder(NoteDetails).decode
+_NO_DETAILS = NoteDetails()
+
+
+class LanePeer(Peer):
+    """Only a `trusted` producer, which is of the daemon's own user, may write into the ring."""
+
+    def __init__(self, channel: Channel, queue: IngestQueue, hello: Produce, pid: int, trusted: bool) -> None:
+        check, store = check_of(queue, hello), queue.stream.store
+        self._queue, self._check, self._fields = queue, check, check.spec.fields
+        self._usual = not check.takes_other_shapes and not check.spec.ragged
+        self._no_bounds = (None,) * len(self._fields)
+        sizes = lane.STATE_BYTES, lane.notes_bytes(check, queue.depth)
+        state, notes = (HostBlock(size, populate=False, writers="anyone") for size in sizes)
+        blocks = lane.lane_blocks(check, queue.depth)
+        for block in () if check.takes_other_shapes else blocks:  # Pinning would touch every page of a slot.
+            store.pin(block.mirror)
+        self._state = lane.LaneState(state.mirror, notes.mirror)
+        self._lane = lane.Lane(check, queue.depth, Area([block.mirror for block in blocks]))
+        self._areas = {0: self._lane.own}
+        self._read, self._awaited, self._broken = 0, math.inf, False
+        self._feed = Feed.of(queue, hello, "lane", pid)
+        self._feed.connect(self)
+        super().__init__(channel, queue.loop, queue.refusals, FromLane)
+        ring = store.host_ring if store.ahead and trusted and not check.transform else []
+        self._slots = RingSlots(self._feed, self._lane, self._state, self._read_notes) if ring else None
+        if self._slots:
+            self._areas[lane.IN_RING] = self._slots.area
+        self._state.words[ASLEEP] = 1
+        self.report()
+        welcome = queue.welcome()
+        fields = [
+            LaneField(f.name, f.row_bytes, f.shape[0] if f.ragged else 1, f.ragged, slot, block.size, 0)
+            for f, slot, block in zip(self._fields, lane.slot_bytes(check), blocks, strict=True)
+        ]
+        for field, block in zip(fields, ring, strict=False):
+            field.ring_bytes = block.size
+        welcome.progress, welcome.lane = self._feed.progress, LaneLayout(notes.size, fields, store.gpu_uuid)
+        self.send(welcome, [block.writable_fd for block in (state, notes, *blocks, *ring)])
+
+    def handle(self, messages: list[Any]) -> None:
+        for message in messages:
+            if type(message) is WakeAt:
+                self._awaited = message.seq
+            elif type(message) is OpenGpuLane:
+                self._open_gpu_lane()
+        self._state.words[ASLEEP] = 1
+        self._read_notes()
+        self._queue.pump()
+        if self._awaited < math.inf:
+            self.report()
+
+    def report(self) -> None:
+        feed, words = self._feed, self._state.words
+        if self._slots:
+            self._slots.tend()
+        self._state.fence()  # The producer may now write over the frames that were read.
+        words[RECEIVED], words[ENDED], words[FAILED] = feed.session.next_seq, feed.ended_seq, feed.session.failed
+        words[PUBLISHED] = feed.published
+        if feed.published >= self._awaited or (self._awaited < math.inf and not feed.in_flight):
+            self._awaited = math.inf
+            self.send(Wake())
+
+    def drop(self) -> None:
+        super().drop()
+        self._read_notes()
+        self._broken = True
+        if self._slots:
+            self._slots.end()
+        self._queue.wake()
+        self._feed.disconnect(self)
+
+    hang_up = drop
+
+    def _read_notes(self) -> None:
+        state = self._state
+        state.fence()
+        unread, start = state.words[WRITTEN] - self._read, self._read % state.notes_bytes
+        if not unread or self._broken:
+            return
+        state.fence()
+        try:
+            if not 0 < unread <= state.notes_bytes:
+                raise ValueError("its notes are longer than their memory")
+            self._take_notes(state.notes[start : start + unread].tobytes())
+        except (ValueError, TypeError, KeyError, RecursionError, msgspec.DecodeError) as error:
+            source = quoted(self._feed.source)
+            clear = error if isinstance(error, Error) else FrameError(f"source {source} sent a bad note: {error}.")
+            self._queue.refusals.add(clear)
+            self._broken = True
+            self.channel.interrupt()
+        state.words[READ] = self._read = self._read + unread
+
+    def _take_notes(self, notes: bytes) -> None:
+        count, at = len(notes) // NOTE.size, 0
+        if count > 1 and self._usual and len(notes) == count * NOTE.size:
+            # Many usual frames are taken at once: their notes differ only in their seqs and stamps.
+            seq, _, details, frames, flags = NOTE.unpack_from(notes)
+            words = memoryview(notes).cast("q")
+            alike = not details and frames == 1 and words[2::3].tobytes() == notes[16:24] * count
+            if alike and words[-3] == seq + count - 1:
+                return self._take(seq, words[1::3].tobytes(), count, flags, _NO_DETAILS)
+        while at < len(notes):
+            if at + NOTE.size > len(notes):
+                raise ValueError("it is cut short")
+            seq, stamp, size, frames, flags = NOTE.unpack_from(notes, at)
+            at += NOTE.size + size
+            self._take(seq, stamp, frames, flags, _decode_details(notes[at - size : at]) if size else _NO_DETAILS)
+
+    def _take(self, seq: int, stamps: int | bytes, count: int, flags: int, details: NoteDetails) -> None:
+        feed, area = self._feed, self._areas[flags & ~lane.REDELIVERED]
+        if not 0 <= seq <= labels.MAX_SEQ or count > self._lane.depth:
+            raise ValueError(f"it has seq {seq} and {count} frames")
+        if not count:
+            return feed.end(seq)
+        label = Label(feed.source, seq, stamps, None, bool(flags & lane.REDELIVERED))
+        if details is _NO_DETAILS and self._usual:
+            shapes = []
+            for field in self._fields:
+                shapes.append((count, *field.shape))
+            arrays = self._lane.next_arrays(area, shapes, self._lane.carriers)
+            chunk = Chunk(count, arrays, self._no_bounds, label)
+        else:
+            arrays, chunk = self._described(area, count, label, details)
+        self._lane.advance(arrays)
+        fresh = feed.add(chunk)
+        if self._slots:
+            if area is self._slots.area:
+                self._slots.needed_until = seq + count
+            if fresh < count:
+                self._slots.fall_out_of_step()
+
+    def _described(self, area: Area, count: int, label: Label, details: NoteDetails) -> tuple[list[Any], Chunk]:
+        check, fields = self._check, self._fields
+        label.stamps = label.stamps if details.stamps is None else details.stamps
+        label.meta = details.meta and labels.packed_meta(details.meta)
+        label.info = details.info and labels.packed_meta(details.info, "info")
+        lengths, names = details.lengths or [None] * len(fields), [field.dtype for field in fields]
+        if check.takes_other_shapes:
+            forms = details.forms or []
+            names, shapes = [form.dtype for form in forms], [(1, *form.shape) for form in forms]
+            for form, limit in zip(forms, check.sent_bytes, strict=True):
+                if count != 1 or not 0 < math.prod(form.shape) * CARRIERS[form.dtype].itemsize <= limit:
+                    raise check.refusal(label.source, f"an image of {quoted(form.shape)}, which its lane can't hold.")
+        else:
+            shapes = []
+            for field, sizes in zip(fields, lengths, strict=True):
+                if field.ragged and (not sizes or len(sizes) != count or max(sizes) > field.shape[0]):
+                    raise check.refusal(label.source, f"{count} frames with the lengths {quoted(sizes)}.")
+                shapes.append((sum(sizes or ()) if field.ragged else count, *field.row_shape))
+        arrays = self._lane.next_arrays(area, shapes, [CARRIERS[name] for name in names])
+        offers = [Offer(*offer) for offer in zip(names, arrays, lengths, strict=True)]
+        return arrays, check.admit(offers, label, stacked=check.takes_other_shapes)
+
+    def _open_gpu_lane(self) -> None:
+        blocks = []
+        try:
+            if lane.ON_GPU not in self._areas:
+                blocks = self._queue.stream.store.gpu_blocks([mirror.size for mirror in self._lane.own.mirrors])
+        except ResourceError as error:
+            self._queue.refusals.add(error)
+        if blocks:
+            self._areas[lane.ON_GPU] = Area([block.mirror for block in blocks], lane.ON_GPU)
+        self.send(GpuLane([block.size for block in blocks]), [block.fd for block in blocks])

@@ -1,0 +1,243 @@
+"""Every message between ringbatch's processes. The header of a frame over ZeroMQ is in `header.py`.
+
+A connection begins with a greeting, which is a map, so that any version can read it and name a mismatch.
+"""
+
+from typing import Annotated, Any, TypeAlias
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ringbatch import errors
+from ringbatch.frames.labels import MAX_SEQ
+from ringbatch.frames.matching import Clock
+from ringbatch.ring.events import Complaint, End, Grant, Ready, TimedOut
+
+# Producers of every release speak this to a `listen` socket. Keys may be added, and nothing else may change.
+ZMQ_PROTOCOL = 1
+# Compiled programs rely on this one. See docs/c.md.
+LANE_PROTOCOL = 1
+# All else on the Unix socket. Both ends must be the same version.
+LOCAL_PROTOCOL = 2
+# A producer of revision 0 refuses a `convert` table that has any other key.
+FIRST_CONVERT_KEYS = "color", "layout", "to", "resize", "antialias", "fill", "scale", "mean", "std", "max_bytes"
+
+Seq: TypeAlias = Annotated[int, Meta(ge=0, le=MAX_SEQ)]
+Size: TypeAlias = Annotated[int, Meta(ge=0)]
+encode = msgspec.msgpack.Encoder().encode
+
+
+class _Map(Struct, tag_field="op", tag=str.lower):
+    pass
+
+
+class _Array(Struct, array_like=True, tag=str.lower, gc=False):
+    pass
+
+
+# Greetings, and their replies.
+
+
+class Status(_Map):
+    protocol: int = LOCAL_PROTOCOL
+
+
+class Reload(_Map):
+    protocol: int = LOCAL_PROTOCOL
+
+
+class Produce(_Map):
+    stream: str
+    source: str
+    session: str
+    seq: Seq = 0  # Of the first frame that no daemon is known to have had.
+    finished: bool = False  # Whether its frames are as the ring holds them, and skip the stream's transform.
+    protocol: int = LOCAL_PROTOCOL
+    lane: int = 0
+    revision: int = 0  # From 1 on, it can read `Progress.failed` and any key of `Welcome.convert`.
+
+
+class Consume(_Map):
+    stream: str
+    options: dict[str, Any]
+    program: str = ""
+    older: bool = False  # Whether it was waiting before this daemon began.
+    on_host: bool = False
+    protocol: int = LOCAL_PROTOCOL
+
+
+Greeting: TypeAlias = Status | Reload | Produce | Consume
+
+
+class Progress(Struct, array_like=True, omit_defaults=True, gc=False):
+    """An acknowledgement. These are positions, not steps, so the next makes up for one that is lost."""
+
+    received: int  # The daemon has, or has given up on, every seq below this.
+    published: int  # It is done with those below this.
+    ended: int  # The seq at which the producer last ended, or -1.
+    failed: int = 0  # How many of its frames the daemon couldn't write.
+
+
+class LaneField(Struct):
+    name: str
+    row_bytes: int
+    most_rows: int
+    ragged: bool
+    slot_bytes: int  # If not 0, each frame takes this much of the lane, whatever its shape.
+    lane_bytes: int
+    ring_bytes: int  # 0 unless the producer may write into the ring.
+
+
+class LaneLayout(Struct):
+    """Its descriptors are those of the state, the notes, each field's lane, and then any of the ring."""
+
+    notes_bytes: int
+    fields: list[LaneField]
+    gpu: bytes | None  # The UUID of the ring's GPU.
+
+
+class Welcome(Struct):
+    spec: str
+    convert: dict[str, Any] | None
+    overflow: str
+    hold: int
+    depth: int
+    life: str  # New with each ring.
+    progress: Progress | None = None
+    lane: LaneLayout | None = None
+    memory: dict[str, Any] | None = None
+
+
+class Refusal(Struct):
+    error: str
+    message: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "Refusal":
+        return cls(type(error).__name__, str(error))
+
+    def as_error(self) -> errors.Error:
+        kinds = {"ConfigError": errors.ConfigError, "FrameError": errors.FrameError}
+        return kinds.get(self.error, errors.ResourceError)(self.message)
+
+
+# A producer over ZeroMQ. The daemon answers with `Progress`.
+
+# The daemon doesn't know this connection, so the producer must greet it again.
+UNKNOWN = "unknown"
+
+
+class Goto(Struct):
+    """From a cluster's coordinator."""
+
+    goto: str
+
+
+class EndAt(_Map, tag="end"):
+    seq: Seq = 0
+
+
+class Hurry(_Map):
+    """The producer is waiting for all that it has sent."""
+
+
+class Goodbye(_Map, tag="leave"):
+    pass
+
+
+# A producer by lane. Its notes and the daemon's progress are in shared memory: see `lane.py`.
+
+
+class Wake(_Array):
+    """There is news in the lane's state."""
+
+
+class WakeAt(_Array, tag="wake_at"):
+    """Asks for a `Wake` once the daemon is done with the frames below `seq`."""
+
+    seq: int
+
+
+class OpenGpuLane(_Array, tag="open_gpu_lane"):
+    pass
+
+
+class GpuLane(_Array, tag="gpu_lane"):
+    """With a descriptor for each size. With none, there is no such lane."""
+
+    sizes: list[int]
+
+
+class Form(Struct):
+    dtype: str
+    shape: Annotated[list[Size], Meta(max_length=8)]
+
+
+class NoteDetails(Struct, omit_defaults=True):
+    """What follows a note for any but the usual frame. Lists have an entry for each field."""
+
+    stamps: bytes | None = None
+    meta: bytes | None = None
+    info: bytes | None = None
+    lengths: list[list[Size] | None] | None = None
+    forms: list[Form] | None = None
+
+
+FromLane: TypeAlias = Wake | WakeAt | OpenGpuLane
+ToLane: TypeAlias = Wake | GpuLane
+
+
+# A consumer. The daemon answers with the ledger's events.
+
+
+class Ask(_Array):
+    timeout: Annotated[float, Meta(ge=0)]
+    past_end: bool = False
+
+
+class Watch(_Array):
+    pass
+
+
+class ReadClock(_Array, tag="read_clock"):
+    source: str
+
+
+class NoClock(_Array, tag="no_clock"):
+    pass
+
+
+class Resync(_Array):
+    """After an interrupt. The daemon forgets any request, and sends this back: the consumer skips all before that."""
+
+    delivered: int  # The lease of the last batch that reached the user.
+    token: bytes
+
+
+class Leave(_Array):
+    delivered: int
+    finished: bool
+
+
+FromConsumer: TypeAlias = Ask | Watch | ReadClock | Resync | Leave
+ToConsumer: TypeAlias = Grant | End | TimedOut | Ready | Complaint | Clock | NoClock | Resync
+
+
+def parsed(value: Any, kind: Any, what: str) -> Any:
+    """A message of some type, from a map that was read without one."""
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise errors.ConfigError(f"{errors.quoted(value)} is not {what}: {str(error)[:200]}.") from None
+
+
+def check_version(theirs: object, ours: int, name: str = "protocol") -> None:
+    if theirs != ours:
+        raise errors.ConfigError(
+            f"this daemon speaks {name} {ours}, not {errors.quoted(theirs)}. Use the same ringbatch on both sides."
+        )
+
+
+def raise_if_refusal(reply: Any) -> None:
+    if isinstance(reply, dict) and "error" in reply:
+        raise parsed(reply, Refusal, "a refusal").as_error()

@@ -1,0 +1,92 @@
+"""`one_per_source=True`: the newest unread frame of each source that is alive."""
+
+import math
+from collections.abc import Iterator
+
+from ringbatch.ring.placement import Run
+from ringbatch.ring.rules.rule import Rule
+from ringbatch.ring.settings import ReadOptions
+from ringbatch.ring.window import MAX_SOURCES, Excerpt, Source, Window
+
+# A source is taken for dead when it has been silent for twice its longest recent pause, within these seconds.
+_SILENCE = 0.05, 1.0
+
+
+class OnePerSource(Rule):
+    """A waiting frame is pinned, so that a fast source can't push out a slow one's."""
+
+    def __init__(self, window: Window, options: ReadOptions, start: int) -> None:
+        super().__init__(window, options, start)
+        self._served: dict[str, int] = {}  # By source: the end of its last frame that was read or given up.
+        self._settled = max(start, window.tail)  # No frame before this one waits.
+        self._due = math.inf
+
+    def ready(self, stop: int, final: bool, now: float) -> bool:
+        self.position = max(self.position, stop)
+        waiting, self._due = self._waiting(stop), math.inf
+        if not waiting:
+            return False
+        if not final and len(waiting) < self.options.batch_size:
+            first = min(source.find(source.count_before(self._read_to(source))).record.arrival for source in waiting)
+            self._due = min(self.patience_ends(first / 1e9), self._others_die(set(waiting), now))
+            return now >= self._due
+        return True
+
+    def take(self, stop: int) -> Excerpt:
+        waiting = sorted(self._waiting(stop), key=lambda source: self._served.get(source.name, 0))
+        chosen = sorted((source.stored[-1] for source in waiting[: self.options.batch_size]), key=lambda s: s.first)
+        if len(self._served) > 2 * MAX_SOURCES:
+            self._served = {name: end for name, end in self._served.items() if name in self.window.sources}
+        self._served.update({stored.record.label.source: stored.stop for stored in chosen})
+        self._settled = min((source.stored[-1].stop - 1 for source in waiting[len(chosen) :]), default=stop)
+        return self.window.join([self.window.frame(stored, stored.stop - 1) for stored in chosen])
+
+    def passed(self) -> int:
+        return super().passed() - len(self._waiting(self.position))
+
+    def give_up(self, stop: int) -> None:
+        super().give_up(stop)
+        self._settled = max(self._settled, stop)
+
+    def due(self) -> tuple[int, float]:
+        return self.window.head + 1, self._due
+
+    def floor(self) -> int:
+        return self.window.head
+
+    def pinned(self) -> Iterator[Run]:
+        window = self.window
+        lapped = [source.stored[-1] for source in self._waiting(window.tail)]
+        for number, stored in enumerate(lapped):
+            if number < window.capacity and window.arrival(window.head - 1) - stored.record.arrival / 1e9 < _SILENCE[1]:
+                yield from window.frame(stored, stored.stop - 1).runs
+            else:
+                self._served[stored.record.label.source] = stored.stop
+
+    def forget_lapped(self) -> None:
+        self._settled = max(self._settled, self.window.tail)
+
+    def _read_to(self, source: Source) -> int:
+        return max(self._served.get(source.name, 0), self.start)
+
+    def _waiting(self, stop: int) -> list[Source]:
+        """The sources whose newest frame is unread, and before `stop`. The one heard from last comes first."""
+        waiting = []
+        for source in reversed(self.window.sources.values()):
+            if source.stored:
+                if (end := source.stored[-1].stop) <= self._settled:
+                    break
+                if self._served.get(source.name, 0) < end <= stop:
+                    waiting.append(source)
+        return waiting
+
+    def _others_die(self, waiting: set[Source], now: float) -> float:
+        """When all the sources that have no frame waiting will have been silent for too long."""
+        latest = -math.inf
+        for source in reversed(self.window.sources.values()):
+            if source.stored and source not in waiting:
+                if (arrival := source.stored[-1].record.arrival / 1e9) + _SILENCE[1] < now:
+                    break
+                patience = min(max(2 * source.period / 1e9, _SILENCE[0]), _SILENCE[1]) if source.period else _SILENCE[1]
+                latest = max(latest, arrival + patience)
+        return latest
