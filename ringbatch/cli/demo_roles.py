@@ -41,7 +41,8 @@ def spec_for(natural: Spec | None) -> Spec:
     if natural and len(natural.fields[0].shape) != 3:
         return natural
     dtype = natural.fields[0].dtype if natural else "uint8"
-    return Spec.parse(notation(dtype, (3 if dtype == "uint8" else 1, HEIGHT, WIDTH)))
+    channels = natural.fields[0].shape[0] if natural and dtype != "uint8" else 3
+    return Spec.parse(notation(dtype, (channels, HEIGHT, WIDTH)))
 
 
 def serve(pipe: Connection, spec: Spec, device: str, capacity: int) -> None:

@@ -44,4 +44,4 @@ def init(file: Annotated[str, typer.Argument(help=SOURCES)], topic: Topic = None
     publish = plain(shlex.join(["ringbatch", "publish", "robot", stream, file, *options]))
     memory = decimal(2 * capacity * spec.max_bytes)
     text = _CONFIG.format(publish=publish, stream=stream, spec=spec, capacity=capacity, memory=memory)
-    print(text + _CONVERSION * (stream == "cam"), end="")
+    print(text + _CONVERSION * (stream == "cam" and spec.fields[0].dtype == "uint8"), end="")

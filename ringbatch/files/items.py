@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ringbatch.errors import Error, FrameError, quoted
-from ringbatch.files import clouds, columns, picture
+from ringbatch.files import columns, picture
+from ringbatch.files.clouds import formats as clouds
 from ringbatch.files.source import OnError, Reading, Source, unreadable
 from ringbatch.frames.spec import Spec
 from ringbatch.transform.images import decode_image
@@ -18,7 +19,7 @@ _LOOKED_AT = 20
 
 class Item(NamedTuple):
     name: str
-    # Gives pixels or columns, and a stamp.
+    # Gives pixels or a table, and a stamp.
     decode: Callable[[], tuple[Any, int | None]]
 
 
@@ -29,12 +30,16 @@ class ItemSource(Source):
         self._choice = columns.parse_choice(fields)
 
     @abstractmethod
-    def items(self) -> Iterator[Item]: ...
+    def items(self) -> Iterator[Item | FrameError]:
+        """With an error in the place of what is missing."""
 
     def natural_spec(self) -> Spec:
         errors: list[Error] = []
         decoded = (reading.frame for reading in self._each(lambda data: data, errors.append))
         samples = list(itertools.islice(decoded, 1 if self._pictures else _LOOKED_AT))
+        if not self._pictures:  # A sensor that is starting up sends empty clouds, which may have no columns.
+            full = (table for table in itertools.chain(samples, decoded) if table.rows)
+            samples = list(itertools.islice(full, _LOOKED_AT)) or samples
         if not samples:
             raise errors[0] if errors else unreadable(self.name, "it has no frames")
         try:
@@ -48,16 +53,15 @@ class ItemSource(Source):
         return self._each(lambda data: columns.fit(data, spec, self._choice), on_error)
 
     def _each(self, fit: Callable[[Any], Any], on_error: OnError) -> Iterator[Reading]:
-        items = self.items()
-        while True:
-            item = None
+        for item in self.items():
+            if isinstance(item, FrameError):
+                on_error(item)
+                continue
             try:
-                if not (item := next(items, None)):
-                    return
                 data, stamp = item.decode()
                 reading = Reading(fit(data), stamp)
             except FrameError as error:
-                on_error(unreadable(item.name, error) if item and quoted(item.name) not in str(error) else error)
+                on_error(error if quoted(item.name) in str(error) else unreadable(item.name, error))
             else:
                 yield reading
 

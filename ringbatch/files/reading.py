@@ -4,11 +4,14 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from ringbatch.errors import ConfigError, import_extra, quoted
-from ringbatch.files import bags, clouds
+from ringbatch.errors import ConfigError, quoted
+from ringbatch.files.bags import parts
+from ringbatch.files.bags.bag import Bag
+from ringbatch.files.clouds import formats as clouds
 from ringbatch.files.items import Files
+from ringbatch.files.order import in_order
 from ringbatch.files.source import OnError, Reading, Source, fail, unreadable
-from ringbatch.files.video import Video
+from ringbatch.files.video.source import LiveVideo, VideoFile
 from ringbatch.frames.spec import Spec
 from ringbatch.transform import images
 
@@ -30,30 +33,37 @@ def read(
 
 
 def open_source(where: str, topic: str | None = None, fields: str | None = None) -> Source:
-    path = Path(where)
     if "://" in where:
-        return Video(where)
+        return LiveVideo(where)
+    try:
+        return _open_path(Path(where), topic, fields)
+    except OSError as error:
+        raise unreadable(where, error.strerror) from error
+
+
+def _open_path(path: Path, topic: str | None, fields: str | None) -> Source:
     if not path.exists():
-        raise unreadable(where, "there is no such file")
-    if path.name == "metadata.yaml":
-        path = path.parent
-    if (path / "metadata.yaml").is_file() or (path.is_file() and path.suffix.lower() in bags.SUFFIXES):
-        return bags.Bag(path, topic, fields)
+        raise unreadable(str(path), "there is no such file")
+    if path.is_char_device():
+        return LiveVideo(str(path))
+    if path.name == parts.METADATA:
+        path = path.resolve().parent
     if path.is_dir():
-        return Files(path.resolve().name, _frames_in(path), fields)
+        return _open_folder(path, topic, fields)
+    if parts.is_part(path):
+        return Bag(path, topic, fields)
     if path.suffix.lower() in images.SUFFIXES | clouds.SUFFIXES:
         return Files(path.name, [path], fields)
-    return Video(where)
+    return VideoFile(path)
 
 
-def _frames_in(folder: Path) -> list[Path]:
-    """Images or else clouds, whichever it has more of, in natural order: 2 comes before 10."""
-    try:
-        files = [path for path in folder.iterdir() if not path.name.startswith(".") and path.is_file()]
-    except OSError as error:
-        raise unreadable(folder.name, error.strerror) from error
+def _open_folder(folder: Path, topic: str | None, fields: str | None) -> Source:
+    """A bag, or its images or else its clouds, whichever it has more of."""
+    files = [path for path in folder.iterdir() if not path.name.startswith(".") and path.is_file()]
     kinds = [[path for path in files if path.suffix.lower() in kind.SUFFIXES] for kind in (images, clouds)]
+    has_parts, has_metadata = any(map(parts.is_part, files)), folder / parts.METADATA in files
+    if (has_parts and (has_metadata or topic)) or (not any(kinds) and (has_parts or has_metadata)):
+        return Bag(folder, topic, fields)
     if not any(kinds):
-        raise ConfigError(f"the folder {quoted(str(folder))} has no images or point clouds.")
-    natsort = import_extra("natsort", "sensors")
-    return list(natsort.natsorted(max(kinds, key=len), key=lambda path: path.name, alg=natsort.IGNORECASE))
+        raise ConfigError(f"the folder {quoted(str(folder))} has no images, point clouds or bag files.")
+    return Files(folder.resolve().name, in_order(max(kinds, key=len)), fields)
