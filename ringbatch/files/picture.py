@@ -1,6 +1,6 @@
 """Fits decoded images to a stream.
 
-A picture has 8 bits, or says how many it has. Any other image holds measurements, such as depths, which keep their values.
+A picture has 8 bits, or says how many it has. Any other image holds measurements, which keep their values.
 """
 
 import functools

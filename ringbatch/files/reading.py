@@ -66,4 +66,5 @@ def _open_folder(folder: Path, topic: str | None, fields: str | None) -> Source:
         return Bag(folder, topic, fields)
     if not any(kinds):
         raise ConfigError(f"the folder {quoted(str(folder))} has no images, point clouds or bag files.")
-    return Files(folder.resolve().name, in_order(max(kinds, key=len)), fields)
+    most = max(kinds, key=len)
+    return Files(folder.resolve().name, in_order(most), fields)

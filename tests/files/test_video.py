@@ -234,11 +234,13 @@ def colour_of(frame):
     return pixel / 257 if image.dtype == "uint16" and not image.bits else pixel * 255
 
 
-@pytest.mark.parametrize(
-    "pixel_format",
-    "yuv420p yuvj420p yuv422p10le yuv444p12be yuv420p16le yuva420p nv12 nv21 p010le yuyv422 uyvy422 yuv411p yuvj440p nv24 "
-    "p210le rgb24 bgr24 bgra argb bgr0 gbrp gbrp10le gbrap rgb48be bgr48le rgba64le rgb565le".split(),
-)
+PIXEL_FORMATS = """
+yuv420p yuvj420p yuv422p10le yuv444p12be yuv420p16le yuva420p nv12 nv21 p010le yuyv422 uyvy422 yuv411p yuvj440p nv24
+p210le rgb24 bgr24 bgra argb bgr0 gbrp gbrp10le gbrap rgb48be bgr48le rgba64le rgb565le
+"""
+
+
+@pytest.mark.parametrize("pixel_format", PIXEL_FORMATS.split())
 def test_every_pixel_format_gives_the_same_colour(pixel_format):
     frame = av.VideoFrame.from_ndarray(ORANGE).reformat(
         format=pixel_format, dst_color_range="JPEG" if "j" in pixel_format else "MPEG"

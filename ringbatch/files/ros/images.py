@@ -38,7 +38,7 @@ def raw(message: Any) -> Pixels:
     else:
         raise FrameError(
             f"its encoding is {quoted(message.encoding)}. Those that are read are mono, rgb, rgba, bgr, bgra and "
-            f"bayer of 8 or 16 bits, {', '.join([*_PAIRS, *_SEMIPLANAR])}, and types such as 32FC1 with 1, 3 or 4 channels."
+            f"bayer of 8 or 16 bits, {', '.join([*_PAIRS, *_SEMIPLANAR])}, and 8UC1 to 64FC4 without 2 channels."
         )
     samples = _samples(message, code, channels)
     if channels == 1:
