@@ -4,6 +4,7 @@ A picture has 8 bits, or says how many it has. Any other image holds measurement
 """
 
 import functools
+import math
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -138,13 +139,28 @@ def _plain(pixels: Pixels, channels: int, size: Size, dtype: str) -> NDArray[Any
             pixels = with_channels(pixels, channels)
             return np.asarray(np.divide(pixels, 255, dtype=dtype)) if to_unit else pixels
         pixels = Image("grey" if pixels.ndim == 2 else "rgb", [pixels])
-    shrinks = size[0] < pixels.size[0] or size[1] < pixels.size[1]
-    field = Field("", "float32" if to_unit else dtype, (channels, *size))
-    out = np.empty(field.shape, field.carrier)
-    _converter(Recipe(resize="stretch", antialias=shrinks, scale=1 / 255 if to_unit else 1), field).convert(pixels, out)
+    for step in _halvings(pixels.size, size):
+        planes = _converted(pixels, Field("", pixels.dtype, (1 if _is_grey(pixels) else channels, *step)), 1)
+        pixels = Image("rgb" if len(planes) == 3 else "grey", tuple(planes), pixels.bits)
+    out = _converted(pixels, Field("", "float32" if to_unit else dtype, (channels, *size)), 1 / 255 if to_unit else 1)
     if to_unit:
         out = out.clip(0, 1, out=out).astype(dtype, copy=False)
     return out.transpose(1, 2, 0) if channels == 3 else out[0]
+
+
+def _halvings(have: Size, want: Size) -> list[Size]:
+    """The sizes on the way down. No step more than halves a side, so every pixel counts, and fine detail can't alias.
+
+    The converter's own `antialias` takes several times as long, and needs torch.
+    """
+    counts = [max(0, math.ceil(math.log2(side / end)) - 1) for side, end in zip(have, want, strict=True)]
+    return [(want[0] << min(left, counts[0]), want[1] << min(left, counts[1])) for left in range(max(counts), 0, -1)]
+
+
+def _converted(image: Image, field: Field, scale: float) -> NDArray[Any]:
+    out = np.empty(field.shape, field.carrier)
+    _converter(Recipe(resize="stretch", scale=scale), field).convert(image, out)
+    return out
 
 
 _converter = functools.lru_cache(32)(Converter)

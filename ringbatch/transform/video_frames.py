@@ -1,5 +1,6 @@
 """A frame of PyAV's as an upright Image, without a copy in all the usual pixel formats."""
 
+import math
 import re
 import struct
 from dataclasses import replace
@@ -107,11 +108,13 @@ def _orientation(frame: Any) -> tuple[bool, int, int]:
     # `frame.side_data` would make a cycle of references, and leave the frame's memory to the garbage collector.
     from av.sidedata.sidedata import SideDataContainer
 
-    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
-    if matrix is None:
-        return False, 1, 1
-    # A pixel at x, y is shown at a * x + c * y, b * x + d * y.
-    a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix))
+    try:
+        matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
+        # A pixel at x, y is shown at a * x + c * y, b * x + d * y.
+        a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else struct.unpack_from("=5i", bytes(matrix))
+    except ValueError:  # The frame also has side data that is newer than PyAV, which then lists none.
+        a = d = math.cos(math.radians(frame.rotation))
+        b = -(c := math.sin(math.radians(frame.rotation)))
     transposed = abs(b) + abs(c) > abs(a) + abs(d)
     down, across = (b, c) if transposed else (d, a)
     return transposed, -1 if down < 0 else 1, -1 if across < 0 else 1

@@ -139,11 +139,20 @@ def test_a_caller_can_refuse_an_image_by_its_header():
 
 
 @pytest.mark.parametrize("size", [(256, 224), (40, 50), (600, 700)])
-def test_resizing_looks_like_pillows(size):
+def test_resizing_is_close_to_opencvs(size):
     path = sensor_file("images/butterfly.jpg")
-    expected = np.asarray(Image.open(path).resize(size[::-1], Image.Resampling.BILINEAR), float)
-    assert np.abs(frames(path, "uint8[{},{},3]".format(*size))[0] - expected).max() <= 2
-    assert np.abs(frames(path, "float32[{},{},3]".format(*size))[0] * 255 - expected).max() <= 2
+    method = cv2.INTER_AREA if size[0] < 600 else cv2.INTER_LINEAR
+    expected = cv2.resize(np.asarray(Image.open(path), np.float32), size[::-1], interpolation=method)
+    assert np.abs(frames(path, "uint8[{},{},3]".format(*size))[0] - expected).mean() < 1.5
+    assert np.abs(frames(path, "float32[{},{},3]".format(*size))[0] * 255 - expected).mean() < 1.5
+
+
+def test_thin_lines_neither_vanish_nor_fill_a_picture_that_shrinks(tmp_path):
+    lines = np.zeros((90, 700), np.uint8)
+    lines[:, ::7] = 210
+    Image.fromarray(lines).save(path := tmp_path / "a.png")
+    (small,) = frames(path, "uint8[10,25]")
+    assert small.min() >= 15 and small.max() <= 45 and small.mean() == pytest.approx(30, abs=5)
 
 
 @pytest.mark.parametrize("dtype", ["int16", "uint32", "float32", "float64"])

@@ -21,12 +21,10 @@ def frames(*arguments, **options):
     return [frame for frame, _ in rb.read(*arguments, **options)]
 
 
-def write_video(file, kind, count, rotation=0):
+def write_video(file, kind, count):
     """Frames that are white in their top left quarter."""
     with av.open(file, "w", format=kind) as container:
         stream = container.add_stream("mpeg4", rate=20, width=64, height=32)
-        if rotation:
-            stream.set_display_rotation(rotation)
         pixels = np.zeros((32, 64, 3), np.uint8)
         pixels[:16, :32] = 255
         for _ in range(count):
@@ -34,8 +32,15 @@ def write_video(file, kind, count, rotation=0):
         container.mux(stream.encode())
 
 
+def set_display_matrix(path, a, b, c, d):
+    data, matrix = path.read_bytes(), struct.pack(">9i", a << 16, b << 16, 0, c << 16, d << 16, 0, 0, 0, 1 << 30)
+    at = data.index(b"tkhd") + 44
+    path.write_bytes(data[:at] + matrix + data[at + 36 :])
+
+
 def test_a_videos_rotation_and_stamps_are_honoured(tmp_path):
-    write_video(str(path := tmp_path / "phone.mp4"), "mp4", 3, rotation=-90)
+    write_video(str(path := tmp_path / "phone.mp4"), "mp4", 3)
+    set_display_matrix(path, 0, 1, -1, 0)  # A quarter turn clockwise.
     assert [(frame.shape, stamp) for frame, stamp in rb.read(path)] == [((3, 64, 32), n * 50_000_000) for n in range(3)]
     assert (frames(path, "uint8[8,4]")[0][1::5, ::3] > 128).tolist() == [[False, True], [False, False]]
 
@@ -213,16 +218,50 @@ def test_a_depth_video_keeps_its_values(tmp_path, codec, pixel_format):
 
 @pytest.mark.parametrize("pixel_format", ["yuv420p", "yuv422p"])
 def test_every_display_matrix_is_honoured(tmp_path, pixel_format):
-    data = (path := write_clip(tmp_path / "a.mp4", count=1, pixel_format=pixel_format)).read_bytes()
-    stored, at = frames(path)[0], data.index(b"tkhd") + 44
+    path = write_clip(tmp_path / "a.mp4", count=1, pixel_format=pixel_format)
+    stored = frames(path)[0]
     y, x = np.indices(stored.shape[1:])
     for one, other in itertools.product((1, -1), repeat=2):
         for a, b, c, d in ((one, 0, 0, other), (0, one, other, 0)):
-            matrix = struct.pack(">9i", a << 16, b << 16, 0, c << 16, d << 16, 0, 0, 0, 1 << 30)
-            path.write_bytes(data[:at] + matrix + data[at + 36 :])
+            set_display_matrix(path, a, b, c, d)
             across, down = a * x + c * y, b * x + d * y
             shown = frames(path)[0][:, down - down.min(), across - across.min()]
             assert np.abs(shown.astype(int) - stored).max() <= 1
+
+
+def test_motion_jpeg_is_turned_as_its_exif_says(tmp_path):
+    pillow = pytest.importorskip("PIL.Image")
+    (exif := pillow.Exif()).update({274: 6, 271: "a maker"})
+    pillow.fromarray(BLOCKS).save(jpeg := io.BytesIO(), "JPEG", exif=exif, quality=100, subsampling=0)
+    (path := tmp_path / "a.mjpeg").write_bytes(jpeg.getvalue() * 2)
+    assert np.abs(frames(path, "uint8[64,48,3]")[1].astype(int) - np.rot90(BLOCKS, -1)).max() <= 3
+
+
+def test_raw_video_that_is_stored_from_the_bottom_up(tmp_path):
+    data = write_clip(path := tmp_path / "a.avi", "rawvideo", 2, "bgr24").read_bytes()
+    assert np.array_equal(frames(path, "uint8[48,64,3]")[0], BLOCKS)
+    path.write_bytes(data.replace(struct.pack("<2i", 64, -48), struct.pack("<2i", 64, 48)))
+    assert np.array_equal(frames(path, "uint8[48,64,3]")[0], BLOCKS[::-1])
+
+
+def test_a_10_bit_video_suits_every_dtype_at_any_size(tmp_path):
+    path = write_clip(tmp_path / "a.mkv", "ffv1", 1, "yuv444p10le")
+    assert frames(path)[0].dtype == np.uint8
+    for dtype, white in (("uint8", 255), ("uint16", 1023), ("float32", 1)):
+        assert np.abs(frames(path, f"{dtype}[6,8,3]")[0] * (255 / white) - BLOCKS[::8, ::8]).max() <= 2.5
+
+
+def test_a_stream_of_yuv_gets_a_videos_planes_if_their_matrix_agrees(tmp_path):
+    path = write_clip(tmp_path / "a.mp4", count=1)
+    with av.open(str(path)) as container:
+        planes = next(container.decode(video=0)).to_ndarray()
+    agrees, differs = (
+        rb.Ring("uint8[3,48,64]", convert={"color": "i420", "matrix": matrix}, device="cpu")
+        for matrix in ("bt601", "bt709")
+    )
+    assert np.array_equal(frames(path, agrees.spec)[0], planes)
+    with pytest.raises(rb.FrameError, match=r"bt601.*convert.matrix"):
+        frames(path, differs.spec)
 
 
 ORANGE = np.full((6, 10, 3), (220, 120, 30), np.uint8)

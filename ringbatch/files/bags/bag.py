@@ -12,7 +12,7 @@ from ringbatch.files.bags.storage import Storage, Topic, decompressed
 from ringbatch.files.items import Item, ItemSource
 from ringbatch.files.ros import images, messages
 from ringbatch.files.source import unreadable
-from ringbatch.files.video.decoding import Decoder, Gap, gap_text
+from ringbatch.files.video.decoding import Decoder, Gap, gap_text, packet_of
 from ringbatch.transform.video_frames import image_of
 
 _VIDEO = "foxglove_msgs/msg/CompressedVideo"
@@ -84,11 +84,11 @@ class _VideoTopic:
     """Messages that are the packets of one video."""
 
     def __init__(self, codec: str, name: str) -> None:
-        self._av, self._name, self._count = import_extra("av", "video"), name, 0
-        self._decoder = Decoder(self._av.CodecContext.create(codec, "r"), name)
+        self._name, self._count = name, 0
+        self._decoder = Decoder(import_extra("av", "video").CodecContext.create(codec, "r"), name)
 
     def add(self, message: Any, stamp: int) -> Iterator[Item | FrameError]:
-        packet = self._av.Packet(bytes(message.data))
+        packet = packet_of(message.data)
         packet.pts = stamp
         return self._items(self._decoder.decode(packet) if packet.size else ())
 

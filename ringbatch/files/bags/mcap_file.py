@@ -30,10 +30,10 @@ class McapFile(Storage):
                 self._summary = reader.get_summary()
             except Exception:  # With no footer, what lies in its place fails in many ways.
                 self._summary = None
+                self.warn_of_no_index()
         if self._summary and self._summary.channels and self._summary.schemas:
             schemas, channels = self._summary.schemas, self._summary.channels
         else:
-            self.warn_of_no_index()
             self._summary, (schemas, channels) = None, self._scan()
         names = {key: schema.name for key, schema in schemas.items()}
         self._topics = {

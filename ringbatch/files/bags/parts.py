@@ -2,18 +2,26 @@
 
 import tempfile
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 from ringbatch.errors import FrameError, ResourceError, import_extra, quoted
 from ringbatch.files.bags.mcap_file import McapFile
 from ringbatch.files.bags.ros1_file import open_ros1
-from ringbatch.files.bags.sqlite_file import SqliteFile
 from ringbatch.files.bags.storage import Storage
 from ringbatch.files.order import in_order
 from ringbatch.files.source import unreadable
 
 METADATA = "metadata.yaml"
-_OPENERS = {".bag": open_ros1, ".db3": SqliteFile, ".mcap": McapFile}
+
+
+def _open_db3(path: Path) -> Storage:
+    from ringbatch.files.bags.sqlite_file import SqliteFile  # Some builds of Python lack sqlite3.
+
+    return SqliteFile(path)
+
+
+_OPENERS: dict[str, Callable[[Path], Storage]] = {".bag": open_ros1, ".db3": _open_db3, ".mcap": McapFile}
 
 
 def is_part(path: Path) -> bool:

@@ -14,7 +14,9 @@ class SqliteFile(Storage):
         super().__init__(path)
         with self._open() as database:
             rows = database.execute("SELECT id, name, type, serialization_format FROM topics")
-            self._topics = {key: Topic(name, kind, encoding or "cdr") for key, name, kind, encoding in rows}
+            self._topics = {
+                key: Topic(str(name), str(kind), str(encoding or "cdr")) for key, name, kind, encoding in rows
+            }
 
     def topics(self) -> dict[Topic, int | None]:
         counts = dict.fromkeys(self._topics.values(), 0)

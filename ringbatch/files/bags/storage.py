@@ -1,6 +1,5 @@
 """What the three formats of a bag's files have in common."""
 
-import bz2
 import contextlib
 import io
 import logging
@@ -63,6 +62,8 @@ def decompressed(data: bytes | memoryview, compression: str) -> memoryview:
     if compression in ("", "none"):
         return memoryview(data)
     if compression == "bz2":
+        import bz2  # Some builds of Python lack it.
+
         return memoryview(bz2.BZ2Decompressor().decompress(data, MAX_CHUNK))
     if compression not in ("lz4", "zstd"):
         raise ValueError(f"its compression is {quoted(compression)}, not bz2, lz4 or zstd")

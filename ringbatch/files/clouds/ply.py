@@ -59,7 +59,9 @@ def _elements(lines: list[list[str]], byte_order: str) -> list[Element]:
             case ["element", name, count]:
                 elements.append(Element(name, whole_number(count, "element count"), []))
             case ["property", kind, _, *_] if elements and kind in _TYPES:
-                elements[-1].properties.append((Property("_".join(words[2:]), np.dtype(byte_order + _TYPES[kind])), None))
+                elements[-1].properties.append(
+                    (Property("_".join(words[2:]), np.dtype(byte_order + _TYPES[kind])), None)
+                )
             case ["property", "list", length, kind, name, *_] if elements and {length, kind} <= _TYPES.keys():
                 item, size = (np.dtype(byte_order + _TYPES[each]) for each in (kind, length))
                 elements[-1].properties.append((Property(name, item), size))

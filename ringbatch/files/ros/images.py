@@ -9,7 +9,7 @@ from ringbatch.errors import FrameError, import_extra, quoted
 from ringbatch.files.picture import Pixels
 from ringbatch.files.ros.depth import compressed_depth
 from ringbatch.files.ros.grid import grid
-from ringbatch.files.video.decoding import Decoder
+from ringbatch.files.video.decoding import Decoder, packet_of
 from ringbatch.transform.image import Image
 from ringbatch.transform.images import decode_image
 from ringbatch.transform.video_frames import image_of
@@ -70,7 +70,7 @@ def key_frame(message: Any) -> Pixels:
     if not (codec := video_codec(message)):
         raise FrameError(f"its format is {quoted(message.format)}, not one of {', '.join(_VIDEO_CODECS)}.")
     av = import_extra("av", "video")
-    decoder, packet = Decoder(av.CodecContext.create(codec, "r"), codec), av.Packet(bytes(message.data))
+    decoder, packet = Decoder(av.CodecContext.create(codec, "r"), codec), packet_of(message.data)
     packet.is_keyframe = True
     for run in [*decoder.decode(packet), *decoder.finish()]:
         if isinstance(run, list) and run[0].key_frame:

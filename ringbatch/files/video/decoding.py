@@ -57,8 +57,8 @@ class Decoder:
 
     def finish(self) -> Iterator[list[Any] | Gap]:
         yield from self._drained()
-        if self._damage:
-            yield Gap(self._damage, True)
+        if self._damage or not self._started:
+            yield Gap(self._damage or "no key frame decodes", True)
 
     def _drained(self) -> Iterator[list[Any] | Gap]:
         try:
@@ -87,6 +87,14 @@ class Decoder:
             if frame.pict_type != _B_FRAME or len(self._run) >= _MAX_RUN:
                 run, self._run = self._run, []
                 yield run
+
+
+def packet_of(data: Any) -> Any:
+    """A copy, as decoders read a little past a packet's end. `av.Packet(data)` would lack the padding for that."""
+    packet = import_extra("av", "video").Packet(len(data))
+    if len(data):
+        packet.update(bytes(data))
+    return packet
 
 
 def gap_text(gap: Gap, frames: int) -> str:
