@@ -1,10 +1,9 @@
-"""Ways to bring 1080p images into the slots of a preallocated batch, on one thread."""
+"""The job of bringing 1080p images into the slots of a preallocated batch, on one thread."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import cv2
 import numpy as np
 
 from ringbatch.cli.benchmark.harness import Trial
@@ -12,13 +11,12 @@ from ringbatch.frames.spec import Field
 from ringbatch.transform.converter import Converter
 from ringbatch.transform.recipe import Recipe
 
-# The shape of each format's array, and OpenCV's way from it to BGR, which calls a Bayer pattern by its second row.
-SOURCES = {
-    "bgr": ((1080, 1920, 3), None),
-    "nv12": ((1620, 1920), cv2.COLOR_YUV2BGR_NV12),
-    "i420": ((1620, 1920), cv2.COLOR_YUV2BGR_I420),
-    "yuyv": ((1080, 1920, 2), cv2.COLOR_YUV2BGR_YUYV),
-    "bayer_rggb": ((1080, 1920), cv2.COLOR_BayerBG2BGR),
+SHAPES = {
+    "bgr": (1080, 1920, 3),
+    "nv12": (1620, 1920),
+    "i420": (1620, 1920),
+    "yuyv": (1080, 1920, 2),
+    "bayer_rggb": (1080, 1920),
 }
 Convert = Callable[[np.ndarray, np.ndarray], None]
 
@@ -45,7 +43,7 @@ class Job:
 
     def images(self, count: int = 8) -> np.ndarray:
         """Mid-range noise, since OpenCV clamps YUV before it resizes, and ringbatch after."""
-        return np.random.default_rng(0).integers(96, 160, (count, *SOURCES[self.color][0]), np.uint8)
+        return np.random.default_rng(0).integers(96, 160, (count, *SHAPES[self.color]), np.uint8)
 
     def slots(self, count: int = 128) -> np.ndarray:
         """On a page's edge, as a ring is. The bars are written here, once, which spares OpenCV that work."""
@@ -57,55 +55,6 @@ class Job:
 
 def ringbatch(job: Job) -> Convert:
     return Converter(job.recipe, job.field).convert
-
-
-def opencv(job: Job, shrink: Callable[[np.ndarray], np.ndarray] | None = None) -> Convert:
-    """Nothing is allocated, and each channel is normalised straight into its place."""
-    top, left, height, width = job.target
-    shrink, planes = shrink or _to_bgr_then_resize(job), list(np.empty((3, height, width), np.uint8))
-
-    def convert(image: np.ndarray, slot: np.ndarray) -> None:
-        cv2.split(shrink(image), planes)
-        for plane, out, mean, std in zip(planes[::-1], slot, job.mean, job.std, strict=True):
-            out = out[top : top + height, left : left + width]
-            cv2.addWeighted(plane, 1 / 255 / std, plane, 0, -mean / std, out, cv2.CV_32F)
-
-    return convert
-
-
-def opencv_and_numpy(job: Job) -> Convert:
-    top, left, height, width = job.target
-    shrink, planes = _to_bgr_then_resize(job), list(np.empty((3, height, width), np.uint8))
-
-    def convert(image: np.ndarray, slot: np.ndarray) -> None:
-        cv2.split(shrink(image), planes)
-        for plane, out, mean, std in zip(planes[::-1], slot, job.mean, job.std, strict=True):
-            out = np.multiply(plane, np.float32(1 / 255 / std), out=out[top : top + height, left : left + width])
-            if mean:
-                out -= np.float32(mean / std)
-
-    return convert
-
-
-def opencv_resizing_nv12_first(job: Job) -> Convert:
-    """Faster than what most users write, but the frame has colour at only half its resolution."""
-    _, _, height, width = job.target
-    luma, chroma, small = (
-        np.empty(shape, np.uint8) for shape in ((height, width), (height // 2, width // 2, 2), (height, width, 3))
-    )
-
-    def shrink(image: np.ndarray) -> np.ndarray:
-        cv2.resize(image[:1080], (width, height), luma)
-        cv2.resize(image[1080:].reshape(540, 960, 2), (width // 2, height // 2), chroma)
-        return cv2.cvtColorTwoPlane(luma, chroma, cv2.COLOR_YUV2BGR_NV12, small)
-
-    return opencv(job, shrink)
-
-
-def _to_bgr_then_resize(job: Job) -> Callable[[np.ndarray], np.ndarray]:
-    code, (_, _, height, width) = SOURCES[job.color][1], job.target
-    full, small = np.empty((1080, 1920, 3), np.uint8), np.empty((height, width, 3), np.uint8)
-    return lambda image: cv2.resize(image if code is None else cv2.cvtColor(image, code, full), (width, height), small)
 
 
 def lap(convert: Convert, images: np.ndarray, slots: np.ndarray) -> Trial:

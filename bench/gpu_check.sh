@@ -43,9 +43,11 @@ print(torch.cuda.device_count(), "x", torch.cuda.get_device_name(), "| torch", t
     if [ "$failed" = 0 ]; then
         step "a video to two models" 60 env CI=1 "${pytest[@]}" -m cuda tests/test_main_job.py
         step "what only a GPU can settle" 90 "${pytest[@]}" --timeout=60 -n "$workers" -m cuda tests/ring/memory
+        step "the conversion kernel" 45 "${pytest[@]}" --rounds="$rounds" --benchmark-quiet -m cuda \
+            tests/transform/test_cuda_kernel.py bench/test_conversion.py
         step "timings" 230 "${pytest[@]}" --rounds="$rounds" --benchmark-quiet bench/test_gpu.py
         step "the other tests, on CUDA" 150 "${pytest[@]}" --timeout=90 -n "$workers" -m cuda \
-            --ignore=tests/ring/memory --ignore=tests/test_main_job.py
+            --ignore=tests/ring/memory --ignore=tests/test_main_job.py --ignore=tests/transform/test_cuda_kernel.py
         step "doctor" 30 python3 -m ringbatch doctor
         step "demo" 30 python3 -m ringbatch demo --device cuda --seconds 2
     fi

@@ -3,7 +3,6 @@
 import time
 from dataclasses import replace
 
-import cv2
 import numpy as np
 import pytest
 import torch
@@ -27,18 +26,23 @@ def in_turn(rounds, **trials):
 
 
 @pytest.mark.parametrize("frame", FRAMES)
-@pytest.mark.parametrize("color", ways.SOURCES)
+@pytest.mark.parametrize("color", ways.SHAPES)
 def test_on_the_host(compare, color, frame):
-    cv2.setNumThreads(1)
+    from bench import conversion_opencv as peers
+
     job = replace(FRAMES[frame], color=color)
     images, slots = job.images(), job.slots()
     kernel = f"{(host_kernel.KERNELS or ['torch'])[0]} kernel"
-    converts = {kernel: ways.ringbatch(job), "OpenCV": ways.opencv(job), "OpenCV_and_NumPy": ways.opencv_and_numpy(job)}
+    converts = {
+        kernel: ways.ringbatch(job),
+        "OpenCV": peers.opencv(job),
+        "OpenCV_and_NumPy": peers.opencv_and_numpy(job),
+    }
     for convert, slot in zip(converts.values(), slots, strict=False):
         convert(images[0], slot)
         np.testing.assert_allclose(slot, slots[0], atol=2 / 255 / min(job.std))
     if color == "nv12":
-        converts["OpenCV_resizing_first"] = ways.opencv_resizing_nv12_first(job)
+        converts["OpenCV_resizing_first"] = peers.opencv_resizing_nv12_first(job)
     trials = {name: lambda convert=convert: ways.lap(convert, images, slots) for name, convert in converts.items()}
     compare.take(lambda rounds: in_turn(rounds, **trials))
     case = f"1080p {color} to {frame}, frames a CPU second"

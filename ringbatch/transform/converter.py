@@ -2,7 +2,6 @@
 
 import logging
 import operator
-from dataclasses import replace
 
 import numpy as np
 
@@ -34,6 +33,7 @@ class Converter:
     def convert(self, image: Image | Array, out: Array, crop: Box | None = None) -> None:
         """`crop` is the top, left, height and width of a part of the image, which then stands for the whole.
 
+        An image of another size is stretched even if `resize` is "none": refusing it is the check's job.
         On a GPU the work is queued on the caller's current stream.
         """
         image, field = Image.of(image, self._recipe), self._field
@@ -45,9 +45,7 @@ class Converter:
         if not isinstance(out, np.ndarray) and out.is_cuda:
             _convert_on_gpu(image, out, plan)
         elif host_kernel.KERNELS and plan.suits_kernels:
-            if not all(isinstance(plane, np.ndarray) for plane in image.planes):
-                image = replace(image, planes=[as_array(plane, field)[1] for plane in image.planes])
-            host_kernel.convert(image, as_array(out, field)[1], plan)
+            host_kernel.convert(image.on_host(), as_array(out, field)[1], plan)
         else:
             from ringbatch.transform import reference
 

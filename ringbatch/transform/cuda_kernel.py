@@ -55,6 +55,8 @@ def compiled(architecture: int) -> bytes:
     try:
         # Without fused multiply-adds, it rounds as the host does.
         options = [f"--gpu-architecture={target}_{nearest}".encode(), b"--fmad=false"]
+        if tuple(nvrtc.nvrtcVersion()[1:]) >= (12, 9):  # Its cache would call into the driver, and write under ~.
+            options.append(b"--no-cache")
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             messages = _fetched(nvrtc, "ProgramLog", program).rstrip(b"\0").decode(errors="replace")
             raise ResourceError(f"NVRTC can't compile it: {messages}")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ringbatch.errors import FrameError, quoted
-from ringbatch.frames.arrays import Array
+from ringbatch.frames.arrays import Array, copy_into
 from ringbatch.frames.spec import CARRIERS, notation
 from ringbatch.transform.colors import FORMATS, MATRICES
 from ringbatch.transform.recipe import Recipe
@@ -130,6 +130,12 @@ class Image:
         """Of its planes without their padding, as `write_to` writes them."""
         return sum(math.prod(plane.shape) for plane in self.planes) * CARRIERS[self.dtype].itemsize
 
+    def on_host(self) -> "Image":
+        """With NumPy arrays for planes. Only those on a GPU are copied."""
+        if isinstance(self.planes[0], np.ndarray):
+            return self
+        return replace(self, planes=[plane.numpy(force=True) for plane in self.planes])
+
     def describe(self) -> list[Any]:
         """What `from_bytes` needs beside the bytes, as values that msgpack takes."""
         shapes = [list(plane.shape) for plane in self.planes]
@@ -139,7 +145,7 @@ class Image:
         """Writes the planes, one after another, to the first `nbytes` of a flat uint8 array or tensor."""
         for target, plane in zip(Image.from_bytes(flat, self.describe()).planes, self.planes, strict=True):
             if isinstance(target, np.ndarray):
-                target[...] = plane if isinstance(plane, np.ndarray) else plane.numpy(force=True)
+                copy_into(target, plane)
             else:
                 target.copy_(as_tensor(plane))
 

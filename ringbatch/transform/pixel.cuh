@@ -5,9 +5,12 @@
 #ifdef __CUDACC__
 #define SHARED static __device__ __forceinline__
 #define COPY_BYTES memcpy
+/* Unrolled, so that the job is indexed by constants, and no thread needs a copy of it. */
+#define EACH_CHANNEL _Pragma("unroll") for (int channel = 0; channel < 3; channel++)
 #else
 #define SHARED static inline
 #define COPY_BYTES __builtin_memcpy
+#define EACH_CHANNEL for (int channel = 0; channel < 3; channel++)
 #endif
 
 enum { UINT8, UINT16, FLOAT32, FLOAT16, BFLOAT16 };
@@ -105,10 +108,14 @@ SHARED Tap channel_tap(const Plan *plan, int channel, int axis, Tap tap) {
 SHARED float sample(const Plan *plan, Plane plane, int y, int x) {
     const unsigned char *at = plane.data + y * plane.row_step + x * plane.step;
     if (plan->sample_type == UINT8) return at[0];
+#ifdef __CUDACC__ /* A tensor's samples are aligned, and in the machine's order. */
+    return plan->sample_type == UINT16 ? *(const unsigned short *)at : *(const float *)at;
+#else
     int count = bytes_of(plan->sample_type);
     unsigned bits = 0;
     for (int byte = 0; byte < count; byte++) bits = bits << 8 | at[plan->swapped ? byte : count - 1 - byte];
     return plan->sample_type == UINT16 ? (float)bits : float_of(bits);
+#endif
 }
 
 SHARED int before(int at) { return at ? at - 1 : 1; }
@@ -172,16 +179,16 @@ SHARED void convert_pixel(const Job *job, int y, int x) {
     float color[3] = {0, 0, 0};
     if (inside) {
         Tap down = image_tap(plan, DOWN, row), across = image_tap(plan, ACROSS, column);
-        for (int channel = 0; channel < 3; channel++)
-            color[channel] = channel && plan->kind == GREY ? color[0] : resampled(job, channel, down, across);
+        EACH_CHANNEL color[channel] = channel && plan->kind == GREY ? color[0] : resampled(job, channel, down, across);
         float luma = color[0], u = color[1], v = color[2];
-        for (int channel = 0; channel < 3 && plan->kind == YUV; channel++) {
+        if (plan->kind == YUV) EACH_CHANNEL {
             const float *weights = plan->to_rgb[channel];
             color[channel] = clamped(luma * weights[0] + u * weights[1] + v * weights[2] + weights[3], plan->white);
         }
         if (plan->channels == 1 && plan->kind != GREY) color[0] = LUMA(color[0], color[1], color[2]);
     }
-    for (int channel = 0; channel < 3 && channel < plan->channels; channel++) {
+    EACH_CHANNEL {
+        if (channel >= plan->channels) break;
         float value = inside ? color[channel] * plan->gain[channel] + plan->offset[channel] : plan->fill[channel];
         store(plan->frame_type, frame_row(job, channel, y) + x * job->out.step, value);
     }

@@ -91,7 +91,7 @@ class Recipe:
 
     @property
     def rank(self) -> int:
-        return self.shape_text.count(",") + 1
+        return FORMATS[self.color].shape_text.count(",") + 1
 
     @property
     def shape_text(self) -> str:

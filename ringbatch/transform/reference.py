@@ -19,9 +19,7 @@ def convert(image: Image, out: Array, plan: Plan) -> None:
     slot = torch.as_tensor(out).view(getattr(torch, field.dtype))
     planes = _part(_full_planes(image, slot.device), source)
     if planes.shape[1:] != target[2:]:
-        # Resizing bytes is faster but rounds, and YUV's matrix would magnify that. Antialiasing needs the speed.
-        as_bytes = planes.dtype is torch.uint8 and planes.is_cpu and (recipe.antialias or not levels.to_rgb)
-        planes = _resized(planes if as_bytes else planes.float(), target[2:], recipe)
+        planes = _resized(planes, target[2:], recipe, is_yuv=bool(levels.to_rgb))
     if target[2:] != field.shape[1:]:
         for channel, fill in zip(slot, levels.fill, strict=True):
             _store(torch.full((1, 1), fill, device=slot.device), 1, 0, channel)
@@ -47,8 +45,13 @@ def _full_planes(image: Image, device: torch.device) -> torch.Tensor:
         return torch.as_tensor(first.permute(2, 0, 1)[:3] if first.ndim == 3 else first[None])
     luma, *chromas = map(_computable, image.components)
     down, across = (1 << halved for halved in form.halved)
-    chromas = [plane.repeat_interleave(down, 0).repeat_interleave(across, 1)[:height, :width] for plane in chromas]
-    return torch.stack([luma, *chromas])
+    planes = luma.new_empty(3, height, width)
+    planes[0] = luma
+    for plane, chroma in zip(planes[1:], chromas, strict=True):
+        wide = torch.stack([chroma] * across, 2).flatten(1)[:, :width]
+        for first in range(down):
+            plane[first::down] = wide[: len(plane[first::down])]
+    return planes
 
 
 def _computable(plane: torch.Tensor) -> torch.Tensor:
@@ -70,18 +73,31 @@ def _demosaiced(mosaic: torch.Tensor, red: tuple[int, int]) -> torch.Tensor:
     return full
 
 
-def _resized(planes: torch.Tensor, size: tuple[int, ...], recipe: Recipe) -> torch.Tensor:
+def _resized(planes: torch.Tensor, size: tuple[int, ...], recipe: Recipe, is_yuv: bool) -> torch.Tensor:
+    planes = _computable(planes)
     if recipe.interpolation == "nearest":  # As torch's "nearest-exact", in whole numbers so that ties fall one way.
         for axis, count in enumerate(size, 1):
             centres = torch.arange(1, 2 * count, 2, device=planes.device) * planes.shape[axis]
             planes = planes.index_select(axis, centres // (2 * count))
         return planes
+    # Resizing bytes is faster but rounds, and YUV's matrix would magnify that. Antialiasing needs the speed.
+    if planes.dtype is not torch.uint8 or not planes.is_cpu or (is_yuv and not recipe.antialias):
+        if planes.is_cpu and not recipe.antialias and planes.shape[1] > 2 * size[0]:
+            planes = _fewer_rows(planes, size[0])
+        return functional.interpolate(planes[None].float(), size, mode="bilinear", antialias=recipe.antialias)[0]
     # Adding the batch axis this way lets torch see that HWC pixels are channels-last, which is faster.
     batch = planes.permute(1, 2, 0)[None].permute(0, 3, 1, 2)
     resize = functools.partial(functional.interpolate, mode="bilinear", antialias=recipe.antialias)
-    if batch.dtype is torch.uint8 and batch.shape[2] > 2 * size[0]:
+    if batch.shape[2] > 2 * size[0]:
         batch = resize(batch, (size[0], batch.shape[3]))  # Rows first, so that most of them are never read.
     return resize(batch, size)[0]
+
+
+def _fewer_rows(planes: torch.Tensor, count: int) -> torch.Tensor:
+    """Under half as many, so that only the rows that are needed become floats."""
+    places = (torch.arange(count, dtype=torch.float64, device=planes.device) + 0.5) * planes.shape[1] / count - 0.5
+    upper, lower = (planes.index_select(1, places.long() + step).float() for step in (0, 1))
+    return upper.lerp_(lower, places.frac().float()[:, None])
 
 
 def _coloured(planes: torch.Tensor, levels: Levels, channels: int) -> list[torch.Tensor]:

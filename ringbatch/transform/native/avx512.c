@@ -17,9 +17,20 @@ INLINE Floats load_groups(const float *line, const int *at) {
     return _mm512_insertf32x4(groups, _mm_loadu_ps(line + at[12]), 3);
 }
 
+/* Takes `window[at]` for each lane, where `at` is below WINDOW. */
+#define WINDOW 64
+INLINE Floats pick_in_window(const float *window, Ints at) {
+    __m512 low = _mm512_permutex2var_ps(_mm512_loadu_ps(window), (__m512i)at, _mm512_loadu_ps(window + 16));
+    __m512 high = _mm512_permutex2var_ps(_mm512_loadu_ps(window + 32), (__m512i)at, _mm512_loadu_ps(window + 48));
+    return _mm512_mask_blend_ps(_mm512_test_epi32_mask((__m512i)at, _mm512_set1_epi32(32)), low, high);
+}
+
 INLINE void store_bytes(void *to, Ints values) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)values)); }
 INLINE void store_shorts(void *to, Ints values) { _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)values)); }
-INLINE void store_float16(void *to, Floats values) { _mm256_storeu_si256(to, _mm512_maskz_cvtps_ph(0xffff, values, 0)); }
+
+INLINE void store_float16(void *to, Floats values) {
+    _mm256_storeu_si256(to, _mm512_maskz_cvtps_ph(0xffff, values, 0));
+}
 
 INLINE Floats clamp(Floats values, float most) {
     return _mm512_min_ps(_mm512_max_ps(values, _mm512_setzero_ps()), _mm512_set1_ps(most));

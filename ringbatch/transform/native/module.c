@@ -46,12 +46,12 @@ static bool take_frame(Job *job, const Py_buffer *view) {
     return true;
 }
 
-static PyObject *convert(PyObject *Py_UNUSED(module), PyObject *arguments) {
+static PyObject *convert(PyObject *Py_UNUSED(module), PyObject *given) {
     const char *plan;
     Py_ssize_t plan_bytes;
     PyObject *planes, *frame;
     int kernel, streaming;
-    if (!PyArg_ParseTuple(arguments, "y#O!Oip", &plan, &plan_bytes, &PyTuple_Type, &planes, &frame, &kernel, &streaming))
+    if (!PyArg_ParseTuple(given, "y#O!Oip", &plan, &plan_bytes, &PyTuple_Type, &planes, &frame, &kernel, &streaming))
         return NULL;
     Job job = {0};
     Py_buffer views[4];
@@ -76,7 +76,7 @@ static PyObject *convert(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-static PyObject *kernel_names(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+static PyObject *kernel_names(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(given)) {
     PyObject *names = PyList_New(kernel_count);
     for (int index = 0; names && index < kernel_count; index++) {
         PyObject *name = PyUnicode_FromString(kernels[index].name);
@@ -92,9 +92,9 @@ static PyMethodDef functions[] = {
     {NULL, NULL, 0, NULL},
 };
 
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "ringbatch.transform._native", .m_methods = functions};
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "ringbatch.transform._native", .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__native(void) {
     kernel_count = list_kernels(kernels);
-    return PyModule_Create(&definition);
+    return PyModule_Create(&module);
 }

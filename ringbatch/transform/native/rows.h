@@ -1,8 +1,9 @@
 /* `convert_pixel` on vectors, as the function CONVERT. It is compiled once for each set of instructions.
 
    For each row of the frame, two rows of the image are blended into a line of floats. The row's pixels are picked from
-   that line, coloured and cast into a staged row, which is copied to the frame. Lines and staged rows stay in the cache.
+   that line, coloured and cast into a staged row, which is copied to the frame. Both stay in the cache.
 */
+#include <stddef.h>
 #include <stdlib.h>
 
 enum { CACHE_LINE = 64 };
@@ -11,6 +12,7 @@ enum { CACHE_LINE = 64 };
 typedef struct {
     Plane plane;
     int first, count;
+    int reach; /* From the first to the last of the values that one vector of pixels needs. */
     float *values, *weights;
     int *at;
 } Line;
@@ -22,63 +24,82 @@ typedef struct {
     unsigned char *staged[3], *bars[3];
 } Work;
 
+INLINE Ints load_words(const unsigned char *from, int step) {
+    return step == 1 ? load_bytes(from) : step == 2 ? load_shorts(from) : load_ints(from);
+}
+
 /* Reads `step` bytes for each lane, so more than the sample where samples lie apart. */
 INLINE Floats load_samples(const unsigned char *from, int type, int step) {
     if (type == FLOAT32) return (Floats)load_ints(from);
-    Ints words = step == 1 ? load_bytes(from) : step == 2 ? load_shorts(from) : load_ints(from);
+    Ints words = load_words(from, step);
     return as_floats(step == bytes_of(type) ? words : words & (type == UINT8 ? 0xff : 0xffff));
 }
 
-/* The last vector overlaps the one before it, so that nothing past `count` is touched. */
-#define FOR_EACH_VECTOR(at, count) \
-    for (int next = 0, at; at = next + LANES < (count) ? next : (count) - LANES, next < (count); next += LANES)
+/* Does STATEMENT for each vector of a line, with `at` as its first value. The last vector overlaps the one before it,
+   so that nothing past `count` is touched. Meanwhile `rows` rows are fetched from `coming` on: the frame's next row
+   needs them, and they lie where no CPU would guess. */
+#define ALONG_LINE(count, step, coming, rows, row_step, STATEMENT) \
+    do { \
+        ptrdiff_t at = 0, per_line = CACHE_LINE / (step); \
+        while (at + per_line <= (count)) { \
+            for (int row = 0; row < (rows); row++) \
+                __builtin_prefetch((coming) + row * (row_step) + at * (step), 0, 2); \
+            _Pragma("GCC unroll 4") for (int part = 0; part < per_line / LANES; part++, at += LANES) STATEMENT; \
+        } \
+        for (; at < (count); at += LANES) { \
+            if (at > (count) - LANES) at = (count) - LANES; \
+            STATEMENT; \
+        } \
+    } while (0)
 
-/* The rows of the frame's next row are fetched meanwhile: they are `ahead` bytes on, where no CPU would guess. */
 INLINE void blend(float *to, const unsigned char *upper, long long row_step, long long ahead, float weight, int count,
                   int type, int step) {
-    if (weight == 0) {
-        FOR_EACH_VECTOR(at, count) {
-            __builtin_prefetch(upper + at * step + ahead, 0, 2);
-            store_floats(to + at, load_samples(upper + at * step, type, step));
-        }
-        return;
-    }
-    FOR_EACH_VECTOR(at, count) {
-        const unsigned char *from = upper + at * step;
-        __builtin_prefetch(from + ahead, 0, 2);
-        __builtin_prefetch(from + ahead + row_step, 0, 2);
-        Floats lower = load_samples(from + row_step, type, step);
-        store_floats(to + at, load_samples(from, type, step) * (1 - weight) + lower * weight);
-    }
+    const unsigned char *lower = upper + row_step;
+#define ROW(from) load_samples(from + at * step, type, step)
+    if (weight == 0) ALONG_LINE(count, step, upper + ahead, 1, row_step, store_floats(to + at, ROW(upper)));
+    else
+        ALONG_LINE(count, step, upper + ahead, 2, row_step,
+                   store_floats(to + at, ROW(upper) * (1 - weight) + ROW(lower) * weight));
 }
 
-INLINE Floats greens(const Plan *plan, Plane plane, int y, int x, int type) {
+/* A row of a Bayer image, its neighbours, and which lanes are green in a vector that starts at an even `at`. */
+typedef struct {
+    const unsigned char *above, *own, *below;
+    Ints is_green;
+} MosaicRow;
+
+INLINE MosaicRow mosaic_row(const Plan *plan, Plane plane, int y, int first) {
+    const unsigned char *column = plane.data + first * plane.step;
+    return (MosaicRow){column + before(y) * plane.row_step, column + y * plane.row_step,
+                       column + after(y, plan->size[DOWN]) * plane.row_step,
+                       -(((Ints){GROUPS(0, 1, 2, 3)} ^ is_green_site(plan, y, first)) & 1)};
+}
+
+INLINE Floats greens(MosaicRow row, ptrdiff_t at, int type) {
     int step = bytes_of(type);
-    const unsigned char *column = plane.data + x * step, *own = column + y * plane.row_step;
-    Floats around = load_samples(own - step, type, step) + load_samples(own + step, type, step) +
-                    load_samples(column + before(y) * plane.row_step, type, step) +
-                    load_samples(column + after(y, plan->size[DOWN]) * plane.row_step, type, step);
-    Ints is_green = -(((Ints){GROUPS(0, 1, 2, 3)} ^ is_green_site(plan, y, x)) & 1);
-    return (Floats)choose(is_green, (Ints)load_samples(own, type, step), (Ints)(around * 0.25f));
+#define WORDS(from) load_words(from + at * step, step)
+    Ints around = WORDS(row.own - step) + WORDS(row.own + step) + WORDS(row.above) + WORDS(row.below);
+    return as_floats(choose(row.is_green, WORDS(row.own) << 2, around)) * 0.25f;
 }
 
-INLINE void blend_greens(float *to, const Plan *whole, Plane plane, Tap y, long long ahead, int first, int count,
+/* `count` is even. */
+INLINE void blend_greens(float *to, const Plan *plan, Plane plane, Tap y, long long ahead, int first, int count,
                          int type) {
-    const Plan plan = *whole;
-    const unsigned char *coming = plane.data + y.at * plane.row_step + ahead + first * bytes_of(type);
-    FOR_EACH_VECTOR(at, count) {
-        for (int row = -1; row < 3; row++) __builtin_prefetch(coming + row * plane.row_step + at * bytes_of(type), 0, 2);
-        Floats values = greens(&plan, plane, y.at, first + at, type);
-        if (y.weight != 0) values = values * (1 - y.weight) + greens(&plan, plane, y.at + 1, first + at, type) * y.weight;
-        store_floats(to + at, values);
-    }
+    MosaicRow upper = mosaic_row(plan, plane, y.at, first), lower = mosaic_row(plan, plane, y.at + !!y.weight, first);
+    const unsigned char *coming = upper.own + ahead - plane.row_step;
+    float weight = y.weight;
+    if (weight == 0)
+        ALONG_LINE(count, bytes_of(type), coming, 3, plane.row_step, store_floats(to + at, greens(upper, at, type)));
+    else
+        ALONG_LINE(count, bytes_of(type), coming, 4, plane.row_step,
+                   store_floats(to + at, greens(upper, at, type) * (1 - weight) + greens(lower, at, type) * weight));
 }
 
 /* Vectors leave out the ends where they would read past them, and whole lines of unusual layouts. */
 TARGET static void fill_line(const Plan *plan, const Line *line, int channel, Tap y, Tap next_y) {
     Plane plane = line->plane;
     int type = plan->sample_type, dense = plane.step == bytes_of(type), green = is_mosaic_green(plan, channel);
-    int start = green, count = line->count - start - (green || !dense);
+    int start = green, count = green ? (line->count - 2) & ~1 : line->count - !dense;
     float *to = line->values + start;
     const unsigned char *upper = plane.data + y.at * plane.row_step + line->first * plane.step;
     long long ahead = (next_y.at - y.at) * plane.row_step;
@@ -109,9 +130,16 @@ INLINE Floats mix(Floats left, Floats right, Floats weight) {
 INLINE Floats pick(const Line *line, int x) {
     const float *values = line->values;
     const int *at = line->at + x;
+    Floats weights = (Floats)load_ints(line->weights + x);
+#ifdef WINDOW
+    if (line->reach < WINDOW) {
+        Ints within = load_ints(at) - at[0];
+        return mix(pick_in_window(values + at[0], within), pick_in_window(values + at[0], within + 1), weights);
+    }
+#endif
     Floats low = SHUFFLE(load_groups(values, at), load_groups(values, at + 1), 0, 4, 1, 5);
     Floats high = SHUFFLE(load_groups(values, at + 2), load_groups(values, at + 3), 0, 4, 1, 5);
-    return mix(SHUFFLE(low, high, 0, 1, 4, 5), SHUFFLE(low, high, 2, 3, 6, 7), (Floats)load_ints(line->weights + x));
+    return mix(SHUFFLE(low, high, 0, 1, 4, 5), SHUFFLE(low, high, 2, 3, 6, 7), weights);
 }
 
 INLINE void pick_pixels(const Line *line, int pixel, int x, Floats samples[3]) {
@@ -201,8 +229,8 @@ static void plan_lines(const Job *job, Work *work) {
     }
 }
 
-/* Room for `count` values of up to four bytes, and for vectors that start at any of them. */
-static size_t room(int count) { return ((size_t)count * 4 / CACHE_LINE + 3) * CACHE_LINE; }
+/* Room for `count` values of up to four bytes, and for four vectors that start at any of them. */
+static size_t room(int count) { return ((size_t)count * 4 / CACHE_LINE + 5) * CACHE_LINE; }
 
 static void *take(unsigned char **memory, int count) {
     *memory += room(count);
@@ -219,14 +247,18 @@ static void *prepare(const Job *job, Work *work) {
     unsigned char *allocation = calloc(bytes, 1);
     if (!allocation) return NULL;
     unsigned char *memory = allocation + -(uintptr_t)allocation % CACHE_LINE;
-    for (Line *line = work->lines; line < work->lines + work->line_count; line++)
-        line->values = take(&memory, line->count), line->weights = take(&memory, width), line->at = take(&memory, width);
+    for (Line *line = work->lines; line < work->lines + work->line_count; line++) {
+        line->values = take(&memory, line->count);
+        line->weights = take(&memory, width), line->at = take(&memory, width);
+    }
     for (int x = 0; x < plan->target_size[ACROSS]; x++) {
         Tap in_image = image_tap(plan, ACROSS, x);
         for (int channel = 0; channel < work->line_count; channel++) {
             Line *line = &work->lines[channel];
             Tap tap = channel_tap(plan, channel, ACROSS, in_image);
             line->at[x] = tap.at * work->pixel - line->first, line->weights[x] = tap.weight;
+            int reach = line->at[x] + 1 - line->at[x - x % LANES];
+            if (reach > line->reach) line->reach = reach;
         }
     }
     for (int channel = 0; channel < plan->channels; channel++) {

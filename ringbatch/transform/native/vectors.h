@@ -35,7 +35,7 @@ INLINE void store_shorts(void *to, Ints values);
 INLINE void store_float16(void *to, Floats values);
 /* NaN becomes 0. */
 INLINE Floats clamp(Floats values, float most);
-/* Copies a cache line's 64 bytes, and has what it wrote seen by other cores. */
+/* Copies a cache line's 64 bytes. Other cores may not see them before `finish_streaming`. */
 INLINE void stream_line(void *to, const void *from);
 INLINE void finish_streaming(void);
 
