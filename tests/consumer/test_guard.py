@@ -20,6 +20,10 @@ def view_on(device):
     return ring.consumer(4).get().tensor
 
 
+def jagged(x):
+    return torch.nested.nested_tensor_from_jagged(x.view(-1, 8), torch.tensor([0, 5, 96], device=x.device))
+
+
 @pytest.fixture
 def x(device):
     return view_on(device)
@@ -35,13 +39,21 @@ torch.sort(x, out=(x, torch.empty(0).long())); functional.relu(x, True); torch.n
 torch.nn.init.normal_(x); torch.nn.init.zeros_(x); torch.nn.Parameter(x).data.zero_(); x.real = 0
 torch.ops.aten.add_(x, 1); torch.ops.aten.add_.Scalar(x, 1); torch.ops.aten.neg.out(x, out=x)
 torch.broadcast_tensors(x * 1, x)[1].zero_(); torch.einsum("abcd->badc", x).zero_()
+torch.Tensor(x).div_(255); torch.Tensor(x)[0].zero_(); torch.autograd.Variable(x).div_(255); x.new(x).zero_()
+torch.vmap(lambda a: a.mul_(2))(x); torch.vmap(lambda a: a[0].zero_())(x); torch.vmap(lambda a: a.mT)(x).zero_()
+torch.vmap(torch.vmap(torch.relu_))(x); torch.vmap(lambda a, b: b.add_(a), in_dims=1)(x * 1, x)
+torch.func.grad(lambda w, a: (w * a.mul_(2)).sum())(x * 1, x); torch.func.jvp(torch.relu_, (x,), (x * 1,))
+jagged(x).add_(1); jagged(x).values().zero_(); jagged(x).unbind()[1].zero_(); jagged(x).unsqueeze(-1).mul_(2)
+jagged(x).detach().zero_(); functional.relu(jagged(x), inplace=True); jagged(x).copy_(jagged(x) * 2)
+torch.nested.as_nested_tensor(x, layout=torch.jagged).add_(1); torch.nested.as_nested_tensor(x).mul_(2)
+torch.jit.trace(lambda a: a[0].zero_(), x)
 """
 
 
 @pytest.mark.parametrize("write", [write.strip() for line in WRITES.strip().splitlines() for write in line.split(";")])
 def test_torch_writes_raise_and_name_the_way_out(x, write):
     with pytest.raises(rb.ReadOnlyError, match="copy=True"):
-        exec(write, {"x": x, "torch": torch, "functional": functional})
+        exec(write, {"x": x, "torch": torch, "functional": functional, "jagged": jagged})
     assert torch.equal(x.cpu(), FRAMES)
 
 
@@ -127,7 +139,84 @@ def test_code_that_the_compiler_gives_up_on_still_computes_the_right_thing():
         lambda x: np.sin(x).tolist(),
         lambda x: torch.nn.utils.rnn.pad_sequence([x[0], x[1, :2]]).tolist(),
         lambda x: torch.export.export(torch.nn.Tanh(), (x,)).module()(x).tolist(),
+        lambda x: torch.Tensor(x).mul(2).add_(1).tolist(),
+        lambda x: torch.autograd.Variable(x, requires_grad=True).is_leaf,
+        lambda x: torch.vmap(lambda row: row.clone().add_(1))(x).mul_(2).tolist(),
+        lambda x: torch.vmap(torch.func.grad(lambda row: row.sin().sum()))(x).mul_(2).tolist(),
+        lambda x: torch.func.jacfwd(torch.sin)(x[0, 0, 0]).tolist(),
+        lambda x: torch.func.jacrev(torch.sin)(x[0, 0, 0]).tolist(),
+        lambda x: torch.func.functionalize(lambda a: a.clone().add_(1))(x).tolist(),
+        lambda x: (jagged(x) * 2).add_(jagged(x).values()[0]).values().tolist(),
+        lambda x: jagged(x).to_padded_tensor(0).tolist(),
+        lambda x: functional.linear(jagged(x), x[0, 0]).relu_().values().tolist(),
+        lambda x: pickle.loads(pickle.dumps(jagged(x))).mul_(2).values().tolist(),
+        lambda x: copy.deepcopy(jagged(x)).mul_(2).values().tolist(),
+        lambda x: repr(jagged(x)).partition("(")[0],
+        lambda x: torch.empty(0).set_(x).sum().item(),
     ],
 )
 def test_a_view_reads_like_any_other_tensor(use):
-    assert use(view_on("cpu")) == use(FRAMES)
+    assert use(view_on("cpu")) == use(FRAMES.clone())
+
+
+def test_a_tensor_that_was_set_to_a_view_can_be_set_again(x):
+    own = x.new_empty(0)
+    own.set_(x)
+    own.set_(x * 2)
+    assert torch.equal(own.div_(2), x)
+
+
+def test_gradients_pass_through_a_jagged_view():
+    def gradient(x):
+        weight = torch.ones(2, 8, requires_grad=True)
+        functional.linear(jagged(x), weight).sin().values().sum().backward()
+        return weight.grad
+
+    assert torch.equal(gradient(view_on("cpu")), gradient(FRAMES))
+
+
+class Tagged(torch.Tensor):
+    def __new__(cls, data):
+        return super().__new__(cls, data)
+
+
+class Bare(torch.Tensor):
+    pass
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [lambda: view_on("cpu"), FRAMES.clone], ids=["view", "plain"])
+@pytest.mark.parametrize(
+    ("prepare", "model"),
+    [
+        (lambda x: x, torch.vmap(lambda row: row.sin().sum())),
+        (lambda x: x, lambda x: torch.func.grad(lambda w: (w * x).sum())(torch.ones(8))),
+        (lambda x: x, lambda x: torch.autograd.Variable(x) * 2),
+        (lambda x: x * 1, lambda x: Bare(x) * 2),
+        (lambda x: x[1:], lambda x: x * 2),
+        (jagged, lambda x: (x * 2).sin().values()),
+    ],
+)
+def test_wrapped_parts_of_torch_still_compile_in_one_graph(make, prepare, model):
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert torch.allclose(compiled(prepare(make())), model(prepare(FRAMES)))
+
+
+def test_other_tensors_are_constructed_as_before():
+    view_on("cpu")
+    assert torch.Tensor(2, 3).shape == (2, 3) and torch.Tensor([1, 2]).add_(1).tolist() == [2, 3]
+    assert type(Tagged(FRAMES)) is Tagged and type(torch.autograd.Variable(FRAMES)) is torch.Tensor
+    assert isinstance(FRAMES, torch.autograd.Variable) and torch.Tensor().numel() == 0
+
+
+def sliced(x):
+    top, bottom = x.split(x.size(2) // 2, dim=2)
+    return (1 - top.permute(0, 2, 3, 1)[..., 0] ** 2) + functional.relu(bottom).flatten(1).mean() + x.T.shape[0]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("model", [torch.nn.Conv2d(3, 4, 3), torch.nn.Flatten(), torch.nn.Identity(), sliced])
+def test_a_traced_model_passes_its_check_and_has_the_graph_of_a_plain_tensor(model):
+    traced, plain = (torch.jit.trace(model, x) for x in (view_on("cpu"), FRAMES))
+    assert traced.code == plain.code and torch.equal(traced(FRAMES * 2), model(FRAMES * 2))

@@ -1,6 +1,9 @@
 """Turns a write to a view of the ring into an exception. The memory is mapped read-only, so it would be a crash."""
 
+import contextlib
 import functools
+import sys
+import warnings
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -8,9 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from ringbatch.consumer.batch import faults, inherited
+from ringbatch.consumer.batch.aliasing import follow_aliases
 from ringbatch.consumer.batch.compiling import admit_to_graphs, compile_only_inline, make_traceable, traced_alias
+from ringbatch.consumer.batch.tracing import call_from
 from ringbatch.consumer.batch.transfers import TRANSFERS, reduce_for_queue, staged_arguments
 from ringbatch.errors import ReadOnlyError
+from ringbatch.ring.memory.views import on_host_mapping
 
 _REFUSAL = (
     "would write to a batch that is a read-only view of the ring. "
@@ -21,10 +28,15 @@ _WRITING_OPERATORS = frozenset({"__setitem__", *(f"__i{name}__" for name in _AUG
 # Named like writes, but they change only the tensor's description.
 _DESCRIBING = "as_strided_ detach_ rename_ requires_grad_ squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_"
 _HARMLESS = frozenset(_DESCRIBING.split())
-_is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
-class ReadOnlyTensor(torch.Tensor):
+class _ReadOnly:
+    """What a view and a jagged nested tensor over one have in common."""
+
+    __slots__ = ()
+
+
+class ReadOnlyTensor(torch.Tensor, _ReadOnly):
     """Views of it are read-only too. Whatever has memory of its own is a plain tensor."""
 
     @classmethod
@@ -33,21 +45,18 @@ class ReadOnlyTensor(torch.Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        targets = _targets(func, name, args, kwargs)
-        if targets is not None and _read_only_among([targets]):
-            raise ReadOnlyError(f"{name} {_REFUSAL}")
+        _refuse_writes(func, name, args, kwargs)
+        compiling = torch.compiler.is_compiling()
         with torch._C.DisableTorchFunctionSubclass():
+            if not compiling and inherited.unusable:
+                inherited.check_usable(map(_storage, _read_only_among([*args, *kwargs.values()])))
             if name in TRANSFERS:
                 args = staged_arguments(func, name, args, kwargs, ReadOnlyTensor)
-            result = func(*args, **kwargs)
-            if isinstance(result, torch.Tensor):
-                return _guarded(result, name, _read_only_among([*args, *kwargs.values()]))
-            if type(result) in (tuple, list) and result and isinstance(result[0], torch.Tensor):
-                sources = _read_only_among([*args, *kwargs.values()])
-                return type(result)([_guarded(item, name, sources) for item in result])
-            if isinstance(result, np.ndarray) and not result.flags.owndata:
-                result.flags.writeable = False
-            return result
+            if not compiling and torch.jit.is_tracing():
+                result = call_from(sys._getframe(1), func, args, kwargs)
+            else:
+                result = func(*args, **kwargs)
+            return _guarded_results(result, name, args, kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("real", "imag"):  # These setters copy, and bypass `__torch_function__`.
@@ -55,15 +64,15 @@ class ReadOnlyTensor(torch.Tensor):
         super().__setattr__(name, value)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self.as_subclass(torch.Tensor))
+        return repr(_plain(self))
 
     def __format__(self, spec: str) -> str:
-        return format(self.as_subclass(torch.Tensor), spec)
+        return format(_plain(self), spec)
 
     def __dlpack__(self, *args: Any, **options: Any) -> Any:
         """DLPack 1.0 has a read-only flag, which NumPy sets and torch doesn't."""
         flaggable = (options.get("max_version") or (0,))[0] >= 1 and self.is_cpu and self.dtype is not torch.bfloat16
-        return (self.numpy() if flaggable else self.as_subclass(torch.Tensor)).__dlpack__(*args, **options)
+        return (self.numpy() if flaggable else _plain(self)).__dlpack__(*args, **options)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Saved or sent elsewhere, it is a plain tensor, which loads without ringbatch."""
@@ -73,13 +82,38 @@ class ReadOnlyTensor(torch.Tensor):
         return self.detach().clone().requires_grad_(self.requires_grad)
 
 
-compile_only_inline(ReadOnlyTensor.__torch_function__)
-make_traceable(ReadOnlyTensor)
-ForkingPickler.register(ReadOnlyTensor, reduce_for_queue)
+@functools.cache
+def _read_only_jagged(kind: Any) -> type:
+    """torch's class for jagged tensors is private and slow to import, so this is made from the first that turns up."""
+
+    class ReadOnlyJagged(kind, _ReadOnly):  # type: ignore[misc]
+        @classmethod
+        def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+            kwargs = kwargs or {}
+            name = getattr(func, "__name__", "")
+            _refuse_writes(func, name, args, kwargs)
+            result = kind.__torch_function__(func, types, args, kwargs)
+            with torch._C.DisableTorchFunctionSubclass():
+                return _guarded_results(result, name, args, kwargs)
+
+    compile_only_inline(ReadOnlyJagged.__torch_function__)
+    return ReadOnlyJagged
 
 
 def read_only(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.Tensor._make_subclass(ReadOnlyTensor, tensor)
+    return torch.Tensor._make_subclass(ReadOnlyTensor, tensor) if _guarding else tensor
+
+
+def _plain(view: torch.Tensor) -> torch.Tensor:
+    plain = view.as_subclass(torch.Tensor)
+    inherited.check_usable([_storage(plain)])
+    return plain
+
+
+def _refuse_writes(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    targets = _targets(func, name, args, kwargs)
+    if targets is not None and _read_only_among([targets]):
+        raise ReadOnlyError(f"{name} {_REFUSAL}")
 
 
 def _targets(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -101,19 +135,76 @@ def _written_arguments(op: Any) -> list[tuple[int, str]]:
 
 
 def _read_only_among(values: Any) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
+    found: list[Any] = []
     for value in values:
-        if isinstance(value, ReadOnlyTensor):
+        if isinstance(value, _ReadOnly):
             found.append(value)
         elif isinstance(value, (list, tuple)):
             found += _read_only_among(value)
     return found
 
 
-def _guarded(result: Any, name: str, sources: list[torch.Tensor]) -> Any:
-    tracing = torch.compiler.is_compiling() and admit_to_graphs(ReadOnlyTensor)
-    if type(result) is torch.Tensor and (tracing or torch._C._has_storage(result)):  # A sparse tensor has none.
-        for source in sources:
-            if traced_alias(result, name, source) if tracing else _is_alias_of(result, source):
-                return result.as_subclass(ReadOnlyTensor)
+def _guarded_results(result: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if isinstance(result, torch.Tensor):
+        return _guarded(result, name, _read_only_among([*args, *kwargs.values()]))
+    if type(result) in (tuple, list) and result and isinstance(result[0], torch.Tensor):
+        sources = _read_only_among([*args, *kwargs.values()])
+        return type(result)([_guarded(item, name, sources) for item in result])
+    if isinstance(result, np.ndarray) and not result.flags.owndata:
+        result.flags.writeable = False
     return result
+
+
+def _guarded(result: Any, name: str, sources: list[torch.Tensor]) -> Any:
+    plain = type(result) is torch.Tensor
+    if torch.compiler.is_compiling() and admit_to_graphs(ReadOnlyTensor):
+        for source in sources:
+            if plain and traced_alias(result, name, source):
+                return result.as_subclass(ReadOnlyTensor)
+    elif plain or (not isinstance(result, _ReadOnly) and getattr(result, "layout", None) is torch.jagged):
+        storage = _storage(result)
+        for source in sources:
+            if storage is not None and storage is _storage(source):
+                # `as_subclass` would add an operation to a trace or an autograd graph.
+                result.__class__ = ReadOnlyTensor if plain else _read_only_jagged(result.__class__)
+                break
+    return result
+
+
+def _guarded_alias(result: Any, view: torch.Tensor) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        return _guarded(result, "", [view])
+
+
+def _storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    if tensor.layout is torch.jagged:
+        tensor = getattr(tensor, "_values", tensor)
+    try:
+        return tensor.untyped_storage()
+    except RuntimeError:  # It is sparse, or the wrapper of a transform such as `vmap`.
+        inner = torch.func.debug_unwrap(tensor)
+        return None if inner is tensor else _storage(inner)
+
+
+def _start_guarding() -> bool:
+    """The guard rests on private parts of torch. If they have changed, views are plain tensors."""
+    try:
+        compile_only_inline(ReadOnlyTensor.__torch_function__)
+        torch.Tensor._make_subclass(ReadOnlyTensor, torch.empty(1, device="cpu")).detach()
+    except Exception as error:
+        warnings.warn(
+            f"ringbatch can't guard views with torch {torch.__version__} ({error!r}), so a write to one will end the "
+            "process instead of raising ReadOnlyError. Make consumers with copy=True if you write to batches.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return False
+    with contextlib.suppress(Exception):  # Then `torch.compile` leaves views to the interpreter.
+        make_traceable(ReadOnlyTensor)
+    follow_aliases(ReadOnlyTensor, _guarded_alias)
+    return True
+
+
+ForkingPickler.register(ReadOnlyTensor, reduce_for_queue)
+on_host_mapping.extend([faults.explain_writes, inherited.cut_off_in_children])
+_guarding = _start_guarding()

@@ -6,8 +6,11 @@ from typing import Any
 
 import torch
 
+from ringbatch.consumer.batch.inherited import copy_for_children
+
 # Storages are watched, because they alone outlive every slice, array, DLPack capsule and autograd graph of a batch.
 _watched: dict[weakref.ref[Any], "_Lease"] = {}
+copy_for_children(_watched)
 
 
 class _Lease:

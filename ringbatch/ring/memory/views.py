@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,9 @@ from ringbatch.ring.memory.gpu import Gpu, gpu_at, gpu_with_uuid
 from ringbatch.ring.memory.host import HostMirror
 from ringbatch.ring.memory.pinned import PinnedMirror
 from ringbatch.ring.memory.store import Store
+
+# Called with each host mapping that batches will lie in, before the first of them is made.
+on_host_mapping: list[Callable[[HostMirror], None]] = []
 
 
 class Views:
@@ -38,13 +41,9 @@ class Views:
     @classmethod
     def of(cls, store: Store) -> "Views":
         gpu = gpu_with_uuid(store.gpu_uuid) if store.gpu_uuid else None
-        return cls(
-            store.spec,
-            [block.read_only() for block in store.ring],
-            [b.read_only() for b in store.spare],
-            gpu,
-            store.pinned,
-        )
+        ring, spare = [block.read_only() for block in store.ring], [block.read_only() for block in store.spare]
+        _announce([*ring, *spare])
+        return cls(store.spec, ring, spare, gpu, store.pinned)
 
     @classmethod
     def imported(cls, spec: Spec, layout: dict[str, Any], fds: list[int]) -> "Views":
@@ -54,13 +53,9 @@ class Views:
             CudaMirror.imported(gpu, fd, size) if gpu else HostMirror(fd, size, writable=False)
             for fd, size in blocks[: len(spec.fields)]
         ]
-        return cls(
-            spec,
-            ring,
-            [HostMirror(fd, size, writable=False) for fd, size in blocks[len(ring) :]],
-            gpu,
-            layout["pinned"],
-        )
+        spare = [HostMirror(fd, size, writable=False) for fd, size in blocks[len(ring) :]]
+        _announce([*ring, *spare])
+        return cls(spec, ring, spare, gpu, layout["pinned"])
 
     def from_gpu(self, device: torch.device | None) -> "Views | None":
         """A pinned ring as that device sees it, if it is a GPU that shares the host's memory."""
@@ -91,3 +86,10 @@ class Views:
             return mirror.tensor(offset, shape, dtype)
         tensor = torch.from_numpy(mirror.array(offset, shape, field.carrier))
         return tensor if tensor.dtype is dtype else tensor.view(dtype)
+
+
+def _announce(mirrors: Sequence[HostMirror | DeviceMirror]) -> None:
+    for mirror in mirrors:
+        if isinstance(mirror, HostMirror):
+            for listener in on_host_mapping:
+                listener(mirror)

@@ -1,0 +1,129 @@
+"""The views that a forked child inherits. It has no lease on them, so the writer would change them under it.
+
+The parent copies their pages just before the fork, while its leases hold. The child cuts itself off from the ring, and
+moves the copies to the same addresses, so every slice, array and DLPack export stays right. Views that got no copy
+are an error to use.
+"""
+
+import ctypes
+import mmap
+import os
+import threading
+import weakref
+from collections.abc import Collection, Iterable
+
+import torch
+
+from ringbatch.consumer.batch import faults
+from ringbatch.errors import ClosedError
+from ringbatch.ring.memory.host import HostMirror, round_up
+
+# Every fork pays for the copy in time and memory, even if the child never looks. This much takes about as long as
+# forking a process with a model in it.
+COPY_LIMIT = 64 << 20
+_CAUSE = (
+    "a batch that is a view of its parent's ring. A forked child can use views only if they are in host memory, and "
+    f"its parent held at most {COPY_LIMIT >> 20} MiB of them. "
+    "clone() the batch before the fork, or make the consumer with copy=True."
+)
+
+# From Linux's headers, the same on x86-64 and ARM. Python doesn't name them.
+_PROT_NONE = 0
+_MAP_FIXED = 0x10
+_MREMAP_TO_ADDRESS = 3
+_PRIVATE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+
+_libc = ctypes.CDLL(None)
+_libc.mmap.restype = _libc.mremap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
+_libc.mremap.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t
+_libc.munmap.argtypes = ctypes.c_size_t, ctypes.c_size_t
+
+_Storages = Collection[weakref.ref[torch.UntypedStorage]]
+
+
+class _Fork(threading.local):
+    """What a thread prepares for its fork. Several can fork at once."""
+
+    def __init__(self) -> None:
+        self.storages: list[torch.UntypedStorage] = []  # Holding them holds their leases.
+        self.copies: dict[range, int] = {}
+
+
+_fork = _Fork()
+_mirrors: weakref.WeakKeyDictionary[object, range] = weakref.WeakKeyDictionary()
+# Empty, except in a child that inherited views without copies.
+unusable: set[weakref.ref[torch.UntypedStorage]] = set()
+
+
+def cut_off_in_children(mirror: HostMirror) -> None:
+    _mirrors[mirror.owner] = range(mirror.address, mirror.address + 2 * mirror.size)
+
+
+def copy_for_children(leased: _Storages) -> None:
+    """`leased` has the storage of every view in this process, now and later."""
+    os.register_at_fork(
+        before=lambda: _copy(leased), after_in_parent=_drop_copies, after_in_child=lambda: _use_copies(leased)
+    )
+
+
+def check_usable(storages: Iterable[torch.UntypedStorage | None]) -> None:
+    if any(storage is not None and weakref.ref(storage) in unusable for storage in storages):
+        raise ClosedError(f"this is {_CAUSE}")
+
+
+def _alive(leased: _Storages) -> list[torch.UntypedStorage]:
+    return [storage for reference in list(leased) if (storage := reference()) is not None and storage.nbytes()]
+
+
+def _mapped() -> list[tuple[object, range]]:
+    """With their owners, so that none is unmapped while the list is in use. Other threads may be adding some."""
+    return [(owner, _mirrors[owner]) for reference in _mirrors.keyrefs() if (owner := reference()) is not None]
+
+
+def _pages(storages: list[torch.UntypedStorage]) -> list[range]:
+    """Joined where they overlap, since small batches share pages."""
+    spans: list[range] = []
+    for address, nbytes in sorted((storage.data_ptr(), storage.nbytes()) for storage in storages):
+        start, stop = address - address % mmap.PAGESIZE, round_up(address + nbytes, mmap.PAGESIZE)
+        if spans and start < spans[-1].stop:
+            last = spans.pop()
+            start, stop = last.start, max(stop, last.stop)
+        spans.append(range(start, stop))
+    return spans
+
+
+def _copy(leased: _Storages) -> None:
+    mirrors = [addresses for _, addresses in _mapped()]
+    on_host = [storage for storage in _alive(leased) if storage.device.type == "cpu"]
+    storages = [storage for storage in on_host if any(storage.data_ptr() in mirror for mirror in mirrors)]
+    spans = _pages(storages)
+    if sum(map(len, spans)) > COPY_LIMIT:
+        return
+    for span in spans:
+        copy = _libc.mmap(0, len(span), mmap.PROT_READ | mmap.PROT_WRITE, _PRIVATE | mmap.MAP_POPULATE, -1, 0)
+        if copy == -1:
+            return _drop_copies()
+        _fork.copies[span] = copy
+        ctypes.memmove(copy, span.start, len(span))
+    _fork.storages = storages
+
+
+def _drop_copies() -> None:
+    copies, _fork.copies, _fork.storages = _fork.copies, {}, []
+    for span, copy in copies.items():
+        _libc.munmap(copy, len(span))
+
+
+def _use_copies(leased: _Storages) -> None:
+    mapped = _mapped()
+    _mirrors.clear()  # From here on they are this process's own memory, which its children inherit as usual.
+    for _, addresses in mapped:
+        _libc.mmap(addresses.start, len(addresses), _PROT_NONE, _PRIVATE | _MAP_FIXED, -1, 0)
+        faults.explain_instead(addresses, f"ringbatch: this process has to end, because it used {_CAUSE}")
+    for span, copy in _fork.copies.items():
+        _libc.mremap(copy, len(span), len(span), _MREMAP_TO_ADDRESS, span.start)
+    for storage in set(_alive(leased)).difference(_fork.storages):
+        if storage.device.type != "cpu" or any(storage.data_ptr() in addresses for _, addresses in mapped):
+            unusable.add(weakref.ref(storage, unusable.discard))
+    _fork.copies, _fork.storages = {}, []
