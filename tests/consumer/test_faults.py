@@ -3,28 +3,38 @@
 import ctypes
 import faulthandler
 import gc
+import mmap
 import os
 import resource
 import signal
-import subprocess
 import sys
 
 import pytest
 import torch
 
 import ringbatch as rb
-from tests.support.helpers import PATIENCE, ROOT, Child
+from tests.support.helpers import PATIENCE, Child
+from tests.support.isolation import isolated
 
 pytest.importorskip("ringbatch.consumer._native", reason="the C module isn't built")
 
 LINE = "read-only view of the ring"
 TRACEBACK = "Fatal Python error: Segmentation fault"
+KEPT = []
 
 
 def view(frames=2):
     ring = rb.Ring("float32[3,128,128]", frames, device="cpu")
     ring.extend(torch.ones(frames, 3, 128, 128))
     return ring.consumer(frames).get().tensor
+
+
+def own_below(x):
+    """The address of new memory as large as the view, and below it. Linux hands out addresses from the top down."""
+    while True:
+        KEPT.append(mmap.mmap(-1, x.nbytes))
+        if (address := ctypes.addressof(ctypes.c_char.from_buffer(KEPT[-1]))) < x.data_ptr():
+            return address
 
 
 def run_statements(pipe, statements, log):
@@ -65,15 +75,15 @@ def test_a_write_past_the_guard_ends_with_one_line(outcome, write):
 
 
 def test_a_write_on_an_openmp_thread_alone_is_explained(outcome):
-    # The calling thread takes the first half of the elements, which here are in a tensor of the program's own.
+    # The calling thread takes the first row, which is the program's own memory. The other thread takes the view.
     code, errors = outcome(
-        "torch.set_num_threads(2); x = view(); own = torch.ones(x.numel())\n"
-        "start, stop = sorted([x.data_ptr(), own.data_ptr()])\n"
-        "span = torch.frombuffer((ctypes.c_char * (stop - start + x.nbytes)).from_address(start), dtype=torch.uint8)\n"
-        "rows = span.as_strided((2, x.nbytes), (stop - start, 1))\n"
-        "rows.add_(1) if start == own.data_ptr() else rows.index_fill_(0, torch.tensor([1, 0]), 1)"
+        "faulthandler.enable(); torch.set_num_threads(2); x = view(); own = own_below(x)\n"
+        "span = (ctypes.c_char * (x.data_ptr() + x.nbytes - own)).from_address(own)\n"
+        "rows = torch.frombuffer(span, dtype=torch.uint8).as_strided((2, x.nbytes), (len(span) - x.nbytes, 1))\n"
+        "rows.add_(1)"
     )
     assert code == -signal.SIGSEGV and errors.count(LINE) == 1
+    assert "Current thread" not in errors  # faulthandler says that only of a thread that Python knows.
 
 
 def test_a_write_to_a_daemons_ring_is_explained(outcome):
@@ -133,10 +143,9 @@ def test_a_handler_that_passes_nothing_on_is_overtaken_by_the_next_consumer(outc
 @pytest.mark.slow
 @pytest.mark.parametrize(("fault", "lines"), [("torch.FloatTensor(x)[0, 0].zero_()", 1), ("ctypes.string_at(8)", 0)])
 @pytest.mark.parametrize("order", ["{ray}; x = view()", "x = view(); {ray}"])
-def test_rays_handler_gets_every_fault_whichever_came_first(tmp_path, order, fault, lines):
+def test_rays_handler_gets_every_fault_whichever_came_first(order, fault, lines):
     pytest.importorskip("ray")
-    start = f"ray.init(num_cpus=0, include_dashboard=False, _node_ip_address='127.0.0.1', _temp_dir={str(tmp_path)!r})"
+    start = "ray.init(num_cpus=0, include_dashboard=False, object_store_memory=80 << 20)"
     program = f"from tests.consumer.test_faults import *; import ray; {order.format(ray=start)}; {fault}"
-    result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, timeout=150)
-    assert result.returncode == -signal.SIGSEGV and "SIGSEGV received" in result.stderr
-    assert result.stderr.count(LINE) == lines
+    output = isolated("sh", "-c", 'ulimit -c 0; "$@" 2>&1; echo "status $?"', "sh", sys.executable, "-c", program)
+    assert f"status {128 + signal.SIGSEGV}" in output and "SIGSEGV received" in output and output.count(LINE) == lines

@@ -1,3 +1,4 @@
+import faulthandler
 import multiprocessing
 import os
 import signal
@@ -31,6 +32,7 @@ class Forked:
     @staticmethod
     def _run(function, pipe):
         forking.current_process().daemon = False  # So that it can have children.
+        faulthandler.enable(os.open(os.devnull, os.O_WRONLY))  # Some of these are meant to crash.
         torch.set_num_threads(1)
         pipe.recv()
         try:
@@ -148,22 +150,23 @@ def test_the_parent_keeps_no_copy():
     assert psutil.Process().memory_info().rss - before < x.nbytes
 
 
-def test_threads_can_fork_at_once_while_another_reads(stream):
-    x, results = next_view(stream), []
+def test_threads_can_fork_at_once_while_another_takes_batches(stream):
+    (writer, consumer), latest, results = stream, [(0, next_view(stream).numpy())], []
 
     def fork():
-        for _ in range(3):
+        for _ in range(6):
             if not (child := os.fork()):
-                os._exit(x.tolist() != numbered(0, 2).tolist())
+                first, array = latest[0]
+                os._exit(array[:, 0, 0, 0].tolist() != [first * 105, (first + 1) * 105])
             results.append(os.waitpid(child, 0)[1])
 
     threads = [threading.Thread(target=fork) for _ in range(2)]
     for thread in threads:
         thread.start()
-    lap(stream)
-    for thread in threads:
-        thread.join()
-    assert results == [0] * 6
+    while any(thread.is_alive() for thread in threads):
+        writer.extend(numbered(first := latest[0][0] + 2, first + 2))
+        latest[0] = first, consumer.get(PATIENCE).tensor.numpy()
+    assert results == [0] * 12
 
 
 @pytest.mark.usefixtures("over_the_limit")

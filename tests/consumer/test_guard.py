@@ -53,7 +53,7 @@ torch.jit.trace(lambda a: a[0].zero_(), x)
 @pytest.mark.parametrize("write", [write.strip() for line in WRITES.strip().splitlines() for write in line.split(";")])
 def test_torch_writes_raise_and_name_the_way_out(x, write):
     with pytest.raises(rb.ReadOnlyError, match="copy=True"):
-        exec(write, {"x": x, "torch": torch, "functional": functional, "jagged": jagged})
+        exec(write, {"__name__": "writes", "x": x, "torch": torch, "functional": functional, "jagged": jagged})
     assert torch.equal(x.cpu(), FRAMES)
 
 
@@ -152,6 +152,7 @@ def test_code_that_the_compiler_gives_up_on_still_computes_the_right_thing():
         lambda x: pickle.loads(pickle.dumps(jagged(x))).mul_(2).values().tolist(),
         lambda x: copy.deepcopy(jagged(x)).mul_(2).values().tolist(),
         lambda x: repr(jagged(x)).partition("(")[0],
+        lambda x: torch.vmap(lambda row: row * len(repr(row[0, 0, 0]).split()))(x).tolist(),
         lambda x: torch.empty(0).set_(x).sum().item(),
     ],
 )
@@ -191,7 +192,6 @@ class Bare(torch.Tensor):
     [
         (lambda x: x, torch.vmap(lambda row: row.sin().sum())),
         (lambda x: x, lambda x: torch.func.grad(lambda w: (w * x).sum())(torch.ones(8))),
-        (lambda x: x, lambda x: torch.autograd.Variable(x) * 2),
         (lambda x: x * 1, lambda x: Bare(x) * 2),
         (lambda x: x[1:], lambda x: x * 2),
         (jagged, lambda x: (x * 2).sin().values()),

@@ -1,7 +1,6 @@
 """Follows a view through the parts of torch that make an alias of it without asking `__torch_function__`.
 
-These wrappers are the only changes that ringbatch makes to torch's own functions. They act only on a view, and one
-whose function has gone is left out.
+The wrappers act only on a view, and one whose function has gone is left out.
 """
 
 import contextlib
@@ -11,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ringbatch.consumer.batch.compiling import compile_only_inline
+from ringbatch.consumer.batch.compiling import admit_to_graphs, compile_only_inline
 
 # How `vmap`, `grad` and the other transforms of `torch.func` wrap their inputs and unwrap their outputs.
 _TRANSFORMS = {
@@ -37,8 +36,10 @@ def follow_aliases(view_type: type, guard: _Guard) -> None:
 def _following(function: Callable[..., Any], at: int, view_type: Any, guard: _Guard) -> Callable[..., Any]:
     def following(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        if len(args) > at and isinstance(args[at], view_type) and not torch.compiler.is_compiling():
-            return guard(result, args[at])
+        if len(args) > at and isinstance(args[at], view_type):
+            if not torch.compiler.is_compiling():
+                return guard(result, args[at])
+            admit_to_graphs(view_type)
         return result
 
     compile_only_inline(following)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 import warnings
+import weakref
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -28,15 +29,11 @@ _WRITING_OPERATORS = frozenset({"__setitem__", *(f"__i{name}__" for name in _AUG
 # Named like writes, but they change only the tensor's description.
 _DESCRIBING = "as_strided_ detach_ rename_ requires_grad_ squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_"
 _HARMLESS = frozenset(_DESCRIBING.split())
+# The storages of the views that jagged nested tensors have been made of.
+_under_jagged: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
-class _ReadOnly:
-    """What a view and a jagged nested tensor over one have in common."""
-
-    __slots__ = ()
-
-
-class ReadOnlyTensor(torch.Tensor, _ReadOnly):
+class ReadOnlyTensor(torch.Tensor):
     """Views of it are read-only too. Whatever has memory of its own is a plain tensor."""
 
     @classmethod
@@ -45,7 +42,9 @@ class ReadOnlyTensor(torch.Tensor, _ReadOnly):
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        _refuse_writes(func, name, args, kwargs)
+        targets = _targets(func, name, args, kwargs)
+        if targets is not None and _read_only_among([targets]):
+            raise ReadOnlyError(f"{name} {_REFUSAL}")
         compiling = torch.compiler.is_compiling()
         with torch._C.DisableTorchFunctionSubclass():
             if not compiling and inherited.unusable:
@@ -56,7 +55,14 @@ class ReadOnlyTensor(torch.Tensor, _ReadOnly):
                 result = call_from(sys._getframe(1), func, args, kwargs)
             else:
                 result = func(*args, **kwargs)
-            return _guarded_results(result, name, args, kwargs)
+            if isinstance(result, torch.Tensor):
+                return _guarded(result, name, _read_only_among([*args, *kwargs.values()]))
+            if type(result) in (tuple, list) and result and isinstance(result[0], torch.Tensor):
+                sources = _read_only_among([*args, *kwargs.values()])
+                return type(result)([_guarded(item, name, sources) for item in result])
+            if isinstance(result, np.ndarray) and not result.flags.owndata:
+                result.flags.writeable = False
+            return result
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("real", "imag"):  # These setters copy, and bypass `__torch_function__`.
@@ -82,25 +88,9 @@ class ReadOnlyTensor(torch.Tensor, _ReadOnly):
         return self.detach().clone().requires_grad_(self.requires_grad)
 
 
-@functools.cache
-def _read_only_jagged(kind: Any) -> type:
-    """torch's class for jagged tensors is private and slow to import, so this is made from the first that turns up."""
-
-    class ReadOnlyJagged(kind, _ReadOnly):  # type: ignore[misc]
-        @classmethod
-        def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-            kwargs = kwargs or {}
-            name = getattr(func, "__name__", "")
-            _refuse_writes(func, name, args, kwargs)
-            result = kind.__torch_function__(func, types, args, kwargs)
-            with torch._C.DisableTorchFunctionSubclass():
-                return _guarded_results(result, name, args, kwargs)
-
-    compile_only_inline(ReadOnlyJagged.__torch_function__)
-    return ReadOnlyJagged
-
-
 def read_only(tensor: torch.Tensor) -> torch.Tensor:
+    """The last step for a view, once it has its lease."""
+    inherited.wait_for_fork()
     return torch.Tensor._make_subclass(ReadOnlyTensor, tensor) if _guarding else tensor
 
 
@@ -108,12 +98,6 @@ def _plain(view: torch.Tensor) -> torch.Tensor:
     plain = view.as_subclass(torch.Tensor)
     inherited.check_usable([_storage(plain)])
     return plain
-
-
-def _refuse_writes(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    targets = _targets(func, name, args, kwargs)
-    if targets is not None and _read_only_among([targets]):
-        raise ReadOnlyError(f"{name} {_REFUSAL}")
 
 
 def _targets(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -135,24 +119,13 @@ def _written_arguments(op: Any) -> list[tuple[int, str]]:
 
 
 def _read_only_among(values: Any) -> list[torch.Tensor]:
-    found: list[Any] = []
+    found: list[torch.Tensor] = []
     for value in values:
-        if isinstance(value, _ReadOnly):
+        if isinstance(value, ReadOnlyTensor):
             found.append(value)
         elif isinstance(value, (list, tuple)):
             found += _read_only_among(value)
     return found
-
-
-def _guarded_results(result: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if isinstance(result, torch.Tensor):
-        return _guarded(result, name, _read_only_among([*args, *kwargs.values()]))
-    if type(result) in (tuple, list) and result and isinstance(result[0], torch.Tensor):
-        sources = _read_only_among([*args, *kwargs.values()])
-        return type(result)([_guarded(item, name, sources) for item in result])
-    if isinstance(result, np.ndarray) and not result.flags.owndata:
-        result.flags.writeable = False
-    return result
 
 
 def _guarded(result: Any, name: str, sources: list[torch.Tensor]) -> Any:
@@ -161,13 +134,14 @@ def _guarded(result: Any, name: str, sources: list[torch.Tensor]) -> Any:
         for source in sources:
             if plain and traced_alias(result, name, source):
                 return result.as_subclass(ReadOnlyTensor)
-    elif plain or (not isinstance(result, _ReadOnly) and getattr(result, "layout", None) is torch.jagged):
-        storage = _storage(result)
+    elif (plain or _is_jagged(result)) and (storage := _storage(result)) is not None:
         for source in sources:
-            if storage is not None and storage is _storage(source):
-                # `as_subclass` would add an operation to a trace or an autograd graph.
-                result.__class__ = ReadOnlyTensor if plain else _read_only_jagged(result.__class__)
-                break
+            if storage is _storage(source):
+                if plain:
+                    result.__class__ = ReadOnlyTensor  # `as_subclass` would add an operation to a trace.
+                else:
+                    _guard_jagged(type(result))
+                    _under_jagged.add(storage)
     return result
 
 
@@ -176,9 +150,36 @@ def _guarded_alias(result: Any, view: torch.Tensor) -> Any:
         return _guarded(result, "", [view])
 
 
+@functools.cache
+def _guard_jagged(kind: Any) -> None:
+    """A jagged tensor hides its values from `__torch_function__`, and a subclass of it can't be compiled or saved."""
+    dispatch = kind.__torch_dispatch__
+
+    def guarded_dispatch(_: type, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if any(map(_is_under_jagged, _targets(func, "", args, kwargs or {}) or ())):
+                raise ReadOnlyError(f"{func.__name__} {_REFUSAL}")
+        result = dispatch(func, types, args, kwargs)
+        for item in result if isinstance(result, list | tuple) else [result]:
+            if type(item) is torch.Tensor and _is_under_jagged(item):
+                item.__class__ = ReadOnlyTensor
+        return result
+
+    compile_only_inline(guarded_dispatch)
+    kind.__torch_dispatch__ = classmethod(guarded_dispatch)
+
+
+def _is_jagged(value: Any) -> bool:
+    return not isinstance(value, ReadOnlyTensor) and getattr(value, "layout", None) is torch.jagged
+
+
+def _is_under_jagged(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and _storage(value) in _under_jagged
+
+
 def _storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    if tensor.layout is torch.jagged:
-        tensor = getattr(tensor, "_values", tensor)
+    if tensor.is_nested:
+        tensor = vars(tensor).get("_values", tensor)
     try:
         return tensor.untyped_storage()
     except RuntimeError:  # It is sparse, or the wrapper of a transform such as `vmap`.

@@ -43,7 +43,7 @@ _Storages = Collection[weakref.ref[torch.UntypedStorage]]
 
 
 class _Fork(threading.local):
-    """What a thread prepares for its fork. Several can fork at once."""
+    """What a thread prepares for its fork."""
 
     def __init__(self) -> None:
         self.storages: list[torch.UntypedStorage] = []  # Holding them holds their leases.
@@ -51,6 +51,7 @@ class _Fork(threading.local):
 
 
 _fork = _Fork()
+_forking = threading.RLock()
 _mirrors: weakref.WeakKeyDictionary[object, range] = weakref.WeakKeyDictionary()
 # Empty, except in a child that inherited views without copies.
 unusable: set[weakref.ref[torch.UntypedStorage]] = set()
@@ -65,6 +66,14 @@ def copy_for_children(leased: _Storages) -> None:
     os.register_at_fork(
         before=lambda: _copy(leased), after_in_parent=_drop_copies, after_in_child=lambda: _use_copies(leased)
     )
+    # Around those: hooks run newest first before a fork, and oldest first after it.
+    os.register_at_fork(before=_forking.acquire, after_in_parent=_forking.release, after_in_child=_forking.release)
+
+
+def wait_for_fork() -> None:
+    """A view that was leased after another thread made its copies must not be handed out until that has forked."""
+    with _forking:
+        pass
 
 
 def check_usable(storages: Iterable[torch.UntypedStorage | None]) -> None:
@@ -104,8 +113,8 @@ def _copy(leased: _Storages) -> None:
         copy = _libc.mmap(0, len(span), mmap.PROT_READ | mmap.PROT_WRITE, _PRIVATE | mmap.MAP_POPULATE, -1, 0)
         if copy == -1:
             return _drop_copies()
-        _fork.copies[span] = copy
         ctypes.memmove(copy, span.start, len(span))
+        _fork.copies[span] = copy
     _fork.storages = storages
 
 
