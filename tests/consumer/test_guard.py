@@ -45,7 +45,7 @@ torch.vmap(torch.vmap(torch.relu_))(x); torch.vmap(lambda a, b: b.add_(a), in_di
 torch.func.grad(lambda w, a: (w * a.mul_(2)).sum())(x * 1, x); torch.func.jvp(torch.relu_, (x,), (x * 1,))
 jagged(x).add_(1); jagged(x).values().zero_(); jagged(x).unbind()[1].zero_(); jagged(x).unsqueeze(-1).mul_(2)
 jagged(x).detach().zero_(); functional.relu(jagged(x), inplace=True); jagged(x).copy_(jagged(x) * 2)
-torch.nested.as_nested_tensor(x, layout=torch.jagged).add_(1); torch.nested.as_nested_tensor(x).mul_(2)
+torch.nested.as_nested_tensor(x, layout=torch.jagged).add_(1)
 torch.jit.trace(lambda a: a[0].zero_(), x)
 """
 
@@ -167,6 +167,11 @@ def test_a_tensor_that_was_set_to_a_view_can_be_set_again(x):
     assert torch.equal(own.div_(2), x)
 
 
+def test_a_write_to_a_strided_nested_tensor_raises():
+    with pytest.raises(rb.ReadOnlyError):
+        torch.nested.as_nested_tensor(view_on("cpu")).mul_(2)
+
+
 def test_gradients_pass_through_a_jagged_view():
     def gradient(x):
         weight = torch.ones(2, 8, requires_grad=True)
@@ -192,7 +197,11 @@ class Bare(torch.Tensor):
     [
         (lambda x: x, torch.vmap(lambda row: row.sin().sum())),
         (lambda x: x, lambda x: torch.func.grad(lambda w: (w * x).sum())(torch.ones(8))),
-        (lambda x: x * 1, lambda x: Bare(x) * 2),
+        pytest.param(
+            lambda x: x * 1,
+            lambda x: Bare(x) * 2,
+            marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch can't compile it by itself"),
+        ),
         (lambda x: x[1:], lambda x: x * 2),
         (jagged, lambda x: (x * 2).sin().values()),
     ],

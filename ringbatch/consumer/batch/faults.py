@@ -1,4 +1,4 @@
-"""Names the cause when an access that the guard can't see ends the process. Without the C module, it is just a crash."""
+"""Names the cause when an access that the guard can't see ends the process. This needs the C module."""
 
 import weakref
 

@@ -51,7 +51,7 @@ class ReadOnlyTensor(torch.Tensor):
                 inherited.check_usable(map(_storage, _read_only_among([*args, *kwargs.values()])))
             if name in TRANSFERS:
                 args = staged_arguments(func, name, args, kwargs, ReadOnlyTensor)
-            if not compiling and torch.jit.is_tracing():
+            if not compiling and torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
                 result = call_from(sys._getframe(1), func, args, kwargs)
             else:
                 result = func(*args, **kwargs)
@@ -140,7 +140,7 @@ def _guarded(result: Any, name: str, sources: list[torch.Tensor]) -> Any:
                 if plain:
                     result.__class__ = ReadOnlyTensor  # `as_subclass` would add an operation to a trace.
                 else:
-                    _guard_jagged(type(result))
+                    _guard_jagged(result.__class__)
                     _under_jagged.add(storage)
     return result
 

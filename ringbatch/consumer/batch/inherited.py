@@ -18,8 +18,7 @@ from ringbatch.consumer.batch import faults
 from ringbatch.errors import ClosedError
 from ringbatch.ring.memory.host import HostMirror, round_up
 
-# Every fork pays for the copy in time and memory, even if the child never looks. This much takes about as long as
-# forking a process with a model in it.
+# Every fork pays for the copy in time and memory, even if the child never looks. This much takes some 50 ms.
 COPY_LIMIT = 64 << 20
 _CAUSE = (
     "a batch that is a view of its parent's ring. A forked child can use views only if they are in host memory, and "
