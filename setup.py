@@ -4,12 +4,14 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
+HEADERS = list(Path("ringbatch/include").glob("*.h"))
+
 setup(
     ext_modules=[
         Extension(
             ".".join([*folder.parent.parts, "_native"]),
             sorted(map(str, folder.glob("*.c"))),
-            depends=sorted(map(str, folder.glob("*.h"))),
+            depends=sorted(map(str, [*folder.glob("*.h"), *folder.parent.glob("*.cuh"), *HEADERS])),
             extra_compile_args=["-std=c11", "-O3", "-Wall", "-Wextra"],
             optional=True,
         )

@@ -16,7 +16,7 @@ class Turn:
     def __init__(self, subject: str) -> None:
         self._subject = subject
         self._lock: Any = threading.RLock()  # Unlike a plain lock, it knows whether this thread got it.
-        self.is_mine: Callable[[], bool] = self._lock._is_owned
+        self.is_mine: Callable[[], bool] = self._lock._is_owned  # type: ignore[attr-defined]
         self.cut_short = False
 
     def run(self, until: float, repair: Callable[[], None], work: Callable[..., Result], *arguments: Any) -> Result:

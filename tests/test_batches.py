@@ -270,7 +270,7 @@ def test_closing_a_consumer_ends_a_loop_in_another_thread(make):
     consumer = make(SPEC).consumer(4)
     with concurrent.futures.ThreadPoolExecutor() as pool:
         loop = pool.submit(list, consumer)
-        wait_until(consumer._reading.locked)
+        wait_until(lambda: consumer._turn.cut_short)
         consumer.close()
         assert loop.result(PATIENCE) == []
     with pytest.raises(rb.ClosedError):

@@ -15,6 +15,7 @@ LAYERS = """
 errors forks graph_capture
 checks
 deadline frames
+turn
 ring transform
 protocol
 ingest producer consumer
@@ -27,13 +28,17 @@ __main__
 LEVELS = {part: level for level, line in enumerate(LAYERS.splitlines()) for part in line.split()}
 
 
+def part_of(module):
+    names = [*module.split("."), "__init__"]
+    return "ring.embedded" if names[1:3] == ["ring", "embedded"] else names[1]
+
+
 def imported_parts(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for package, part, *_ in (f"{prefix}{name.name}.__init__".split(".") for name in node.names):
-                if package == "ringbatch":
-                    yield part
+            modules = (f"{prefix}{name.name}" for name in node.names)
+            yield from (part_of(module) for module in modules if module.partition(".")[0] == "ringbatch")
 
 
 def built_wheel(folder, **environment):
@@ -50,7 +55,7 @@ def test_imports_run_one_way():
     wrong = [
         (str(path), part)
         for path in (ROOT / "ringbatch").rglob("*.py")
-        for own in [path.relative_to(ROOT).parts[1].removesuffix(".py")]
+        for own in [part_of(".".join(path.relative_to(ROOT).with_suffix("").parts))]
         for part in imported_parts(path)
         if part != own and LEVELS[part] >= LEVELS[own]
     ]

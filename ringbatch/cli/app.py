@@ -1,7 +1,6 @@
 """The command and its sub-commands."""
 
 import logging
-import sys
 import warnings
 
 import typer

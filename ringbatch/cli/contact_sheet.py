@@ -11,8 +11,8 @@ from PIL import Image, ImageDraw
 from ringbatch.consumer.batch.batch import Batch
 from ringbatch.errors import ConfigError, quoted
 from ringbatch.frames.spec import Field, Spec
-from ringbatch.transform.recipe import Recipe
 from ringbatch.transform.conversion import recipe_of
+from ringbatch.transform.recipe import Recipe
 
 _MAX_TILE = 480
 _MIN_CELL = 160

@@ -12,13 +12,13 @@ import ringbatch as rb
 from ringbatch import deadline
 from ringbatch.cli.options import Daemon, End, Force, Key, Patience, Rate, ServerKey, Target
 from ringbatch.cli.terminal import Complaints, console, errors, plain
-from ringbatch.ingest.queue import find
 from ringbatch.errors import quoted
 from ringbatch.files.pace import Pace
 from ringbatch.files.recording import file
 from ringbatch.files.recording.player import Player
-from ringbatch.protocol import dialer
 from ringbatch.frames.spec import Spec
+from ringbatch.ingest.queue import find
+from ringbatch.protocol import dialer
 
 Words = Annotated[
     list[str], typer.Argument(metavar="[STREAM]... FILE", help="Which streams, if not all, and the MCAP file.")

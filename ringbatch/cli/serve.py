@@ -11,14 +11,14 @@ import typer
 from rich.filesize import decimal
 
 import ringbatch as rb
+from ringbatch.cli.options import Daemon
 from ringbatch.cli.terminal import interrupt_on_signals, plain
 from ringbatch.daemon import systemd
 from ringbatch.daemon.config import DEFAULT_NAME, Config
-from ringbatch.cli.options import Daemon
-from ringbatch.protocol import dialer
 from ringbatch.daemon.process import dedicate
 from ringbatch.errors import quoted
 from ringbatch.ingest.formats import FORMATS
+from ringbatch.protocol import dialer
 
 
 def serve(
@@ -98,7 +98,9 @@ def run_until_stopped(start: Callable[[], "rb.Server"]) -> None:
     try:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is something to reload.
         with start() as server:
-            signal.signal(signal.SIGHUP, lambda *_: threading.Thread(target=_reload, args=(server,), daemon=True).start())
+            signal.signal(
+                signal.SIGHUP, lambda *_: threading.Thread(target=_reload, args=(server,), daemon=True).start()
+            )
             _announce(rb.status(server.name))
             systemd.attend(server.name, server.wait)
     except KeyboardInterrupt:
@@ -133,7 +135,8 @@ def _announce(status: dict[str, Any]) -> None:
         print(
             f"stream {name}: {stream['spec']}, capacity {stream['capacity']} + hold {stream['hold']}, "
             f"{decimal(stream['memory_bytes'])} on {stream['device']}, {stream['overflow']}"
-            + f", and up to {decimal(notes)} of bookkeeping on the host" * (notes >= 1_000_000)
+            + f", and up to {decimal(notes)} of bookkeeping on the host"
+            * (notes >= 1_000_000)
         )
     for kind in ("listen", "pull", "inputs"):
         for endpoint in status[kind]:

@@ -8,9 +8,9 @@ import typer
 import ringbatch as rb
 from ringbatch.cli.options import Daemon, Force
 from ringbatch.cli.terminal import console, plain
-from ringbatch.ingest.queue import find
 from ringbatch.errors import import_extra
 from ringbatch.frames.spec import Spec
+from ringbatch.ingest.queue import find
 from ringbatch.transform.conversion import converting
 
 

@@ -1,20 +1,15 @@
 """The public cluster."""
 
-import os
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from typing import Any
 
 from ringbatch import checks
-from ringbatch.cluster.directory import Directory
-from ringbatch.daemon.config import Config
 from ringbatch.daemon.server import ConfigSource, Server
 from ringbatch.daemon.service import Contents
-from ringbatch.ingest.loop import Loop
-from ringbatch.ingest.refusals import Refusals
 from ringbatch.errors import ConfigError, import_extra, quoted
 from ringbatch.frames import labels
-from ringbatch.ingest.zmq_auth import ZmqAuth
+from ringbatch.ingest.loop import Loop
+from ringbatch.ingest.refusals import Refusals
 
 
 class Cluster(Server):

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-import msgpack
 import zmq
 
 from ringbatch.errors import Error, FrameError, ResourceError

@@ -11,7 +11,6 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from ringbatch.cluster.member import Member
 from ringbatch.daemon.config import Config
-from ringbatch.ingest.inputs import Input
 
 log = logging.getLogger("ringbatch")
 

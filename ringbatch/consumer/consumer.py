@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
-import threading
 import time
 import warnings
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
@@ -18,14 +16,14 @@ from ringbatch.consumer.bell import Bell
 from ringbatch.consumer.link import Link
 from ringbatch.consumer.remote import RemoteLink
 from ringbatch.errors import ClosedError, EndOfStream, ResourceError, Timeout
+from ringbatch.frames.matching import Clock
 from ringbatch.frames.spec import Spec
+from ringbatch.ring.events import End, Grant
 from ringbatch.ring.memory import fences
 from ringbatch.ring.memory.gpu import resolve_device
 from ringbatch.ring.memory.views import Views
-from ringbatch.ring.events import End, Grant
-from ringbatch.frames.matching import Clock
-from ringbatch.turn import Turn
 from ringbatch.ring.settings import ReadOptions, device_name
+from ringbatch.turn import Turn
 
 Result = TypeVar("Result")
 
@@ -69,7 +67,18 @@ class Consumer:
         one_per_source: bool = False,
     ) -> None:
         self._options = ReadOptions.checked(
-            batch_size, max_wait, start, copy, latest, step, group, redeliver, sources, tolerance, self._visits, one_per_source
+            batch_size,
+            max_wait,
+            start,
+            copy,
+            latest,
+            step,
+            group,
+            redeliver,
+            sources,
+            tolerance,
+            self._visits,
+            one_per_source,
         )
         self._device = None if device is None else resolve_device(device_name(device))
         self._turn = Turn("this consumer")

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from ringbatch.consumer.bell import Bell
-from ringbatch.ring.memory.views import Views
 from ringbatch.frames.matching import Clock
 from ringbatch.ring.events import Answer
+from ringbatch.ring.memory.views import Views
 from ringbatch.ring.settings import ReadOptions
 
 

@@ -16,15 +16,15 @@ from ringbatch import checks, deadline, forks
 from ringbatch.consumer.bell import Bell
 from ringbatch.consumer.link import Link
 from ringbatch.errors import ConfigError
+from ringbatch.frames.matching import Clock
 from ringbatch.frames.spec import Spec
+from ringbatch.protocol import messages
 from ringbatch.protocol.channel import Disconnected
 from ringbatch.protocol.dialer import PATIENCE, Dialer
-from ringbatch.ring.memory.views import Views
-from ringbatch.frames.matching import Clock
-from ringbatch.protocol import messages
 from ringbatch.protocol.messages import Ask, Consume, Leave, NoClock, ReadClock, Resync, Watch, Welcome
 from ringbatch.ring.events import Answer, Complaint, End, Grant, TimedOut
 from ringbatch.ring.memory.host import Descriptors
+from ringbatch.ring.memory.views import Views
 from ringbatch.ring.settings import ReadOptions
 
 _FIRST_GREETING = 5.0
@@ -104,7 +104,9 @@ class RemoteLink(Link):
     def clock(self, source: str) -> Clock | None:
         if not self._pipe or self._asked:
             return None
-        reply = self._exchange(ReadClock(source), deadline.after(PATIENCE), lambda got: isinstance(got, Clock | NoClock))
+        reply = self._exchange(
+            ReadClock(source), deadline.after(PATIENCE), lambda got: isinstance(got, Clock | NoClock)
+        )
         return reply if isinstance(reply, Clock) else None
 
     def interrupt(self) -> None:

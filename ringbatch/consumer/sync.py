@@ -11,13 +11,12 @@ from itertools import groupby
 from ringbatch import checks, deadline
 from ringbatch.consumer.batch.batch import Batch, copy_of_rows
 from ringbatch.consumer.consumer import Consumer
-from ringbatch.errors import ConfigError, EndOfStream, Timeout, quoted
 from ringbatch.consumer.sync_track import SyncTrack
+from ringbatch.errors import ConfigError, EndOfStream, Timeout, quoted
 from ringbatch.frames.matching import SECOND, Item, Matcher
 
 # Frames of a `between` stream that wait for a match: over a minute of a 1 kHz sensor.
 MAX_BETWEEN = 100_000
-
 
 
 class Sync:

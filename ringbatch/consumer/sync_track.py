@@ -84,7 +84,11 @@ class SyncTrack(Track):
         popped = []
         while self.items and self._matcher.distance(self, self.items[0], anchors, anchor) <= 0:
             popped.append(self.items.popleft())
-        if popped and popped[-1].stamp <= anchor.stamp and popped[-1].lap.number != self.lap_at_match + anchor.lap.number:
+        if (
+            popped
+            and popped[-1].stamp <= anchor.stamp
+            and popped[-1].lap.number != self.lap_at_match + anchor.lap.number
+        ):
             is_leftover = self._matcher.distance(self, popped[-1], anchors, anchor) == float("-inf")
             self.matched(self.lap_at_match if is_leftover else popped[-1].lap.number - anchor.lap.number)
         return popped

@@ -15,13 +15,13 @@ from ringbatch.errors import ConfigError, FrameError, quoted
 from ringbatch.frames.check import Offer
 from ringbatch.frames.chunk import Label
 from ringbatch.frames.spec import Spec
-from ringbatch.transform.conversion import converting
-from ringbatch.transform.image_check import check_for
 from ringbatch.ingest.access import KEYS as ACCESS_KEYS
 from ringbatch.ingest.access import Access
 from ringbatch.ingest.inputs import Input
 from ringbatch.protocol import address
 from ringbatch.ring.settings import RingSettings
+from ringbatch.transform.conversion import converting
+from ringbatch.transform.image_check import check_for
 
 DEFAULT_NAME = "robot"
 MAX_FILE_BYTES = 4 << 20
@@ -97,7 +97,8 @@ def _parse(table: Mapping[str, Any], flags: Mapping[str, Any], folder: Path) -> 
         checks.name("stream", name)
         try:
             own = checks.keys(
-                entry if isinstance(entry, Mapping) else {"spec": entry}, ("spec", "convert", "from", "pull", *RING_KEYS)
+                entry if isinstance(entry, Mapping) else {"spec": entry},
+                ("spec", "convert", "from", "pull", *RING_KEYS),
             )
             if "spec" not in own:
                 raise ConfigError('it has no spec. Add one such as spec = "uint8[3,256,224]".')

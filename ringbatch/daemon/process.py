@@ -2,8 +2,6 @@
 
 import ctypes
 import gc
-import os
-import platform
 import resource
 import sys
 

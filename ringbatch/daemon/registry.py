@@ -68,7 +68,7 @@ class Registry:
         return streams
 
     def apply(self, config: Config, streams: dict[str, ServedStream]) -> dict[str, list[str]]:
-        """Changes all or, if it raises, nothing. Returns the streams and endpoints that were added, changed and removed."""
+        """Changes all or, if it raises, nothing. Returns what was added, changed and removed."""
         before, old_streams = dict(self._endpoints), self.streams
         try:
             self._open_endpoints(config, streams)
@@ -77,7 +77,9 @@ class Registry:
             raise
         self._config, self.streams = config, streams
         for name, derivation in list(self._derivations.items()):
-            if derivation.child is not streams.get(name) or derivation.parent is not streams.get(derivation.parent.name):
+            if derivation.child is not streams.get(name) or derivation.parent is not streams.get(
+                derivation.parent.name
+            ):
                 self._derivations.pop(name).close()
         for name, served in streams.items():
             if served.settings.parent and name not in self._derivations:
@@ -94,9 +96,11 @@ class Registry:
             if wanted not in before or any(streams[name] is not old_streams.get(name) for name in names):
                 _warn_if_shared(config, wanted, names)
         return {
-            "added": [f"stream {name}" for name in streams if name not in old_streams] + _names(self._endpoints, before),
+            "added": [f"stream {name}" for name in streams if name not in old_streams]
+            + _names(self._endpoints, before),
             "changed": [f"stream {served.name}" for served in gone if served.name in streams],
-            "removed": [f"stream {name}" for name in old_streams if name not in streams] + _names(before, self._endpoints),
+            "removed": [f"stream {name}" for name in old_streams if name not in streams]
+            + _names(before, self._endpoints),
         }
 
     def describe(self) -> dict[str, Any]:

@@ -4,11 +4,11 @@ import time
 from typing import Any
 
 from ringbatch.daemon.served_stream import ServedStream
+from ringbatch.frames.matching import Clock
+from ringbatch.ingest.feed import Feed
 from ringbatch.ingest.seq_tracker import Counts
 from ringbatch.ring.reader import Reader
 from ringbatch.ring.window import RECORD_BYTES
-from ringbatch.frames.matching import Clock
-from ringbatch.ingest.feed import Feed
 from ringbatch.transform.conversion import table_of
 
 
@@ -42,7 +42,8 @@ def describe(served: ServedStream) -> dict[str, Any]:
         "refused": served.queue.refusals.count,
         "last_refusal": served.queue.refusals.last,
         "sources": [
-            _source(source, counts, window.clock(source), now) for source, counts in served.queue.tracker.sources.items()
+            _source(source, counts, window.clock(source), now)
+            for source, counts in served.queue.tracker.sources.items()
         ],
         "producers": [feed.describe() for feed in served.queue.producers.values() if isinstance(feed, Feed)],
         "consumers": consumers,

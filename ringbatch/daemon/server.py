@@ -42,16 +42,29 @@ class Server:
             other[0].close()
         self._service = Service(settings, self._contents)
         _running[self._path] = self._service, weakref.ref(self)
-        self._note_addresses()
+
+    @property
+    def listen(self) -> list[str]:
+        return self._service.addresses["listen"]
+
+    @property
+    def pull(self) -> list[str]:
+        return self._service.addresses["pull"]
+
+    @property
+    def inputs(self) -> list[str]:
+        return self._service.addresses["inputs"]
+
+    @property
+    def metrics(self) -> str | None:
+        return self._service.metrics.url if self._service.metrics else None
 
     def reload(self, config: ConfigSource | None = None) -> dict[str, list[str]]:
         """Changes to another config, or reads the same file again. If it raises, nothing has changed.
 
         Returns the streams and endpoints that were "added", "changed" and "removed".
         """
-        changes = self._service.reload(None if config is None else lambda: _loaded(config))
-        self._note_addresses()
-        return changes
+        return self._service.reload(None if config is None else lambda: _loaded(config))
 
     def wait(self, timeout: float | None = None) -> bool:
         """Waits for the daemon to stop, and says whether it has. If it stopped on a failure, that is raised."""
@@ -71,11 +84,6 @@ class Server:
 
     def _contents(self, loop: Loop, refusals: Refusals) -> Contents:
         return Registry(loop, refusals)
-
-    def _note_addresses(self) -> None:
-        addresses, metrics = self._service.contents.addresses(), self._service.metrics
-        self.listen, self.pull, self.inputs = addresses["listen"], addresses["pull"], addresses["inputs"]
-        self.metrics = metrics.url if metrics else None
 
 
 def _loaded(config: ConfigSource) -> Config:

@@ -54,8 +54,9 @@ class Service:
             self.contents = make_contents(self.loop, self.refusals)
             cleanup.callback(self.contents.close)
             self.contents.apply(config, self.contents.prepare(config))
+            self.addresses = self.contents.addresses()
             self.metrics = Metrics(config.name, config.metrics) if config.metrics else None
-            cleanup.callback(lambda: self.metrics and self.metrics.close())
+            cleanup.callback(lambda: self.metrics.close() if self.metrics else None)
             UnixListener(claim, self, cleanup)
             self._thread = threading.Thread(target=self._run, args=(cleanup.pop_all(),), name="ringbatch", daemon=True)
         self._thread.start()
@@ -114,7 +115,7 @@ class Service:
             metrics = self.metrics
             if config.metrics != old.metrics:
                 metrics = Metrics(config.name, config.metrics) if config.metrics else None
-                undo.callback(lambda: metrics and metrics.close())
+                undo.callback(lambda: metrics.close() if metrics else None)
             prepared = self.contents.prepare(config)
             applying = self.loop.call(lambda: self.contents.apply(config, prepared))
             if applying not in wait([applying, self._stopped], return_when="FIRST_COMPLETED").done:  # type: ignore[arg-type]
@@ -123,7 +124,7 @@ class Service:
             undo.pop_all()
         if self.metrics and self.metrics is not metrics:
             self.metrics.close()
-        self.config, self.metrics = config, metrics
+        self.config, self.metrics, self.addresses = config, metrics, self.contents.addresses()
         return changes
 
     def _run(self, cleanup: ExitStack) -> None:

@@ -6,7 +6,6 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Protocol
 
@@ -15,18 +14,28 @@ from msgspec import Raw
 from ringbatch import forks
 from ringbatch.daemon.consumer_peer import ConsumerPeer
 from ringbatch.daemon.served_stream import ServedStream
-from ringbatch.ingest.queue import find
-from ringbatch.ingest.descriptors import OUT_OF_DESCRIPTORS, is_one_of_the_last
-from ringbatch.frames import unpacking
 from ringbatch.errors import ConfigError, Error, ResourceError, quoted
+from ringbatch.frames import unpacking
 from ringbatch.ingest.access import Access
+from ringbatch.ingest.descriptors import OUT_OF_DESCRIPTORS, is_one_of_the_last
 from ringbatch.ingest.lane import LanePeer
 from ringbatch.ingest.loop import Loop
 from ringbatch.ingest.peer import Peer
+from ringbatch.ingest.queue import find
 from ringbatch.ingest.refusals import Refusals
 from ringbatch.protocol import address
 from ringbatch.protocol.channel import Channel, Disconnected
-from ringbatch.protocol.messages import LANE_PROTOCOL, LOCAL_PROTOCOL, Consume, Greeting, Refusal, Reload, Status, check_version, parsed
+from ringbatch.protocol.messages import (
+    LANE_PROTOCOL,
+    LOCAL_PROTOCOL,
+    Consume,
+    Greeting,
+    Refusal,
+    Reload,
+    Status,
+    check_version,
+    parsed,
+)
 
 # A consumer's greeting can name a thousand sources.
 _MAX_MESSAGE = 4 << 20
@@ -172,7 +181,7 @@ class _Caller(Peer):
             reply = self._host.reload()
         except Exception as error:
             reply = Refusal.of(error)
-        self.loop.post(lambda: (self.send(reply), self.drop())[0])
+        self.loop.post(lambda: self.send(reply))
 
 
 def _greeting(packed: Raw) -> Greeting:

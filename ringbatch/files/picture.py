@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from ringbatch.errors import ConfigError, FrameError
 from ringbatch.frames.spec import Field, Spec, notation
 from ringbatch.transform.colors import DTYPES, FORMATS
+from ringbatch.transform.conversion import recipe_of
 from ringbatch.transform.converter import Converter
 from ringbatch.transform.image import Image
-from ringbatch.transform.images import as_declared as as_declared
-from ringbatch.transform.images import with_channels
+from ringbatch.transform.images import as_declared, with_channels
 from ringbatch.transform.recipe import Recipe
 
 # An array is RGB `[H,W,3]` or grey `[H,W]`, of any dtype.
@@ -33,7 +33,7 @@ class Picture:
     """The size and layout that a stream wants its images in. One that converts them itself takes any size."""
 
     def __init__(self, spec: Spec) -> None:
-        self._recipe, self._field = spec.convert, spec.fields[0]
+        self._recipe, self._field = recipe_of(spec), spec.fields[0]
         shape = self._field.shape
         self._channels_first = len(shape) == 3 and shape[0] in (1, 3)
         channels, *size = shape if self._channels_first else (*(shape[2:] or (1,)), *shape[:2])

@@ -12,11 +12,10 @@ from ringbatch.frames import labels, unpacking
 from ringbatch.frames.arrays import as_array
 from ringbatch.frames.check import FrameCheck, Offer
 from ringbatch.frames.chunk import Chunk, Label
-from ringbatch.transform.conversion import recipe_of
-from ringbatch.files.picture import as_declared
 from ringbatch.frames.spec import MAX_AXES, Field
 from ringbatch.protocol.header import MAX_HEADER_BYTES, is_counts, view
-from ringbatch.transform.images import decode_image
+from ringbatch.transform.conversion import recipe_of
+from ringbatch.transform.images import as_declared, decode_image
 
 _PICKLE_STARTS = {bytes([0x80, protocol]) for protocol in range(2, 6)}
 _PICKLE = (

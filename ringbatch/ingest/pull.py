@@ -43,7 +43,9 @@ class Pull(ZmqInput):
         self.loop.soon(self.read)
 
     def read(self) -> None:
-        self._waiting = {queue: sender for queue, sender in self._waiting.items() if sender.chunks and not queue.retired}
+        self._waiting = {
+            queue: sender for queue, sender in self._waiting.items() if sender.chunks and not queue.retired
+        }
         if self._waiting and not self.socket.closed:
             self.socket.getsockopt(zmq.EVENTS)  # Quietens the descriptor, which would else wake the loop for ever.
         else:

@@ -61,7 +61,13 @@ class Slots(Protocol):
 
 class IngestQueue:
     def __init__(
-        self, name: str, stream: Stream, check: FrameCheck, loop: Loop, pool: Executor, deliver: Callable[[Events], None]
+        self,
+        name: str,
+        stream: Stream,
+        check: FrameCheck,
+        loop: Loop,
+        pool: Executor,
+        deliver: Callable[[Events], None],
     ) -> None:
         self.stream, self.loop, self._pool, self._deliver = stream, loop, pool, deliver
         self.check = check

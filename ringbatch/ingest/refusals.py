@@ -27,7 +27,7 @@ class Refusals:
             self._add(error)
 
     def add_any(self, error: Exception) -> None:
-        """An error that nobody foresaw is a fault of ringbatch's. It costs one message, and its first is logged in full."""
+        """An error that nobody foresaw is a fault of ringbatch's. It costs one message. The first is traced."""
         if not isinstance(error, Error):
             if not self._traced:
                 self._traced = True
@@ -36,7 +36,9 @@ class Refusals:
         self.add(error)
 
     def _add(self, error: Exception) -> None:
-        self.last = str(error).encode(errors="backslashreplace").decode()  # First, so that whoever sees the new count sees its cause.
+        self.last = (
+            str(error).encode(errors="backslashreplace").decode()
+        )  # First, so that whoever sees the new count sees its cause.
         self.count += 1
         now = time.monotonic()
         self._allowance = min(_BURST, self._allowance + (now - self._updated) * _LINES_A_SECOND)

@@ -130,7 +130,9 @@ class Router(ZmqInput):
         welcome = queue.welcome()
         welcome.progress = connection.progress
         if welcome.convert and not hello.revision:
-            welcome.convert = {key: value for key, value in welcome.convert.items() if key in messages.FIRST_CONVERT_KEYS}
+            welcome.convert = {
+                key: value for key, value in welcome.convert.items() if key in messages.FIRST_CONVERT_KEYS
+            }
         self.reply(peer, welcome)
         self.loop.no_later_than(time.monotonic() + _ROLL_CALL, self._roll_call)
 

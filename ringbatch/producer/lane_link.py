@@ -38,7 +38,17 @@ from ringbatch.protocol.lane import (
     Lane,
     LaneState,
 )
-from ringbatch.protocol.messages import Form, GpuLane, NoteDetails, OpenGpuLane, Produce, Progress, Wake, WakeAt, Welcome
+from ringbatch.protocol.messages import (
+    Form,
+    GpuLane,
+    NoteDetails,
+    OpenGpuLane,
+    Produce,
+    Progress,
+    Wake,
+    WakeAt,
+    Welcome,
+)
 from ringbatch.ring.memory.host import Descriptors, HostMirror
 
 _WAKE = Wake()

@@ -87,7 +87,9 @@ class Loan:
                 self._pages.append(LentPages(area.mirrors[field], area.fds[field], offset, max(1, array.nbytes)))
             filled = [np.ndarray(*form, pages.bytes) for form, pages in zip(forms, self._pages, strict=True)]
         fields = link.check.spec.fields
-        self._chunk: Chunk = link.check.admit([Offer(f.dtype, a) for f, a in zip(fields, arrays, strict=True)], self._label)
+        self._chunk: Chunk = link.check.admit(
+            [Offer(f.dtype, a) for f, a in zip(fields, arrays, strict=True)], self._label
+        )
         self._lent = {f.name: array if f.ragged else array[0, ...] for f, array in zip(fields, filled, strict=True)}
 
     def _send(self, until: float, timeout: float | None) -> None:

@@ -4,24 +4,23 @@ import contextlib
 import itertools
 import os
 import socket
-import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from ringbatch import checks, deadline
-from ringbatch.errors import ConfigError, Error, ResourceError
+from ringbatch import checks
+from ringbatch.errors import Error, ResourceError
 from ringbatch.frames import labels
 from ringbatch.frames.check import FrameCheck
 from ringbatch.frames.chunk import Chunk, Label, Stamps
-from ringbatch.producer.backlog import Admit
-from ringbatch.producer.loan import Loan
-from ringbatch.frames.spec import Field, Spec
+from ringbatch.frames.spec import Spec
 from ringbatch.graph_capture import relaxed_if_torch_uses_cuda
+from ringbatch.producer.backlog import Admit
 from ringbatch.producer.lane_link import LaneLink
 from ringbatch.producer.link import Identity, Link
+from ringbatch.producer.loan import Loan
 from ringbatch.producer.send_loop import SLICE, SendLoop
 from ringbatch.producer.zmq_link import ZmqLink
 from ringbatch.protocol import keys

@@ -10,11 +10,11 @@ from zmq.utils.monitor import recv_monitor_message
 
 from ringbatch import deadline
 from ringbatch.errors import ConfigError, Error, needing_descriptors, quoted
-from ringbatch.frames.chunk import Chunk, Label
+from ringbatch.frames.chunk import Chunk
 from ringbatch.producer.link import Identity, Link
 from ringbatch.protocol import address, header, keys, messages
-from ringbatch.protocol.messages import EndAt, Goodbye, Goto, Hurry, Progress, Welcome, encode
 from ringbatch.protocol.lane import Area, Lane, lane_blocks
+from ringbatch.protocol.messages import EndAt, Goodbye, Goto, Hurry, Progress, Welcome, encode
 
 # A daemon speaks every second, and nothing that is sent to it can delay that.
 _SILENCE = 4.0

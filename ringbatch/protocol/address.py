@@ -3,10 +3,10 @@
 import contextlib
 import errno
 import ipaddress
-import socket
-import stat
 import os
 import re
+import socket
+import stat
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path

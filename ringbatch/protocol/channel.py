@@ -34,6 +34,9 @@ class Garbled(Disconnected):
 
 
 class Channel:
+    _unread: bytearray
+    _walked: int
+
     def __init__(self, sock: socket.socket, max_message: float = math.inf, takes_fds: bool = False) -> None:
         sock.setblocking(False)
         self.socket = sock
@@ -86,7 +89,7 @@ class Channel:
     def read(self) -> list[Any]:
         """The messages that one read completes."""
         try:
-            data = self._read_with_fds() if self.takes_fds else self.socket.recv(_READ_BYTES)
+            data: bytes | bytearray = self._read_with_fds() if self.takes_fds else self.socket.recv(_READ_BYTES)
         except BlockingIOError:
             return []
         except OSError as error:

@@ -11,7 +11,7 @@ from ringbatch.errors import FrameError, quoted
 from ringbatch.frames import labels, unpacking
 from ringbatch.frames.check import FrameCheck, Offer
 from ringbatch.frames.chunk import Chunk, Label, lengths_of
-from ringbatch.frames.spec import CARRIERS, MAX_AXES, Spec, notation
+from ringbatch.frames.spec import CARRIERS, MAX_AXES, notation
 
 # Room for a stamp and a length for each frame of a long chunk.
 MAX_HEADER_BYTES = 2 << 20

@@ -17,11 +17,11 @@ from ringbatch.frames.chunk import Chunk, Label
 from ringbatch.frames.spec import Spec
 from ringbatch.graph_capture import relaxed_if_torch_uses_cuda
 from ringbatch.ring.placement import Ticket
+from ringbatch.ring.settings import DEFAULT_CAPACITY, RingSettings
+from ringbatch.ring.stream import Stream
 from ringbatch.transform.conversion import converting
 from ringbatch.transform.image_check import check_for
 from ringbatch.turn import Turn
-from ringbatch.ring.settings import DEFAULT_CAPACITY, RingSettings
-from ringbatch.ring.stream import Stream
 
 # Finalizers can't wake anyone, so a waiting writer looks this often for ended leases and for abandoned consumers.
 _LEASE_POLL = 0.002
@@ -162,7 +162,8 @@ class Ring:
         """All open tickets are those of the thread that has the turn to write."""
         ledger = self._stream.ledger
         self._stream.store.drain()
-        self._shared.run(lambda: [ledger.abort(ticket) for ticket in list(ledger.tickets)])
+        for ticket in self._shared.run(list, ledger.tickets):
+            self._shared.run(ledger.abort, ticket)
 
     def _wait_for_room(self, chunk: Chunk, start: int, until: float) -> tuple[Ticket, Chunk] | None:
         shared, ledger = self._shared, self._stream.ledger

@@ -80,7 +80,7 @@ class Ledger:
         return ticket
 
     def reserve_ahead(self, ticket: Ticket | None, sizes: Sequence[int]) -> Ticket | None:
-        """Bytes for frames that are yet to be made, which drops none. A ticket that is given grows to `sizes` if it can."""
+        """Bytes for frames that are yet to be made, which drops none. A given ticket grows toward `sizes`."""
         placement = self._placement
         if ticket and ticket.ends != placement.clear[False].starts:
             return ticket
@@ -250,7 +250,8 @@ class Ledger:
         if reader.timed_out:
             self._wait_for(reader)
             reader.timed_out = False
-        self._try(reader, now, events := [])
+        events: list[tuple[Reader, Event]] = []
+        self._try(reader, now, events)
         return events
 
     def _try(self, reader: Reader, now: float, events: list[tuple[Reader, Event]]) -> None:

@@ -34,7 +34,9 @@ class Stream:
         )
         self.longest_piece = max(1, self.store.piece_bytes // settings.spec.max_bytes)
 
-    def reserve(self, chunk: Chunk, start: int, now: float, within: Ticket | None = None) -> tuple[Ticket, Chunk] | None:
+    def reserve(
+        self, chunk: Chunk, start: int, now: float, within: Ticket | None = None
+    ) -> tuple[Ticket, Chunk] | None:
         """A ticket for the next piece of a chunk from frame `start` on, and that piece. None if there is no room."""
         if chunk.count > 1:
             if (count := self.ledger.room(min(chunk.count - start, 1 if chunk.transform else self.longest_piece))) <= 0:
@@ -43,7 +45,7 @@ class Stream:
         if chunk.transform:
             chunk = chunk.transform.plan(chunk)
         ticket = self.ledger.reserve(chunk.count, chunk.bounds, now, within)
-        return ticket and (ticket, chunk if ticket.frames == chunk.count else chunk.part(0, ticket.frames))
+        return (ticket, chunk if ticket.frames == chunk.count else chunk.part(0, ticket.frames)) if ticket else None
 
     def fill(self, ticket: Ticket, piece: Chunk) -> Callable[[], None] | None:
         """Needs no lock. If it returns a call, the frames are in place only when that has returned."""

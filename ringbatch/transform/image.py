@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from ringbatch.errors import FrameError, quoted
-from ringbatch.frames.arrays import Array, copy_into
+from ringbatch.frames.arrays import Array
+from ringbatch.frames.copying import copy_into
 from ringbatch.frames.spec import CARRIERS, notation
 from ringbatch.transform.colors import FORMATS, MATRICES
 from ringbatch.transform.recipe import Recipe

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from ringbatch.frames.arrays import Array, dtype_name
-from ringbatch.transform.conversion import Conversion, ConvertingSpec
 from ringbatch.frames.check import FrameCheck, Offer
 from ringbatch.frames.chunk import Label, Transform
 from ringbatch.frames.spec import Field, Spec
+from ringbatch.transform.conversion import Conversion, ConvertingSpec
 
 
 class ImageCheck(FrameCheck):

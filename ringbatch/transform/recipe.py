@@ -10,7 +10,6 @@ import numpy as np
 
 from ringbatch import checks
 from ringbatch.errors import ConfigError, quoted
-from ringbatch.transform.colors import DTYPES as DTYPES
 from ringbatch.transform.colors import FORMATS, MATRICES
 
 Box = tuple[int, int, int, int]

@@ -1,12 +1,16 @@
 import concurrent.futures
+import contextlib
+import math
+import re
 import time
+import warnings
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import ringbatch as rb
-from ringbatch.frames import matching as track
+from ringbatch.frames.matching import FIRST_LAP, SECOND, Item, Lap, Matcher, Track
 from tests.support.helpers import PATIENCE
 
 MS = 1_000_000
@@ -102,9 +106,62 @@ def test_a_late_frame_is_counted_and_a_late_sample_is_kept():
     assert sync.unmatched == {"lidar": 1, "cam": 2, "imu": 0}
 
 
+HOUR, PERIOD = 3600 * 10**9, 10 * MS
+
+
+def matches_while_stamps_go_wrong(make, error_of, frames=120, **settings):
+    """The lidar's frames that find their partners, and the warnings. Both send in step, and are read as they do."""
+    rigs = {name: make("int64[]", capacity=32, **settings) for name in ("lidar", "cam")}
+    sync, seen = rb.Sync({name: rig.consumer() for name, rig in rigs.items()}, "lidar", 0.002), []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for n in range(frames):
+            for name, rig in rigs.items():
+                rig.push(n, stamp=10**18 + n * PERIOD + error_of(name, n))
+            with contextlib.suppress(rb.Timeout):
+                while True:
+                    seen.append(values(sync.get(0.002)))
+    assert all(match["lidar"] == match["cam"] for match in seen)
+    return [match["lidar"][0] for match in seen], [str(warning.message) for warning in caught]
+
+
+@pytest.mark.parametrize("error", [HOUR, 5 * 10**9, -HOUR])
+@pytest.mark.parametrize("who", ["lidar", "cam"])
+def test_one_wrong_stamp_costs_a_few_matches(make, who, error):
+    seen, _ = matches_while_stamps_go_wrong(make, lambda name, n: error * (name == who and n == 20), frames=40)
+    assert set(seen) >= set(range(39)) - {20, 21, 22}
+
+
+@pytest.mark.parametrize(("error", "overflow"), [(HOUR, "block"), (5 * 10**9, "overwrite")])
+@pytest.mark.parametrize("who", ["lidar", "cam"])
+def test_a_clock_that_starts_ahead_is_reported_and_matched_once_it_is_corrected(make, who, error, overflow):
+    seen, (warning,) = matches_while_stamps_go_wrong(
+        make, lambda name, n: error * (name == who and n < 50), frames=70, overflow=overflow
+    )
+    assert set(seen) >= set(range(54, 69)) and min(seen) >= 50
+    offset = re.search(r"is ([\d.]+) s (ahead|behind)", warning)
+    assert float(offset[1]) == pytest.approx(error / 1e9, abs=0.05) and (offset[2] == "ahead") == (who == "lidar")
+
+
+@pytest.mark.parametrize("who", ["lidar", "cam"])
+def test_wrong_stamps_in_a_backlog_lose_only_their_own_matches(who):
+    stamps = {name: [n * 100 * MS + 10**10 * (name == who and n < 5) for n in range(200)] for name in ("lidar", "cam")}
+    assert [values(match)["cam"] for match in rb.Sync(recording(**stamps), "lidar", 0)] == [[n] for n in range(5, 200)]
+
+
+def test_stamps_in_seconds_are_warned_of_and_a_dead_camera_is_not():
+    seconds = recording(
+        lidar=[1_700_000_000 + n for n in range(50)], cam=[(1_700_000_000 + n) * 10**9 for n in range(50)]
+    )
+    with pytest.warns(RuntimeWarning, match=r"1.7e\+09 s behind.*must be nanoseconds"):
+        assert list(rb.Sync(seconds, "lidar", 0.02)) == []
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert len(list(rb.Sync(recording(lidar=list(range(0, 50 * MS, MS)), cam=[0]), "lidar", 0, max_wait=0))) == 50
+
+
 def test_a_jump_that_only_one_stream_makes_is_got_over():
-    cam, second = track.Track(tolerance=1, keeps_late=False), track.JUMP_TOGETHER
-    for stamp in (500, 0, 1, 600):
-        cam.add(track.Item(stamp, 0, 1, stamp))
-    assert cam.nearest(track.Item(600, second, 1, None)) is None
-    assert cam.nearest(track.Item(600, second + 1, 1, None)).load == 600
+    matcher, cam, lidar = Matcher(1e-9, together=SECOND), Track("cam", lambda: None), Track("lidar", lambda: None)
+    jumped = Item(600, 0, 0, Lap(1, 0, 0, 0, 500), None)
+    distances = [matcher.distance(cam, jumped, lidar, Item(100, at, 0, FIRST_LAP, None)) for at in (SECOND, SECOND + 1)]
+    assert distances == [math.inf, 500]

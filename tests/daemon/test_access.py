@@ -12,9 +12,9 @@ import pytest
 import zmq
 
 import ringbatch as rb
-from ringbatch.daemon import unix_listener as door
+from ringbatch.daemon import unix_listener
 from ringbatch.daemon.config import Config
-from ringbatch.ingest import zmq_auth as guard
+from ringbatch.ingest import zmq_auth
 from ringbatch.protocol import keys
 from tests.support.helpers import PATIENCE, run, wait_until
 from tests.support.relay import Relay
@@ -189,7 +189,7 @@ def test_local_peers_must_be_the_same_user_or_in_the_group(spawn, monkeypatch, c
 
 
 def test_an_endpoint_takes_a_limited_number_of_connections_at_once(monkeypatch, zmq_socket):
-    monkeypatch.setattr(guard, "MAX_CONNECTIONS", 1)
+    monkeypatch.setattr(zmq_auth, "MAX_CONNECTIONS", 1)
     with rb.Server(BASE | {"listen": "*"}) as server:
         first = rb.Producer(server.listen[0], "s")
         first.connect(PATIENCE)
@@ -202,8 +202,8 @@ def test_an_endpoint_takes_a_limited_number_of_connections_at_once(monkeypatch, 
 
 
 def test_local_connections_are_limited_and_silent_ones_are_dropped(monkeypatch, socket_folder, cleanup):
-    monkeypatch.setattr(door, "MAX_CONNECTIONS", 3)
-    monkeypatch.setattr(door, "_GREETING", 1.0)
+    monkeypatch.setattr(unix_listener, "MAX_CONNECTIONS", 3)
+    monkeypatch.setattr(unix_listener, "_GREETING", 1.0)
     monkeypatch.chdir(socket_folder.parent)
     with rb.Server(BASE):
         callers = [cleanup.enter_context(socket.socket(socket.AF_UNIX)) for _ in range(4)]

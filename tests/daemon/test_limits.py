@@ -57,6 +57,7 @@ def test_messages(capped):
         ([packed(session="s" * 257), b"x"], "at most 256 characters"),
         ([packed(shape=[1_000_001]), bytes(1_000_001)], "over the limit of 1000000"),
         ([packed(), *[b""] * 100_000], "payloads"),
+        ([packed(stamps=["x" * 100_000] + [1] * 100_000), b"x"], "stamps must be whole"),
     ]
     for count, (parts, cause) in enumerate(over, 1):
         capped.send_multipart([b"s", *parts])
@@ -83,7 +84,7 @@ def test_sources_past_the_limit_are_forgotten_but_their_totals_are_not():
     counter = tally.SeqTracker()
     for number in range(2 * tally.MAX_SESSIONS):
         for seq in (0, 2):
-            counter.fresh(Chunk(1, [], (), Label(str(number), seq, 0, None)))
+            counter.fresh(Chunk(1, [], (), Label(str(number), seq, 0)), counter.session(str(number), None, seq))
     assert (len(counter.sources), counter.gaps) == (tally.MAX_SOURCES, 2 * tally.MAX_SESSIONS)
 
 

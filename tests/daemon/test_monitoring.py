@@ -57,7 +57,7 @@ def test_health_fails_while_the_loop_hangs_and_a_silent_client_holds_up_nobody(b
     with socket.create_connection(("127.0.0.1", urllib.parse.urlsplit(health).port)):
         assert FETCH(health).read() == b"ok\n"
     reader, writer = os.pipe()
-    busy._loop.post(lambda: os.read(reader, 1))
+    busy._service.loop.post(lambda: os.read(reader, 1))
     try:
         with pytest.raises(urllib.error.HTTPError, match="503"):
             FETCH(health)

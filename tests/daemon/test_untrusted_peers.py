@@ -1,56 +1,67 @@
 """Peers on the Unix socket that don't keep to the protocol."""
 
-import socket
-
 import msgpack
 import pytest
 
 import ringbatch as rb
-from ringbatch.protocol.address import shortened, socket_path
 from tests.support.helpers import PATIENCE, wait_until
+from tests.support.raw_peers import PRODUCE, connected, note, write_notes
 
-PRODUCE = {"protocol": 1, "op": "produce", "stream": "s", "source": "liar", "session": "a", "seq": 0}
-CONSUME = {"protocol": 1, "op": "consume", "stream": "s", "options": {}}
+CONSUME = {"protocol": 2, "op": "consume", "stream": "s", "options": {}}
 CONVERSATIONS = [
     [b"GET / HTTP/1.1\r\n\r\n"],
-    [{**PRODUCE, "protocol": 99}],
+    [{**PRODUCE, "lane": 99}],
     [{**PRODUCE, "stream": ["s"]}],
     [{**PRODUCE, "source": None}],
     [{**CONSUME, "options": {"batch_size": "1"}}],
     [{**CONSUME, "options": {"colour": 1}}],
     [CONSUME, "soon"],
-    [CONSUME, float("nan")],
+    [CONSUME, ["ask", float("nan")]],
     [PRODUCE, 5],
     [PRODUCE, {"a": 1}],
-    [PRODUCE, [0, 1, None, [[]]]],
-    [PRODUCE, [9, 1, None, [[1] * 9]]],
-    [PRODUCE, [1, 1, None, [[11]]]],
-    [PRODUCE, [1, 1, None, [[-1]]]],
-    [PRODUCE, [2, 1, None, [[1]]]],
-    [PRODUCE, [1, 1, None, []]],
-    [PRODUCE, [1, b"123", None, [[1]]]],
-    [PRODUCE, [1, 2**63, None, [[1]]]],
-    [PRODUCE, [1, 1, b"\xc1", [[1]]]],
-    [PRODUCE, [1, 1, "meta", [[1]]]],
+]
+NOTES = [
+    note(),
+    note(9, lengths=[[1] * 9]),
+    note(lengths=[[11]]),
+    note(lengths=[[-1]]),
+    note(2, lengths=[[1]]),
+    note(lengths=[]),
+    note(lengths=[[1]], stamps=b"123"),
+    note(lengths=[[1]], meta=b"\xc1"),
+    note(lengths=[[1]], meta="meta"),
+    note(lengths=[[1]], seq=-1),
+    note(lengths=[[1]], flags=2),
+    note(lengths=[[1]])[:-1],
+    note()[:20],
 ]
 
 
 def test_a_peer_that_lies_is_dropped_and_the_rest_go_on():
     config = {"streams": {"s": "int64[<=10]"}, "capacity": 8, "device": "cpu"}
     with rb.Server(config), rb.Producer("robot", "s") as producer, rb.Consumer("robot", "s") as consumer:
-        for index, conversation in enumerate(CONVERSATIONS):
-            with socket.socket(socket.AF_UNIX) as liar, shortened(socket_path("robot")) as path:
-                liar.settimeout(PATIENCE)
-                liar.connect(path)
-                for message in conversation:
+        for index, conversation in enumerate([*CONVERSATIONS, *NOTES]):
+            with connected("robot") as liar:
+                if isinstance(conversation, bytes):
+                    write_notes(liar, PRODUCE, conversation)
+                for message in conversation if isinstance(conversation, list) else ():
                     liar.sendall(message if isinstance(message, bytes) else msgpack.packb(message))
-                    reply = liar.recv(9999)
-                assert not reply or not liar.recv(9999), conversation
+                    liar.recv(9999)
+                assert not liar.recv(9999), conversation
             producer.push([index])
             assert consumer.get(PATIENCE).tensor.values.tolist() == [index]
         status = rb.status("robot")
-        assert status["refused"] + status["streams"]["s"]["refused"] == len(CONVERSATIONS)
+        assert status["refused"] + status["streams"]["s"]["refused"] == len(CONVERSATIONS) + len(NOTES)
+        assert "unforeseen" not in str(status)
         wait_until(lambda: len(rb.status("robot")["streams"]["s"]["producers"]) == 1)
+
+
+@pytest.mark.parametrize("op", ["status", "consume", "produce"])
+def test_a_peer_of_the_first_release_is_told_both_versions(op):
+    with rb.Server({"streams": {"s": "uint8[1]"}, "device": "cpu"}), connected("robot") as old:
+        old.sendall(msgpack.packb({"protocol": 1, "op": op, "stream": "s"}))
+        reply = msgpack.unpackb(old.recv(9999))
+    assert reply["error"] == "ConfigError" and "speaks protocol 2, not 1" in reply["message"]
 
 
 def test_a_second_daemon_of_the_same_name_or_address_is_refused():

@@ -1,6 +1,8 @@
 """Coverage-guided fuzzing, with `pip install atheris`:
 
-python -m tests.fuzz.run frame_header|spec|config|control SECONDS
+python -m tests.fuzz.run TARGET SECONDS
+
+The targets are frame_header, spec, config, control, notes, imagezmq, send_array, msgpack_numpy, image and raw.
 """
 
 import logging

@@ -2,33 +2,40 @@
 
 import contextlib
 import functools
+import io
+import itertools
+import json
 import socket
 import tempfile
 from pathlib import Path
 
 import msgpack
+from PIL import Image
 
 import ringbatch as rb
 from ringbatch.daemon.config import Config
 from ringbatch.frames.spec import Spec
+from ringbatch.ingest import formats
 from ringbatch.protocol import address, header
+from ringbatch.transform.conversion import converting
 from ringbatch.transform.image_check import check_for
+from tests.support.raw_peers import PRODUCE, connected, note, write_notes
 
 SPECS = {"a": "uint8[2]", "b": "uint8[<=2]", "c": "a=uint8[n<=2,1];b=uint8[]", "d": "uint8[1,1,2]"}
-GATES = [check_for(name, Spec.parse(spec).converting({} if name == "d" else None)) for name, spec in SPECS.items()]
+CHECKS = [check_for(name, converting(Spec.parse(spec), {} if name == "d" else None)) for name, spec in SPECS.items()]
 
 
 def frame_header(data):
     """A byte picks the stream, and one the payloads."""
-    gate, sizes = GATES[data[0] % 4], [data[1] % 8, data[1] // 8 % 8][: 1 + data[1] // 128]
+    check, sizes = CHECKS[data[0] % 4], [data[1] % 8, data[1] // 8 % 8][: 1 + data[1] // 128]
     with contextlib.suppress(rb.FrameError):
-        chunk = header.decode(gate, header.unpack(data[2:]), list(map(bytes, sizes)))
+        chunk = header.decode(check, header.unpack(data[2:]), list(map(bytes, sizes)))
         assert sum(array.nbytes for array in chunk.arrays) <= sum(sizes)
 
 
 def spec(data):
     with contextlib.suppress(rb.ConfigError):
-        parsed = Spec.parse(data.decode(errors="surrogateescape"))
+        parsed = Spec.parse(data.decode(errors="surrocheckescape"))
         assert Spec.parse(str(parsed)) == parsed
 
 
@@ -60,10 +67,50 @@ def control(data):
             peer.shutdown(socket.SHUT_WR)
             while peer.recv(1 << 16):
                 pass
+    _check_daemon(server)
+
+
+def notes(data):
+    """A byte picks the stream, and the rest are a lane's notes."""
+    server, hello = daemon(), {**PRODUCE, "stream": list(SPECS)[data[0] % 4], "session": str(next(_sessions))}
+    with connected("fuzz") as peer, contextlib.suppress(ConnectionError):
+        write_notes(peer, hello, data[1:])
+        peer.shutdown(socket.SHUT_WR)
+        while peer.recv(1 << 16):
+            pass
+    _check_daemon(server)
+
+
+def _check_daemon(server):
     try:
-        rb.status("fuzz")
+        assert "unforeseen" not in str(rb.status("fuzz"))
     finally:
         assert not server.wait(0)
+
+
+def _input_format(name):
+    def target(data):
+        """A byte says where the second part begins, and one picks the stream."""
+        kind, check = formats.FORMATS[name], CHECKS[data[1] % 4]
+        parts = [data[2:]] if kind.parts == 1 else [data[2 : 2 + data[0]], data[2 + data[0] :]]
+        with contextlib.suppress(rb.FrameError):
+            decoded = kind.decode(list(map(memoryview, parts)), formats.Wanted(check.spec.fields[0], [check]))
+            assert formats.chunk_of(decoded, "", check).count <= max(1, decoded.array.size)
+
+    target.__name__ = name.replace("-", "_")
+    return target
+
+
+imagezmq, send_array, msgpack_numpy, image, raw = map(_input_format, formats.FORMATS)
+
+
+def _two_parts(header, payload):
+    return bytes([len(text := json.dumps(header).encode()), 3]) + text + payload
+
+
+def _encoded(kind):
+    Image.new("RGB", (2, 1), "red").save(file := io.BytesIO(), kind)
+    return file.getvalue()
 
 
 def _packed(*messages):
@@ -75,12 +122,13 @@ _FIELDS = [
     {"name": "a", "shape": [2, 1], "dtype": "uint8", "lengths": [1, 1]},
     {"name": "b", "shape": [2], "dtype": "uint8"},
 ]
-_PRODUCE = {"protocol": 1, "op": "produce", "source": "s", "session": "x", "seq": 0, "finished": False}
-_CONSUME = {"protocol": 1, "op": "consume", "stream": "a", "older": True, "program": "p"}
+_CONSUME = {"protocol": 2, "op": "consume", "stream": "a", "older": True, "program": "p"}
+_sessions = itertools.count()
 _OPTIONS = [
     {"batch_size": 2, "max_wait": 0.0, "start": "now", "copy": True, "latest": True, "group": "g", "redeliver": True},
     {"batch_size": 2, "step": 1},
     {"sources": ["s", "t"], "tolerance": 0.5, "max_wait": 0.0},
+    {"batch_size": 2, "one_per_source": True},
     {"batch_size": 3, "visits": "sample"},
 ]
 _TOML = b"""name = "r"\nlisten = [5555, "ipc://a"]\nmetrics = 9100\ninsecure = true
@@ -99,15 +147,25 @@ SEEDS = {
     spec: [text.encode() for text in SPECS.values()],
     config: [_TOML],
     control: [
-        _packed({"protocol": 1, "op": "status"}),
-        _packed({**_PRODUCE, "stream": "a"}, ["at", 5, True], 1, 2, "hurry", [1, 1, b"\x80", [None]], ["end", 9]),
-        _packed({**_PRODUCE, "stream": "c"}, [2, bytes(16), None, [[1, 2], None]]),
-        _packed({**_PRODUCE, "stream": "d"}, ["image", 1, b"\x81\x01\x02", "uint8", [1, 2, 3]]),
+        _packed({"protocol": 2, "op": "status"}),
+        _packed({**PRODUCE, "stream": "a"}, ["wake"], ["wake_at", 5], ["open_gpu_lane"]),
+        _packed(_CONSUME | {"options": {}}, ["read_clock", "s"], ["resync", 1, b"token"], ["ask", 0.0, True]),
         *(
-            _packed(
-                {**_CONSUME, "options": options}, 0.0, "watch", 0.0, {"op": "leave", "last_lease": 1, "finished": True}
-            )
+            _packed(_CONSUME | {"options": options}, ["ask", 0.0], ["watch"], ["leave", 1, True])
             for options in _OPTIONS
         ),
     ],
+    notes: [
+        b"\0" + note(seq=5) + note(seq=6) + note(seq=7, flags=1, meta=b"\x80", info=b"\x80") + note(0, seq=9),
+        b"\2" + note(2, stamps=bytes(16), lengths=[[1, 2], None]),
+        b"\3" + note(meta=b"\x81\x01\x02", forms=[{"dtype": "uint8", "shape": [1, 2, 3]}]),
+    ],
+    imagezmq: [
+        _two_parts({"msg": "a", "dtype": "uint8", "shape": [1, 2, 3]}, bytes(6)),
+        _two_parts({"msg": "a"}, _encoded("JPEG")),
+    ],
+    send_array: [_two_parts({"dtype": "|u1", "shape": [1, 2, 3]}, bytes(6))],
+    msgpack_numpy: [bytes(2) + _packed({b"nd": True, b"type": "|u1", b"kind": b"", b"shape": [2], b"data": bytes(2)})],
+    image: [b"\0\3" + _encoded("PNG"), b"\0\3" + _encoded("JPEG")],
+    raw: [bytes(4), b"\0\1\7"],
 }

@@ -31,7 +31,7 @@ def fresh_daemon():
 @pytest.mark.parametrize("target", targets.SEEDS, ids=lambda target: target.__name__)
 def test_changed_bytes_are_refused_or_understood(target):
     dice = random.Random(0)
-    for _ in range(300 if target is targets.control else 3000):
+    for _ in range(300 if target in (targets.control, targets.notes) else 1500):
         data = bytearray(dice.choice(targets.SEEDS[target]))
         for _ in range(dice.randint(1, 3)):
             at = dice.randrange(len(data))

@@ -9,25 +9,29 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from ringbatch.frames.chunk import Chunk, Label
+from ringbatch.frames.chunk import Label
 from ringbatch.ring.coverage import Coverage
+from ringbatch.ring.events import Grant
 from ringbatch.ring.ledger import Ledger
-from ringbatch.ring.reader import Grant
 from ringbatch.ring.settings import ReadOptions, RingSettings
 
+AHEAD = 2
 SPECS = ["uint8[3]", "uint8[<=4]", "a=uint8[2];b=uint8[<=3,2]"]
 
 
 class Reading:
     def __init__(self, ledger, options, start):
         self.answers = []
-        self.reader = ledger.attach(options, self.answers.append, 0.0)
+        self.reader = ledger.attach(options, 0.0)
         self.size = options.batch_size
         self.next = start
+        self.missed = 0
         self.asking = False
 
 
 class LedgerAgainstAList(RuleBasedStateMachine):
+    """A frame's bytes hold its id, which it gets with its ticket. `self.frames` lists the ids in order of commit."""
+
     @initialize(
         spec=st.sampled_from(SPECS),
         capacity=st.integers(1, 6),
@@ -38,82 +42,115 @@ class LedgerAgainstAList(RuleBasedStateMachine):
     def build(self, spec, capacity, hold, overflow, slack):
         self.settings = RingSettings.checked(spec, capacity, hold, "cpu", overflow)
         self.fields = self.settings.spec.fields
-        ring = [(capacity + hold) * field.max_bytes + slack for field in self.fields]
+        ring = [(capacity + hold + AHEAD) * field.max_bytes + slack for field in self.fields]
         spare = [4 * capacity * field.max_bytes for field in self.fields]
         self.memory = [[np.full(size, -1) for size in sizes] for sizes in (ring, spare)]
         self.ledger = Ledger(self.settings, ring, spare)
-        self.lengths, self.readings, self.kept = [], [], []
-        self.now = 1.0
+        self.lengths, self.frames, self.tickets, self.readings, self.kept = [], [], [], [], []
+        self.ahead, self.now = None, 1.0
 
-    def bytes_of(self, grant, index):
-        return [
-            frame
-            for run in grant.runs
-            for frame in self.memory[run.spare][index].take(
-                range(run.offsets[index], run.offsets[index] + run.sizes[index]), mode="wrap"
-            )
-        ]
+    def bytes_of(self, spare, index, start, size):
+        return self.memory[spare][index].take(range(start, start + size), mode="wrap").tolist()
 
-    def expected_bytes(self, frames, index):
+    def scribble(self, ticket, contents):
+        for index, area in enumerate(self.memory[ticket.spare]):
+            area[np.arange(ticket.starts[index], ticket.ends[index]) % len(area)] = contents(index)
+
+    def granted_bytes(self, grant, index):
+        return [n for run in grant.runs for n in self.bytes_of(run.spare, index, run.offsets[index], run.sizes[index])]
+
+    def expected_bytes(self, ids, index):
         field = self.fields[index]
-        return [n for n in frames for _ in range(field.row_bytes * (self.lengths[n] if field.ragged else 1))]
+        return [n for n in ids for _ in range(field.row_bytes * (self.lengths[n] if field.ragged else 1))]
+
+    def reserved(self):
+        return sum(ticket.frames for ticket, _ in self.tickets)
+
+    @rule(lengths=st.lists(st.integers(0, 3), min_size=1, max_size=4), within=st.booleans())
+    def reserve(self, lengths, within):
+        self.now += 1
+        bounds = tuple([0, *accumulate(lengths)] if field.ragged else None for field in self.fields)
+        room, tail = self.ledger.room(1), self.ledger.window.tail
+        ticket = self.ledger.reserve(len(lengths), bounds, self.now, self.ahead if within else None)
+        if room > 0:
+            assert ticket or (within and self.ahead), "no lease may stop the writer"
+        elif self.settings.overflow == "block" and self.readings:
+            oldest = max(tail, min(reading.next for reading in self.readings))
+            assert oldest + self.settings.capacity == len(self.frames) + self.reserved()
+        else:
+            assert self.settings.overflow == "block" or self.reserved() == self.settings.capacity
+        if ticket:
+            ids = range(len(self.lengths), len(self.lengths) + ticket.frames)
+            self.lengths += lengths[: ticket.frames]
+            self.scribble(ticket, lambda index: self.expected_bytes(ids, index))
+            self.tickets.append((ticket, ids))
+
+    @precondition(lambda self: self.tickets)
+    @rule(which=st.integers(0, 5), fails=st.sampled_from([False, False, False, True]))
+    def settle(self, which, fails):
+        ticket, ids = self.tickets.pop(which % len(self.tickets))
+        if fails:
+            return self.ledger.abort(ticket)
+        self.frames += ids
+        self.collect(self.ledger.commit(ticket, Label("", None, 0), self.now))
 
     @rule(lengths=st.lists(st.integers(0, 3), min_size=1, max_size=8))
     def write(self, lengths):
-        self.now += 1
-        while lengths and (count := self.ledger.room(len(lengths))):
-            bounds = tuple([0, *accumulate(lengths[:count])] if field.ragged else None for field in self.fields)
-            chunk = Chunk(count, [np.empty(99)] * len(self.fields), bounds, Label("", None, 0, None))
-            self.now += 1
-            run = self.ledger.reserve(chunk, self.now)
-            assert run, "no lease may stop the writer"
-            self.lengths += lengths[: run.frames]
-            for index, area in enumerate(self.memory[run.spare]):
-                content = self.expected_bytes(range(run.first, run.first + run.frames), index)
-                assert len(content) == run.sizes[index]
-                area[(run.offsets[index] + np.arange(len(content))) % len(area)] = content
-            self.ledger.publish(run, chunk.part(0, run.frames), self.now)
-            lengths = lengths[run.frames :]
-            self.collect(settled=not lengths)
-        if lengths:
-            assert self.settings.overflow == "block"
-            assert not self.readings or min(r.next for r in self.readings) + self.settings.capacity == len(self.lengths)
+        for length in lengths:
+            before = len(self.tickets)
+            self.reserve([length], within=length % 2)
+            if len(self.tickets) > before:
+                self.settle(before, False)
+
+    @rule(keep=st.booleans())
+    def reserve_ahead(self, keep):
+        if self.ahead and not keep:
+            self.ledger.abort(self.ahead)
+            self.ahead = None
+        elif ticket := self.ledger.reserve_ahead(self.ahead, [AHEAD * field.max_bytes for field in self.fields]):
+            self.ahead = ticket
+            self.scribble(ticket, lambda index: -2)
 
     @precondition(lambda self: len(self.readings) < 3)
     @rule(size=st.integers(1, 6), start=st.sampled_from(["oldest", "now"]), copy=st.booleans())
     def attach(self, size, start, copy):
         options = ReadOptions.checked(min(size, self.settings.capacity), start=start, copy=copy)
-        first = len(self.lengths) if start == "now" else max(0, len(self.lengths) - self.settings.capacity)
-        self.readings.append(Reading(self.ledger, options, first))
+        self.readings.append(
+            Reading(self.ledger, options, len(self.frames) if start == "now" else self.ledger.window.tail)
+        )
 
     @precondition(lambda self: self.readings)
     @rule(which=st.integers(0, 2), wait=st.booleans())
     def ask(self, which, wait):
         reading = self.readings[which % len(self.readings)]
         reading.asking = True
-        self.ledger.ask(reading.reader, float("inf") if wait else self.now, self.now)
-        self.collect()
+        self.collect(self.ledger.ask(reading.reader, float("inf") if wait else self.now, self.now))
 
-    def collect(self, settled=True):
+    @rule()
+    def repair(self):
+        self.ledger.repair()
         for reading in self.readings:
-            waiting = len(self.lengths) - reading.next
-            if not reading.answers:
-                assert not (settled and reading.asking) or waiting < reading.size
-                continue
-            reading.asking, grant = False, reading.answers.pop()
+            reading.asking = False
+
+    def collect(self, events):
+        answers = dict(events)
+        for reading in self.readings:
+            waiting, grant = len(self.frames) - max(reading.next, self.ledger.window.tail), answers.get(reading.reader)
             if not isinstance(grant, Grant):
-                assert waiting < reading.size
+                assert not reading.asking or waiting < reading.size or self.ledger.window.tail > reading.next
+                reading.asking = reading.asking and not grant
                 continue
-            assert not (settled and grant.missed) or waiting > self.settings.capacity
-            assert not grant.missed or self.settings.overflow == "overwrite"
-            frames = range(reading.next + grant.missed, reading.next + grant.missed + reading.size)
-            assert [r.seq + i for r in grant.records for i in range(r.frames)] == list(frames)
+            missed, reading.missed, reading.asking = grant.missed - reading.missed, grant.missed, False
+            assert not missed or self.settings.overflow == "overwrite"
+            numbers = range(reading.next + missed, reading.next + missed + reading.size)
+            assert [r.label.seq + i for r in grant.records for i in range(r.frames)] == list(numbers)
+            ids = self.frames[numbers.start : numbers.stop]
             for index, field in enumerate(self.fields):
-                assert self.bytes_of(grant, index) == self.expected_bytes(frames, index)
-                assert grant.lengths[index] == ([self.lengths[n] for n in frames] if field.ragged else None)
-            reading.next = frames.stop
+                assert self.granted_bytes(grant, index) == self.expected_bytes(ids, index)
+                assert grant.lengths[index] == ([self.lengths[n] for n in ids] if field.ragged else None)
+            reading.next = numbers.stop
             if grant.view:
-                self.kept.append((reading.reader.holder, grant, frames))
+                self.kept.append((reading.reader.holder, grant, ids))
             else:
                 self.ledger.leases.release(reading.reader.holder, grant.lease)
 
@@ -126,15 +163,21 @@ class LedgerAgainstAList(RuleBasedStateMachine):
     @precondition(lambda self: len(self.readings) > 1)
     @rule()
     def detach(self):
-        self.ledger.detach(self.readings.pop(0).reader, True, self.now)
+        self.collect(self.ledger.detach(self.readings.pop(0).reader, True, self.now))
 
     @invariant()
-    def kept_views_never_change(self):
-        for _, grant, frames in self.kept:
-            for index in range(len(self.fields)):
-                assert self.bytes_of(grant, index) == self.expected_bytes(frames, index)
-        assert self.ledger.leases.held == len({n for *_, frames in self.kept for n in frames})
+    def kept_views_and_open_tickets_never_change(self):
+        for index in range(len(self.fields)):
+            for _, grant, ids in self.kept:
+                assert self.granted_bytes(grant, index) == self.expected_bytes(ids, index)
+            for ticket, ids in [*self.tickets, *([(self.ahead, None)] if self.ahead else [])]:
+                size = ticket.ends[index] - ticket.starts[index]
+                expected = [-2] * size if ids is None else self.expected_bytes(ids, index)
+                assert self.bytes_of(ticket.spare, index, ticket.starts[index], size) == expected
+        assert self.ledger.leases.held == len({n for *_, ids in self.kept for n in ids})
         assert self.ledger.leases.held <= 2 * self.settings.hold
+        window = self.ledger.window
+        assert window.head == len(self.frames) and 0 <= window.head - window.tail <= self.settings.capacity
 
 
 TestLedgerAgainstAList = LedgerAgainstAList.TestCase

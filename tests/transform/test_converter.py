@@ -128,6 +128,7 @@ def test_a_conversion_that_is_slow_or_fails_holds_up_no_other_stream(monkeypatch
         imu.push(5)
         assert rb.Consumer("robot", "imu").get(PATIENCE).tensor.tolist() == [5]
         go_on.set()
-        cam.flush(PATIENCE)
+        with pytest.raises(rb.ResourceError, match=r"1 frames were dropped.*couldn't write"):
+            cam.flush(PATIENCE)
         status = rb.status("robot")["streams"]["cam"]
-    assert (status["frames"], status["refused"]) == (0, 1)
+    assert (status["frames"], status["refused"], status["gaps"], cam.dropped) == (0, 1, 1, 1)

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from ringbatch.consumer.batch.ragged import Ragged
 from ringbatch.errors import ConfigError, quoted
-from ringbatch.frames.labels import unpack_meta
 from ringbatch.frames.chunk import Record
+from ringbatch.frames.labels import unpack_meta
 from ringbatch.ring.window import ABSENT
 
 
@@ -56,7 +56,9 @@ class Batch:
     def seqs(self) -> NDArray[np.int64]:
         """Each frame's number among those of its source."""
         starts = np.cumsum(self._counts) - self._counts
-        return self._spread(np.array([record.label.seq for record in self._records], np.int64) - starts) + np.arange(self._frames)
+        return self._spread(np.array([record.label.seq for record in self._records], np.int64) - starts) + np.arange(
+            self._frames
+        )
 
     @cached_property
     def stamps(self) -> NDArray[np.int64]:

@@ -12,8 +12,8 @@ from ringbatch.consumer.batch.ragged import Ragged
 from ringbatch.consumer.batch.transfers import reachable_from
 from ringbatch.errors import ConfigError, quoted
 from ringbatch.frames.spec import Spec, notation
-from ringbatch.ring.memory.views import Views
 from ringbatch.ring.events import Grant
+from ringbatch.ring.memory.views import Views
 
 
 def checked_out(out: Any, spec: Spec, batch_size: int) -> list[torch.Tensor]:

@@ -19,7 +19,7 @@ class _Lease:
     __slots__ = "__del__", "_memory"
 
     def __init__(self, release: Callable[[], object], memory: object) -> None:
-        self.__del__, self._memory = release, memory  # type: ignore[misc]
+        self.__del__, self._memory = release, memory
 
 
 def release_after(tensors: list[torch.Tensor], release: Callable[[], object], memory: object) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import torch
 
 from ringbatch.frames.arrays import Array
 from ringbatch.graph_capture import RelaxedCaptureMode

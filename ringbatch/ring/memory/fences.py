@@ -31,7 +31,7 @@ class Fences:
         return bool(self._dropped or self._fenced)
 
     def deferred(self, release: Callable[[], object], memory: object) -> Callable[[], object]:
-        """A call for a finalizer, where a fence could break a graph capture. `memory` stays mapped until the release."""
+        """For a finalizer, where a fence could break a graph capture. `memory` stays mapped until the release."""
         return functools.partial(self._dropped.append, (release, memory))
 
     def advance(self) -> int:

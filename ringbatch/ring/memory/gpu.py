@@ -102,7 +102,9 @@ class Gpu:
 
     def new_event(self, sleeping: bool = False) -> Any:
         flags = self.driver.CUevent_flags
-        return self.call("cuEventCreate", int(flags.CU_EVENT_DISABLE_TIMING) | int(flags.CU_EVENT_BLOCKING_SYNC) * sleeping)
+        return self.call(
+            "cuEventCreate", int(flags.CU_EVENT_DISABLE_TIMING) | int(flags.CU_EVENT_BLOCKING_SYNC) * sleeping
+        )
 
     def has_passed(self, event: Any) -> bool:
         result = self.attempt("cuEventQuery", event)

@@ -147,7 +147,9 @@ class LentPages:
             # Moving the page tables is ten times as fast as filling new ones, but needs Linux 5.13.
             self._moved[address] = _libc.mremap(mirror.address + low, size, size, _MOVE_PAGES, address) != -1
             if not self._moved[address]:
-                _map(address, size, _READ_WRITE, mmap.MAP_SHARED | _MAP_FIXED | mmap.MAP_POPULATE, fd, low % mirror.size)
+                _map(
+                    address, size, _READ_WRITE, mmap.MAP_SHARED | _MAP_FIXED | mmap.MAP_POPULATE, fd, low % mirror.size
+                )
 
     def take_back(self) -> None:
         while self._parts:

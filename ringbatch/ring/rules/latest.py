@@ -1,10 +1,7 @@
 """`latest=True`: the newest frames, at least one of them new."""
 
-import math
-
 from ringbatch.ring.rules.rule import Rule
-from ringbatch.ring.settings import ReadOptions
-from ringbatch.ring.window import Excerpt, Window
+from ringbatch.ring.window import Excerpt
 
 
 class Latest(Rule):

@@ -59,7 +59,7 @@ class Rows(Rule):
         self._cursors = list(map(max, self._cursors, (source.count_before(tail) for source in self._sources)))
 
     def _count(self, source: Source, stop: int) -> int:
-        """Of frames before `stop`. Those that have left the window count too, as it is no longer known which they are."""
+        """Of frames before `stop`. All that have left the window count, as their numbers are gone."""
         return source.count if stop == self.window.head else source.count_before(max(stop, self.window.tail))
 
     def _first_intact(self, source: Source) -> int:

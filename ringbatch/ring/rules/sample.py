@@ -22,11 +22,13 @@ class Peek(Rule):
 
 
 class Sample(Rule):
-    """Frames drawn at random. A large sample takes several turns, and newer frames replace those that leave meanwhile."""
+    """Frames drawn at random. A large sample takes several turns, and frames that leave meanwhile are replaced."""
 
     def __init__(self, window: Window, options: ReadOptions, start: int) -> None:
         super().__init__(window, options, start)
-        self.repair()
+        self._drawn: list[Excerpt] = []
+        self._frames = range(0)
+        self._swapped: dict[int, int] = {}
 
     def ready(self, stop: int, final: bool, now: float) -> bool:
         window = self.window
@@ -45,14 +47,11 @@ class Sample(Rule):
 
     def take(self, stop: int) -> Excerpt:
         drawn, self._drawn, tail = self._drawn, [], self.window.tail
-        excerpt = self.window.join([one if one.runs[0].first >= tail else self._frame(one.runs[0].first) for one in drawn])
+        excerpt = self.window.join(
+            [one if one.runs[0].first >= tail else self._frame(one.runs[0].first) for one in drawn]
+        )
         excerpt.fresh = 0
         return excerpt
-
-    def repair(self) -> None:
-        self._drawn: list[Excerpt] = []
-        self._frames = range(0)
-        self._swapped: dict[int, int] = {}
 
     def _frame(self, frame: int) -> Excerpt:
         """Or the frame that has taken its place."""

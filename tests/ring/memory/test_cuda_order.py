@@ -47,7 +47,7 @@ def test_a_lease_outlasts_the_work_queued_on_its_batch(driver, cleanup, closed):
     assert rig.status()["held"] == 4
     with concurrent.futures.ThreadPoolExecutor() as pool:
         waiting = pool.submit(list, other)
-        wait_until(other._reading.locked)
+        wait_until(lambda: other._turn.cut_short)
         driver.kernels_running = 0
         wait_until(lambda: rig.status()["held"] == 0)
         rig.end()

@@ -81,7 +81,7 @@ def test_cuda_graph_capture_survives_the_end_of_a_lease():
 
 def test_cuda_lanes_can_be_pinned():
     ring = rb.Ring(SPEC, 4, device="cuda")
-    uploader, mirror = ring._stream.store.uploader, HostBlock(1 << 22, False, True).mirror
+    uploader, mirror = ring._stream.store.uploader, HostBlock(1 << 22, False, "anyone").mirror
     uploader.pin(mirror)
     assert uploader._is_pinned(mirror.array(mirror.size - 8, (4,), ring.spec.fields[0].carrier))
 
