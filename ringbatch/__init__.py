@@ -1,6 +1,7 @@
 """Sensor frames into a preallocated ring, contiguous batch views out to PyTorch models."""
 
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ringbatch.errors import (
@@ -60,6 +61,7 @@ __all__ = [
     "Sync",
     "Timeout",
     "from_ros",
+    "get_include",
     "peek",
     "read",
     "status",
@@ -76,3 +78,8 @@ if not TYPE_CHECKING:
 
 def __dir__() -> list[str]:
     return list(__all__)
+
+
+def get_include() -> str:
+    """The folder that has ringbatch.h, for a C compiler's -I."""
+    return str(Path(__file__).with_name("include"))

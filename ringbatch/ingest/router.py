@@ -33,13 +33,11 @@ class _Connection:
         self._told, self._awaited = self.progress, 0
 
     @property
-    def progress(self) -> Progress:
-        progress = self.feed.progress
-        progress.failed *= bool(self._revision)
-        return progress
+    def progress(self) -> tuple[int, ...]:
+        return self.feed.progress if self._revision else self.feed.progress[:3]
 
     def report(self) -> None:
-        told = self._told.published
+        told = Progress(*self._told).published
         if self.feed.published - told >= self.feed.queue.depth // 4 or told < self._awaited:
             self.acknowledge()
         else:

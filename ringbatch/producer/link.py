@@ -239,12 +239,12 @@ class Link(ABC):
         if self.check and spec != self.check.spec:
             came = spec if str(spec) != str(self.check.spec) else "another convert setting"
             raise ConfigError(f"{self} came back with {came}, where it had {self.check.spec}. Make a new producer.")
-        assert welcome.progress
+        progress = Progress(*welcome.progress[:4])
         if welcome.life != self._life:  # The last daemon may have passed these on, and this one can't tell.
             for chunk in self.owed:
                 chunk.label.redelivered = True
-            self._life, self._progress = welcome.life, welcome.progress
-        self._acknowledged(welcome.progress)
+            self._life, self._progress = welcome.life, progress
+        self._acknowledged(progress)
         self.blocking, self._info_sent, self._dialled_at = welcome.overflow == "block", None, time.monotonic()
         self.check = check_for(self.stream, spec)
         return self.check

@@ -3,7 +3,7 @@
 A connection begins with a greeting, which is a map, so that any version can read it and name a mismatch.
 """
 
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import msgspec
 from msgspec import Meta, Struct
@@ -69,7 +69,7 @@ class Consume(_Map):
 Greeting: TypeAlias = Status | Reload | Produce | Consume
 
 
-class Progress(Struct, array_like=True, omit_defaults=True, gc=False):
+class Progress(NamedTuple):
     """An acknowledgement. These are positions, not steps, so the next makes up for one that is lost."""
 
     received: int  # The daemon has, or has given up on, every seq below this.
@@ -103,7 +103,7 @@ class Welcome(Struct):
     hold: int
     depth: int
     life: str  # New with each ring.
-    progress: Progress | None = None
+    progress: tuple[int, ...] = ()  # A `Progress`.
     lane: LaneLayout | None = None
     memory: dict[str, Any] | None = None
 

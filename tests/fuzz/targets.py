@@ -35,7 +35,7 @@ def frame_header(data):
 
 def spec(data):
     with contextlib.suppress(rb.ConfigError):
-        parsed = Spec.parse(data.decode(errors="surrocheckescape"))
+        parsed = Spec.parse(data.decode(errors="surrogateescape"))
         assert Spec.parse(str(parsed)) == parsed
 
 
