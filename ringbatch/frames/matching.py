@@ -118,7 +118,7 @@ class Matcher:
         if _begins_after(own.lap, item) and own.lap.stamp < item.stamp and not _begins_after(theirs.lap, other):
             return True
         lead = item.stamp - theirs.stamp - self.tolerance
-        if lead <= 0 or theirs.arrival <= item.arrival or behind.passed < 2 or not behind.first_passed:
+        if lead <= 0 or other.arrival <= item.arrival or behind.passed < 2 or not behind.first_passed:
             return False
         stamp, arrival = behind.first_passed
         gained, spent = theirs.stamp - stamp, theirs.arrival - arrival

@@ -57,7 +57,8 @@ class Pull(ZmqInput):
         refusals = self.refusals
         try:
             queue = find(self.queues, stream_name(parts))
-            refusals, fields = queue.refusals, header.unpack(parts[1].bytes)
+            refusals = queue.refusals
+            fields = header.unpack(parts[1].bytes)
             chunk, session = header.decode(plain_check(queue), fields, parts[2:]), header.session(fields)
         except Error as error:
             return refusals.add(error)

@@ -64,9 +64,9 @@ def write_past_the_guard(pipe, name):
     torch.from_dlpack(batch.tensor).cpu()  # A GPU reports the fault here.
 
 
-def half_fill_a_loan(pipe, address):
+def half_fill_a_loan(pipe, address, shape=(3, 5, 7)):
     producer = rb.Producer(address, "s")
-    producer.push(numbered(0, 1))
+    producer.push(numbered(0, 1, shape))
     producer.flush()
     with producer.loan() as frame:
         frame[0] = np.int32(-1)

@@ -1,0 +1,155 @@
+"""Streams and endpoints that come and go while the daemon runs."""
+
+import concurrent.futures
+import signal
+
+import msgpack
+import psutil
+import pytest
+import zmq
+
+import ringbatch as rb
+from tests.support.helpers import PATIENCE, free_port, numbered, numbers, run, wait_until
+
+SPEC = "int32[3,5,7]"
+BASE = {"streams": {"kept": SPEC, "s": SPEC}, "device": "cpu", "overflow": "block", "capacity": 8, "listen": "*"}
+
+
+def with_streams(**streams):
+    return BASE | {"streams": {"kept": SPEC, **streams}}
+
+
+@pytest.fixture
+def server(cleanup):
+    return cleanup.enter_context(rb.Server(BASE))
+
+
+@pytest.fixture(params=["lane", "zmq"])
+def address(request, server):
+    return server.listen[0] if request.param == "zmq" else "robot"
+
+
+def test_what_is_unchanged_loses_no_frame(server, address):
+    def send():
+        with rb.Producer(address, "kept") as producer:
+            for n in range(600):
+                producer.push(numbered(n, n + 1))
+            producer.end()
+
+    with concurrent.futures.ThreadPoolExecutor() as pool, rb.Consumer("robot", "kept", 5) as consumer:
+        sending, got = pool.submit(send), []
+        for number, batch in enumerate(consumer):
+            got += numbers(batch.tensor)
+            assert not batch.restarted and not batch.redelivered
+            if number % 10 == 0:
+                server.reload(
+                    with_streams(**{f"s{number % 3}": f"uint8[{number + 1}]"}) | {"pull": ["*"] * (number % 3)}
+                )
+        sending.result(PATIENCE)
+    assert got == list(range(600))
+
+
+def test_a_removed_stream_ends_its_batches_stay_and_its_producers_are_told(server, address):
+    with rb.Consumer("robot", "s", 4) as consumer, rb.Producer(address, "s") as producer:
+        producer.extend(numbered(0, 6))
+        first = consumer.get(PATIENCE)
+        producer.flush(PATIENCE)
+        assert server.reload(with_streams(new=SPEC)) == {
+            "added": ["stream new"],
+            "changed": [],
+            "removed": ["stream s"],
+        }
+        assert [numbers(batch.tensor) for batch in consumer] == [[4, 5]] and list(consumer) == []
+        with pytest.raises(rb.ConfigError, match='no stream "s" here, only "kept", "new"'):
+            producer.push(numbered(6, 7))
+            producer.flush(PATIENCE)
+        server.reload(BASE)
+        producer.push(numbered(7, 8))
+        producer.end()
+        assert [n for batch in consumer for n in numbers(batch.tensor)][-1] == 7
+    assert numbers(first.tensor) == [0, 1, 2, 3]
+
+
+def test_peers_of_a_changed_stream_read_the_rest_and_move_to_its_new_ring(server, address):
+    with rb.Consumer("robot", "s", 4) as consumer, rb.Producer(address, "s") as producer:
+        producer.extend(numbered(0, 4))
+        producer.flush(PATIENCE)
+        assert server.reload(with_streams(s={"spec": SPEC, "capacity": 16}))["changed"] == ["stream s"]
+        producer.extend(numbered(4, 8))
+        batches = [consumer.get(PATIENCE) for _ in range(2)]
+    assert [(numbers(b.tensor), b.restarted) for b in batches] == [([0, 1, 2, 3], False), ([4, 5, 6, 7], True)]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"streams": {"new": "uint9[1]"}}, "unknown dtype"),
+        ({"streams": {"a": SPEC, "b": "float64[100000,100000]"}}, "Lower capacity"),
+        ({"name": "other"}, "without a restart"),
+        ({"streams": {"new": SPEC}, "listen": [], "pull": ["*", "ipc:///no/such/folder/x"]}, "can't bind"),
+    ],
+)
+def test_a_bad_config_changes_nothing_and_says_why(server, change, cause):
+    before = rb.status("robot")
+    with rb.Producer(server.listen[0], "s") as producer:
+        with pytest.raises(rb.Error, match=cause):
+            server.reload(BASE | change)
+        producer.push(numbered(0, 1))
+        producer.flush(PATIENCE)
+    after = rb.status("robot")
+    assert (list(after["streams"]), after["listen"], after["pull"]) == (list(before["streams"]), before["listen"], [])
+    assert "the reload changed nothing" in after["last_refusal"]
+
+
+def test_a_port_can_change_hands_and_comes_back_if_that_fails(cleanup):
+    port, taken = free_port(), cleanup.enter_context(cleanup.enter_context(zmq.Context()).socket(zmq.PUSH))
+    taken.linger = 0
+    server = cleanup.enter_context(rb.Server(BASE | {"listen": port}))
+    with pytest.raises(rb.ResourceError, match="already in use"):
+        server.reload(BASE | {"listen": [], "pull": port, "inputs": [{"bind": port}]})
+    rb.Producer(f"tcp://127.0.0.1:{port}", "s").connect(PATIENCE)
+    assert server.reload(BASE | {"listen": [], "inputs": [{"socket": "pull", "bind": port}]})["added"] == [
+        f"input tcp://127.0.0.1:{port}"
+    ]
+    taken.connect(server.inputs[0])
+    taken.send_multipart([b"s", msgpack.packb({"shape": [3, 5, 7], "dtype": "int32"}), numbered(3, 4).numpy()])
+    assert numbers(rb.peek("robot", "s", timeout=PATIENCE).tensor) == [3]
+
+
+def test_the_command_and_sighup_read_the_file_again_and_old_rings_are_freed(serve, tmp_path):
+    def write(name):
+        config.write_text(f'pull = "*"\n[streams.{name}]\nspec = "uint8[100000]"')
+
+    config = tmp_path / "robot.toml"
+    write("a")
+    daemon = serve(config, "--capacity", "5")
+    process = psutil.Process(daemon.pid)
+
+    def rings():
+        return sum("memfd" in area.path for area in process.memory_maps(grouped=False))
+
+    before = rings()
+    with rb.Producer("robot", "a") as producer, rb.Consumer("robot", "a") as consumer:
+        producer.push([0] * 100000)
+        consumer.get(PATIENCE)
+        write("b")
+        assert run("reload").stdout == "added stream b\nremoved stream a\nreloaded\n"
+        producer.__exit__(Exception)
+    write("c d")
+    refused = run("reload", "robot")
+    assert refused.returncode == 1 and "not valid TOML" in refused.stderr
+    write("c")
+    daemon.send_signal(signal.SIGHUP)
+    assert daemon.stdout.readline() == "added stream c\n" and rb.status("robot")["streams"]["c"]["capacity"] == 5
+    wait_until(lambda: rings() == before)
+
+
+def test_a_notebook_can_run_its_cell_again():
+    rb.Server(BASE)
+    first = rb.Server(BASE)
+    with pytest.raises(rb.ResourceError, match="replace=True"):
+        rb.Server(BASE)
+    with rb.Server(with_streams(), replace=True):
+        assert first.wait(0) and list(rb.status("robot")["streams"]) == ["kept"]
+        first.close()
+        assert rb.status("robot")["name"] == "robot"
