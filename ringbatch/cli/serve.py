@@ -17,8 +17,10 @@ from ringbatch.daemon import systemd
 from ringbatch.daemon.config import DEFAULT_NAME, Config
 from ringbatch.daemon.process import dedicate
 from ringbatch.errors import quoted
+from ringbatch.frames.spec import Spec
 from ringbatch.ingest.formats import FORMATS
 from ringbatch.protocol import dialer
+from ringbatch.transform.conversion import converting, stored_spec
 
 
 def serve(
@@ -138,6 +140,12 @@ def _announce(status: dict[str, Any]) -> None:
             + f", and up to {decimal(notes)} of bookkeeping on the host"
             * (notes >= 1_000_000)
         )
+        spec = Spec.parse(stream["spec"])
+        if each := stored_spec(converting(spec, stream["convert"])).max_bytes - spec.max_bytes:
+            print(
+                f"  {decimal(each * (stream['capacity'] + stream['hold']))} of that is for originals, at "
+                f"{decimal(each)} a frame. If your images are smaller, lower convert.max_bytes."
+            )
     for kind in ("listen", "pull", "inputs"):
         for endpoint in status[kind]:
             print(kind, plain(endpoint))

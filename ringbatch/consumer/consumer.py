@@ -23,6 +23,7 @@ from ringbatch.ring.memory import fences
 from ringbatch.ring.memory.gpu import resolve_device
 from ringbatch.ring.memory.views import Views
 from ringbatch.ring.settings import ReadOptions, device_name
+from ringbatch.transform.originals import shown_spec
 from ringbatch.turn import Turn
 
 Result = TypeVar("Result")
@@ -109,7 +110,7 @@ class Consumer:
 
     def connect(self, timeout: float | None = None) -> Spec:
         """Waits for the daemon, and returns the stream's spec. `get` does this by itself."""
-        return self._connected(deadline.after(timeout), timeout).spec
+        return shown_spec(self._connected(deadline.after(timeout), timeout).spec)
 
     def get(
         self, timeout: float | None = None, *, out: torch.Tensor | Mapping[str, torch.Tensor] | None = None
@@ -209,7 +210,7 @@ class Consumer:
         try:
             while True:
                 views = self._attach(until, timeout)
-                targets = None if out is None else checked_out(out, views.spec, self.batch_size)
+                targets = None if out is None else checked_out(out, shown_spec(views.spec), self.batch_size)
                 self._past_end = self._past_end and not deadline.passed(self._restart_by)
                 answer = link.take(self._poll_gpu(views, until) if views.fences else until, self._past_end)
                 told = self._told

@@ -26,6 +26,8 @@ from ringbatch.ring.events import Answer, Complaint, End, Grant, TimedOut
 from ringbatch.ring.memory.host import Descriptors
 from ringbatch.ring.memory.views import Views
 from ringbatch.ring.settings import ReadOptions
+from ringbatch.transform.conversion import converting, stored_spec
+from ringbatch.transform.originals import shown_spec
 
 _FIRST_GREETING = 5.0
 _REDIAL = 0.1
@@ -167,8 +169,10 @@ class RemoteLink(Link):
     def _map(self, welcome: Welcome) -> None:
         channel, spec = self._dialer.channel, Spec.parse(welcome.spec)
         assert channel and welcome.memory
-        if self.views and spec != self.views.spec:
-            raise ConfigError(f"{self} came back with {spec}, where it had {self.views.spec}. Make a new consumer.")
+        if self.views and spec.fields != (before := shown_spec(self.views.spec)).fields:
+            raise ConfigError(f"{self} came back with {spec}, where it had {before}. Make a new consumer.")
+        if (stored := stored_spec(converting(spec, welcome.convert))).fields != spec.fields:
+            spec = stored
         pipe = _LeasePipe([channel.fds.pop(), channel.fds.pop()])
         views = Views.imported(spec, welcome.memory, channel.fds)
         channel.drop_fds()

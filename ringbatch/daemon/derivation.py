@@ -14,6 +14,7 @@ from ringbatch.frames.chunk import Chunk, end_mark, lengths_of
 from ringbatch.ingest.queue import Sender
 from ringbatch.ring.events import End, Event, Grant
 from ringbatch.ring.settings import ReadOptions
+from ringbatch.transform.originals import shown_label
 
 
 class Derivation(Sender):
@@ -78,10 +79,10 @@ class Derivation(Sender):
             whole = Chunk(run.frames, arrays, bounds, records[0].label)
             while first < run.frames:
                 record = records.popleft()
-                part, label = whole.part(first, first := first + record.frames), record.label
-                offers = [
+                part, label = whole.part(first, first := first + record.frames), shown_label(store.spec, record.label)
+                offers = [  # Without the parent's originals, which follow its fields.
                     Offer(field.dtype, array, rows and lengths_of(rows))
-                    for field, array, rows in zip(fields, part.arrays, part.bounds, strict=True)
+                    for field, array, rows in zip(fields, part.arrays, part.bounds, strict=False)
                 ]
                 try:
                     chunk = queue.check.admit(offers, label)

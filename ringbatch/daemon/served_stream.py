@@ -15,6 +15,7 @@ from ringbatch.ring.ledger import Events
 from ringbatch.ring.reader import Reader
 from ringbatch.ring.settings import ReadOptions
 from ringbatch.ring.stream import Stream
+from ringbatch.transform.conversion import stored_spec, warm_up
 from ringbatch.transform.image_check import check_for
 
 log = logging.getLogger("ringbatch")
@@ -34,7 +35,9 @@ class ServedStream:
         check = check_for(name, settings.spec, converts=True)
         # A small frame is not worth the bookkeeping of slots.
         direct = settings.direct and not check.transform and not settings.parent and check.spec.max_bytes > SMALL_BYTES
-        self.stream = Stream(settings, True, frames_in_flight(check.spec.max_bytes, settings.capacity) * direct)
+        ahead = frames_in_flight(check.spec.max_bytes, settings.capacity) * direct
+        self.stream = Stream(settings, True, ahead, stored_spec(settings.spec))
+        warm_up(settings.spec, self.stream.store.device)
         self.ledger = self.stream.ledger
         self.queue = IngestQueue(name, self.stream, check, loop, pool, self.deliver)
         self.queue.derived_from = settings.parent

@@ -9,6 +9,7 @@ import numpy as np
 from ringbatch.errors import FrameError, quoted
 from ringbatch.frames.arrays import Array, as_array
 from ringbatch.frames.chunk import Chunk, Label, Transform
+from ringbatch.frames.labels import pack_meta
 from ringbatch.frames.spec import Field, Spec, notation
 
 
@@ -45,8 +46,13 @@ class FrameCheck:
             raise self.refusal(label.source, f"{chunk.count} frames at once. Use extend for a chunk.")
         return chunk
 
-    def chunks(self, frames: Any, label: Label) -> list[Chunk]:
-        """A stacked chunk stays whole. Listed frames become a chunk each, as joining them would cost a copy."""
+    def chunks(self, frames: Any, label: Label, metas: Sequence[bytes | None] | None = None) -> list[Chunk]:
+        """A stacked chunk stays whole. Listed frames become a chunk each, as joining them would cost a copy.
+
+        So do frames that have a `meta` each.
+        """
+        if metas is not None:
+            return self._with_metas(self.chunks(frames, label), metas, label.source)
         listed = self._listed(frames, label)
         if listed is None:
             return [self.admit(self._offers(frames, label), label, stacked=True)]
@@ -82,6 +88,13 @@ class FrameCheck:
         """Of a checked chunk's array, which can't tell int16 from bfloat16 itself."""
         return self.spec.fields[index].dtype
 
+    def usual_dtype(self, index: int) -> str:
+        """What senders most likely have."""
+        return self.spec.fields[index].dtype
+
+    def takes_any_shape(self, index: int) -> bool:
+        return False
+
     def is_stack(self, index: int, shape: Sequence[int]) -> bool:
         """Whether an array of this shape would be several frames of a field."""
         return len(shape) > len(self.spec.fields[index].shape)
@@ -104,9 +117,20 @@ class FrameCheck:
         else:
             raise self.refusal(label.source, f"one {type(frame).__name__}. Send a dict of its fields.")
         try:
-            return [Offer(*as_array(value, field)) for field, value in zip(fields, values, strict=True)]
+            return [self._offer(field, value) for field, value in zip(fields, values, strict=True)]
         except FrameError as error:
             raise self.refusal(label.source, str(error)) from None
+
+    def _offer(self, field: Field, value: Any) -> Offer:
+        return Offer(*as_array(value, field))
+
+    def _with_metas(self, chunks: list[Chunk], metas: Sequence[bytes | None], source: str) -> list[Chunk]:
+        if (count := sum(chunk.count for chunk in chunks)) != len(metas):
+            raise self.refusal(source, f"{count} frames with a list of {len(metas)} for meta. Give one for each frame.")
+        frames = [chunk.part(at, at + 1) for chunk in chunks for at in range(chunk.count)]
+        for frame, meta in zip(frames, metas, strict=True):
+            frame.label.meta = meta
+        return frames
 
     def _listed(self, frames: Any, label: Label) -> Sequence[Any] | None:
         if isinstance(frames, list | tuple):
@@ -159,6 +183,11 @@ class FrameCheck:
                         f"a frame with {expected[at] - rows[at - 1]} {other} and {rows[at] - rows[at - 1]} "
                         f"{field.name}. They must agree on {field.axis}.",
                     )
+
+
+def packed_metas(meta: object) -> list[bytes | None] | None:
+    """For `FrameCheck.chunks`. None unless the `meta` of an `extend` is a list."""
+    return [pack_meta(one) for one in meta] if isinstance(meta, list | tuple) else None
 
 
 def _hint(field: Field, dtype: str, shape: tuple[int, ...]) -> str:

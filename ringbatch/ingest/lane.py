@@ -172,8 +172,8 @@ class LanePeer(Peer):
             forms = details.forms or []
             names, shapes = [form.dtype for form in forms], [(1, *form.shape) for form in forms]
             for form, limit in zip(forms, check.sent_bytes, strict=True):
-                if count != 1 or not 0 < math.prod(form.shape) * CARRIERS[form.dtype].itemsize <= limit:
-                    raise check.refusal(label.source, f"an image of {quoted(form.shape)}, which its lane can't hold.")
+                if count != 1 or math.prod(form.shape) * CARRIERS[form.dtype].itemsize > limit:
+                    raise check.refusal(label.source, f"an array of {quoted(form.shape)}, which its lane can't hold.")
         else:
             shapes = []
             for field, sizes in zip(fields, lengths, strict=True):

@@ -198,7 +198,10 @@ class LaneLink(Link):
         if new_info:
             details.info = label.info
         if check.takes_other_shapes:
-            details.forms = [Form(check.dtype_of(at, array), array.shape[1:]) for at, array in enumerate(chunk.arrays)]
+            details.forms = [
+                Form(check.dtype_of(at, array), array.shape if chunk.bounds[at] else array.shape[1:])
+                for at, array in enumerate(chunk.arrays)
+            ]
         elif check.spec.ragged:
             details.lengths = [rows and lengths_of(rows) for rows in chunk.bounds]
         return messages.encode(details)

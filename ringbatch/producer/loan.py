@@ -2,20 +2,18 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from ringbatch import checks
-from ringbatch.errors import ConfigError
-from ringbatch.frames.check import FrameCheck, Offer
+from ringbatch.frames.arrays import dtype_name
+from ringbatch.frames.check import Offer
 from ringbatch.frames.chunk import Chunk, Label
-from ringbatch.frames.spec import Field
+from ringbatch.producer.loan_request import Request
 from ringbatch.producer.send_loop import SendLoop
 from ringbatch.ring.memory.host import LentPages
 
-Length: TypeAlias = int | Mapping[str, int] | None
 # Copying a smaller array costs less than lending its pages.
 _LENT_BYTES = 128 << 10
 
@@ -33,8 +31,8 @@ class _Exit:
 
 
 class Loan:
-    def __init__(self, loop: SendLoop, length: Length, label: Label, timeout: float | None) -> None:
-        self._loop, self._length, self._label, self._timeout = loop, length, label, timeout
+    def __init__(self, loop: SendLoop, request: Request, label: Label, timeout: float | None) -> None:
+        self._loop, self._request, self._label, self._timeout = loop, request, label, timeout
         self._pages: list[LentPages] = []
         self._lent: dict[str, Any] = {}
         self.thread = 0
@@ -70,7 +68,7 @@ class Loan:
         loop, link, late = self._loop, self._loop.link, False
         loop.wait(lambda: link.check, until, timeout)
         assert link.check
-        forms = _forms(link.check, self._length)
+        forms = self._request.forms(link.check, self._label)
         while not link.room() and not late:
             late = loop.wait_for_room(until, timeout)
         if link.blocking and not link.room():
@@ -87,9 +85,7 @@ class Loan:
                 self._pages.append(LentPages(area.mirrors[field], area.fds[field], offset, max(1, array.nbytes)))
             filled = [np.ndarray(*form, pages.bytes) for form, pages in zip(forms, self._pages, strict=True)]
         fields = link.check.spec.fields
-        self._chunk: Chunk = link.check.admit(
-            [Offer(f.dtype, a) for f, a in zip(fields, arrays, strict=True)], self._label
-        )
+        self._chunk: Chunk = link.check.admit([Offer(dtype_name(array), array) for array in arrays], self._label)
         self._lent = {f.name: array if f.ragged else array[0, ...] for f, array in zip(fields, filled, strict=True)}
 
     def _send(self, until: float, timeout: float | None) -> None:
@@ -101,17 +97,3 @@ class Loan:
             loop.link.leave_area()
             loop.send([chunk], until, timeout)
         loop.link.lending = False
-
-
-def _forms(check: FrameCheck, length: Length) -> list[tuple[tuple[int, ...], Any]]:
-    if check.takes_other_shapes:
-        raise ConfigError("a stream that converts takes images of any size, so it has none to lend. Use push.")
-    return [((_rows(field, length), *field.row_shape), field.carrier) for field in check.spec.fields]
-
-
-def _rows(field: Field, length: Length) -> int:
-    if field.dtype == "bfloat16":
-        raise ConfigError("NumPy has no bfloat16 array to lend. Use push.")
-    if not field.ragged:
-        return 1
-    return checks.whole("length", length.get(field.name) if isinstance(length, Mapping) else length, 0, field.shape[0])

@@ -1,11 +1,12 @@
 """The public producer."""
 
 import contextlib
+import functools
 import itertools
 import os
 import socket
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from ringbatch import checks
 from ringbatch.errors import Error, ResourceError
 from ringbatch.frames import labels
-from ringbatch.frames.check import FrameCheck
+from ringbatch.frames.check import FrameCheck, packed_metas
 from ringbatch.frames.chunk import Chunk, Label, Stamps
 from ringbatch.frames.spec import Spec
 from ringbatch.graph_capture import relaxed_if_torch_uses_cuda
@@ -21,6 +22,7 @@ from ringbatch.producer.backlog import Admit
 from ringbatch.producer.lane_link import LaneLink
 from ringbatch.producer.link import Identity, Link
 from ringbatch.producer.loan import Loan
+from ringbatch.producer.loan_request import Request, Size
 from ringbatch.producer.send_loop import SLICE, SendLoop
 from ringbatch.producer.zmq_link import ZmqLink
 from ringbatch.protocol import keys
@@ -93,25 +95,38 @@ class Producer:
         self._submit(_one_frame, frame, labels.stamp(stamp), meta, timeout)
 
     def extend(
-        self, frames: Any, *, stamps: Any = None, meta: Mapping[Any, Any] | None = None, timeout: float | None = None
+        self,
+        frames: Any,
+        *,
+        stamps: Any = None,
+        meta: Mapping[Any, Any] | Sequence[Mapping[Any, Any] | None] | None = None,
+        timeout: float | None = None,
     ) -> None:
-        """Sends any number of frames, stacked or in a list. If one is refused, none is sent."""
-        self._submit(FrameCheck.chunks, frames, labels.stamps(stamps), meta, timeout)
+        """Sends any number of frames, stacked or in a list. If one is refused, none is sent.
+
+        `meta` is one dict for all the frames, or a list with one for each.
+        """
+        metas = packed_metas(meta)
+        admit = functools.partial(FrameCheck.chunks, metas=metas)
+        self._submit(admit, frames, labels.stamps(stamps), meta if metas is None else None, timeout)
 
     def loan(
         self,
-        length: int | Mapping[str, int] | None = None,
+        length: Size | Mapping[str, Size] | None = None,
         *,
+        shape: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
+        dtype: Any = None,
         stamp: int | None = None,
         meta: Mapping[Any, Any] | None = None,
         timeout: float | None = None,
     ) -> contextlib.AbstractContextManager[Any]:
         """An array, or a dict of them, to fill in place: sent on leaving the block, and dropped on an exception.
 
-        It starts out with an earlier frame's bytes. A ragged field needs its `length`.
+        It starts out with an earlier frame's bytes. A ragged field needs its `length`. An image to convert needs its
+        `shape`, which can also come first, and may need its `dtype`. Each can be a dict with a value for each field.
         """
         label = Label(self.source, None, labels.stamp(stamp), labels.pack_meta(meta), False, self._info)
-        return Loan(self._send_loop, length, label, timeout)
+        return Loan(self._send_loop, Request(length, shape, dtype), label, timeout)
 
     def flush(self, timeout: float | None = None) -> None:
         """Returns once the ring has every frame sent so far, or raises."""

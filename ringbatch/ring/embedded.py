@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,13 +13,14 @@ from ringbatch.consumer.consumer import Consumer, Sampler
 from ringbatch.consumer.local import LocalLink, Shared
 from ringbatch.errors import ClosedError, ConfigError, Error, Timeout
 from ringbatch.frames import labels
+from ringbatch.frames.check import packed_metas
 from ringbatch.frames.chunk import Chunk, Label
 from ringbatch.frames.spec import Spec
 from ringbatch.graph_capture import relaxed_if_torch_uses_cuda
 from ringbatch.ring.placement import Ticket
 from ringbatch.ring.settings import DEFAULT_CAPACITY, RingSettings
 from ringbatch.ring.stream import Stream
-from ringbatch.transform.conversion import converting
+from ringbatch.transform.conversion import converting, stored_spec, warm_up
 from ringbatch.transform.image_check import check_for
 from ringbatch.turn import Turn
 
@@ -45,7 +46,8 @@ class Ring:
     ) -> None:
         spec = converting(Spec.parse(spec), convert)
         settings = RingSettings.checked(spec, capacity, hold, device, overflow, consumers, consumer_timeout)
-        self._stream = Stream(settings, shared=False)
+        self._stream = Stream(settings, shared=False, stored=stored_spec(spec))
+        warm_up(spec, self._stream.store.device)
         self._check = check_for("", spec, converts=True)
         self._shared = Shared(self._stream)
         # Held for a whole push. The ledger's turn is not, so consumers go on during the copy.
@@ -90,14 +92,19 @@ class Ring:
         frames: Any,
         *,
         stamps: Any = None,
-        meta: Mapping[Any, Any] | None = None,
+        meta: Mapping[Any, Any] | Sequence[Mapping[Any, Any] | None] | None = None,
         source: str = "",
         timeout: float | None = None,
     ) -> None:
-        """Copies in any number of frames, stacked or in a list. If one is refused, none is written."""
-        label = Label(labels.source(source), None, labels.stamps(stamps), labels.pack_meta(meta))
+        """Copies in any number of frames, stacked or in a list. If one is refused, none is written.
+
+        `meta` is one dict for all the frames, or a list with one for each.
+        """
+        metas = packed_metas(meta)
+        shared = labels.pack_meta(meta) if metas is None else None
+        label = Label(labels.source(source), None, labels.stamps(stamps), shared)
         with relaxed_if_torch_uses_cuda():
-            self._write(self._check.chunks(frames, label), timeout)
+            self._write(self._check.chunks(frames, label, metas), timeout)
 
     def consumer(self, batch_size: int = 1, **options: Any) -> Consumer:
         """Takes the options of `Consumer`."""

@@ -1,8 +1,12 @@
 """A ledger and its memory: the core that the embedded ring and the daemon share."""
 
 from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
 
 from ringbatch.frames.chunk import Chunk
+from ringbatch.frames.spec import Spec
 from ringbatch.ring.ledger import Ledger
 from ringbatch.ring.memory.store import Store
 from ringbatch.ring.placement import Ticket
@@ -23,11 +27,14 @@ def _open_store(settings: RingSettings, shared: bool, ahead: int) -> Store:
 class Stream:
     """Every frame goes the same way: `reserve`, `fill`, and then the ledger's `commit` or `abort`.
 
-    A host ring gets room for `ahead` more frames, for a producer that writes into it.
+    A host ring gets room for `ahead` more frames, for a producer that writes into it. `stored` is the spec with any
+    ragged fields that a transform adds after the others.
     """
 
-    def __init__(self, settings: RingSettings, shared: bool, ahead: int = 0) -> None:
+    def __init__(self, settings: RingSettings, shared: bool, ahead: int = 0, stored: Spec | None = None) -> None:
         self.settings = settings
+        settings = replace(settings, spec=stored or settings.spec)
+        self._added = settings.spec.fields[len(self.settings.spec.fields) :]
         self.store = _open_store(settings, shared, ahead)
         self.ledger = Ledger(
             settings, [block.size for block in self.store.ring], [block.size for block in self.store.spare]
@@ -44,6 +51,10 @@ class Stream:
             chunk = chunk.part(start, start + count)
         if chunk.transform:
             chunk = chunk.transform.plan(chunk)
+        elif self._added:  # They stay empty.
+            arrays = [*chunk.arrays, *(np.empty((0, *field.row_shape), field.carrier) for field in self._added)]
+            bounds = (*chunk.bounds, *([0] * (chunk.count + 1) for _ in self._added))
+            chunk = Chunk(chunk.count, arrays, bounds, chunk.label)
         ticket = self.ledger.reserve(chunk.count, chunk.bounds, now, within)
         return (ticket, chunk if ticket.frames == chunk.count else chunk.part(0, ticket.frames)) if ticket else None
 

@@ -1,15 +1,20 @@
 """A stream's `convert` setting as a step before its ring, and the spec that tells senders of it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import msgpack
+import numpy as np
 
-from ringbatch.errors import ConfigError
+from ringbatch.errors import ConfigError, quoted
 from ringbatch.frames.arrays import Array
 from ringbatch.frames.chunk import Chunk
 from ringbatch.frames.labels import unpack_meta
-from ringbatch.frames.spec import Spec
+from ringbatch.frames.spec import Field, Spec
+from ringbatch.transform import originals
+from ringbatch.transform.converter import Converter
+from ringbatch.transform.image import Image, copy_to
 from ringbatch.transform.recipe import Recipe
 
 
@@ -17,48 +22,117 @@ from ringbatch.transform.recipe import Recipe
 class ConvertingSpec(Spec):
     """What `connect` returns for a stream that converts, so that readers of files send it whole images."""
 
-    convert: Recipe
+    recipes: tuple[Recipe | None, ...]  # None for a field that passes through.
 
 
 def converting(spec: Spec, table: object) -> Spec:
     """The same frames, made from images as a `convert` table says, if there is one."""
     if table is None:
         return spec
-    shape, dtype = spec.fields[0].shape, spec.fields[0].dtype
-    real = dtype != "bool" and not dtype.startswith("complex")
-    if len(spec.fields) > 1 or spec.ragged or len(shape) != 3 or shape[0] not in (1, 3) or not real:
-        raise ConfigError(f"convert makes one field of numbers, [3,H,W] or [1,H,W], but the spec is {spec}.")
-    try:
-        return ConvertingSpec(spec.fields, Recipe.checked(table, shape[0]))
-    except ConfigError as error:
-        raise ConfigError(f"convert: {error}") from None
+    tables = _by_field(spec, table)
+    return ConvertingSpec(
+        spec.fields,
+        tuple(_recipe(field, tables[field.name]) if field.name in tables else None for field in spec.fields),
+    )
 
 
-def recipe_of(spec: Spec) -> Recipe | None:
-    return spec.convert if isinstance(spec, ConvertingSpec) else None
+def recipe_of(spec: Spec, index: int = 0) -> Recipe | None:
+    return spec.recipes[index] if isinstance(spec, ConvertingSpec) else None
 
 
 def table_of(spec: Spec) -> dict[str, Any] | None:
     """What `converting` takes."""
-    return spec.convert.table() if isinstance(spec, ConvertingSpec) else None
+    if not isinstance(spec, ConvertingSpec):
+        return None
+    tables = {name: recipe.table() for name, recipe in zip(spec.names, spec.recipes, strict=True) if recipe}
+    return tables if len(spec.fields) > 1 else tables[spec.names[0]]
+
+
+def stored_spec(spec: Spec) -> Spec:
+    """The fields that a stream's ring has. Any beyond those of `spec` are hidden from users."""
+    return originals.with_room_for_originals(spec, spec.recipes) if isinstance(spec, ConvertingSpec) else spec
+
+
+def warm_up(spec: Spec, device: str) -> None:
+    """Compiles a GPU's kernel as the stream opens, so that its first frame doesn't wait for that."""
+    if isinstance(spec, ConvertingSpec) and device.startswith("cuda"):
+        import torch
+
+        from ringbatch.transform import cuda_kernel
+
+        cuda_kernel.kernel_for(torch.device(device))
 
 
 class Conversion:
-    def __init__(self, spec: ConvertingSpec) -> None:
-        from ringbatch.transform.converter import Converter  # Which a producer has no use for.
+    """For a field with a recipe, a chunk has an array of one image, or a list of one `Image`."""
 
-        self._recipe, self._size = spec.convert, spec.fields[0].shape[1:]
-        self._converter = Converter(spec.convert, spec.fields[0])
+    def __init__(self, spec: ConvertingSpec) -> None:
+        self._fields = spec.fields
+        self._recipes = {index: recipe for index, recipe in enumerate(spec.recipes) if recipe}
+        self._converters = {index: Converter(recipe, spec.fields[index]) for index, recipe in self._recipes.items()}
+        self._resized = [index for index, recipe in self._recipes.items() if recipe.resize != "none"]
+        self._kept = [index for index, recipe in self._recipes.items() if recipe.originals]
 
     def plan(self, frame: Chunk) -> Chunk:
-        """With the scale and offset of its resizing in `meta`."""
-        if self._recipe.resize == "none":
-            return frame
-        size, label = self._recipe.size_of(tuple(frame.arrays[0].shape[1:])), frame.label.part(0, 1)
-        assert size
-        resize = self._recipe.geometry(size, self._size).describe()
-        label.meta = msgpack.packb(unpack_meta(label.meta) | {"resize": resize})
-        return Chunk(1, frame.arrays, frame.bounds, label, self)
+        """With an `Image` for each array of one, and the scale and offset of its resizing in `meta`."""
+        images = {index: Image.of(frame.arrays[index][0], recipe) for index, recipe in self._recipes.items()}
+        label, bounds, added = frame.label.part(0, 1), frame.bounds, dict[str, Any]()
+        if resizes := {self._fields[index].name: self._resize(index, images[index]) for index in self._resized}:
+            added["resize"] = resizes if len(self._fields) > 1 else resizes[self._fields[0].name]
+        if self._kept:
+            added[originals.META_KEY] = [images[index].describe() for index in self._kept]
+            bounds = (*bounds, [0, sum(originals.room_for(images[index].nbytes) for index in self._kept)])
+        if added:
+            label.meta = msgpack.packb(unpack_meta(label.meta) | added)
+        arrays = [[images[index]] if index in images else array for index, array in enumerate(frame.arrays)]
+        return Chunk(1, arrays, bounds, label, self)
 
     def fill(self, frame: Chunk, slots: list[Array]) -> None:
-        self._converter.convert(frame.arrays[0][0], slots[0][0])
+        start = 0
+        for index, rows in enumerate(frame.arrays):
+            if index not in self._converters:
+                copy_to(slots[index], rows)
+                continue
+            image = rows[0]
+            if index in self._kept:
+                place, start = slots[-1][start:], start + originals.room_for(image.nbytes)
+                image.write_to(place)
+                if not isinstance(place, np.ndarray):  # It is on the GPU now, so it needs no second upload.
+                    image = Image.from_bytes(place, image.describe())
+            self._converters[index].convert(image, slots[index][0])
+
+    def _resize(self, index: int, image: Image) -> dict[str, list[float]]:
+        return self._recipes[index].geometry(image.size, self._fields[index].shape[1:]).describe()
+
+
+def _by_field(spec: Spec, table: object) -> Mapping[str, object]:
+    """No key of a recipe takes a table, so one that has tables in it names fields."""
+    if not isinstance(table, Mapping) or not any(isinstance(value, Mapping) for value in table.values()):
+        if len(spec.fields) > 1:
+            name = next((field.name for field in spec.fields if _can_be_made(field)), spec.names[0])
+            raise ConfigError(
+                f"convert needs a table for each field that it makes, since the spec has several: {spec}. "
+                f'Write convert = {{ {name} = {{ color = "bgr" }} }}.'
+            )
+        return {spec.names[0]: table}
+    for name, value in table.items():
+        if not isinstance(value, Mapping):
+            raise ConfigError(f"convert has tables for fields, so {quoted(name)} must be inside one of them.")
+        if name not in spec.names:
+            raise ConfigError(f"convert has a table for {quoted(name)}, but the spec has no such field: {spec}.")
+    return table
+
+
+def _recipe(field: Field, table: object) -> Recipe:
+    key = f"convert.{field.name}" if field.name else "convert"
+    if not _can_be_made(field):
+        raise ConfigError(f"{key} makes one field of numbers, [3,H,W] or [1,H,W], but the spec has {field}.")
+    try:
+        return Recipe.checked(table, field.shape[0])
+    except ConfigError as error:
+        raise ConfigError(f"{key}: {error}") from None
+
+
+def _can_be_made(field: Field) -> bool:
+    real = field.dtype != "bool" and not field.dtype.startswith("complex")
+    return real and not field.ragged and len(field.shape) == 3 and field.shape[0] in (1, 3)

@@ -11,7 +11,7 @@ import numpy as np
 
 from ringbatch.errors import FrameError, quoted
 from ringbatch.frames.arrays import Array
-from ringbatch.frames.copying import copy_into
+from ringbatch.frames.copying import copy_past_cache
 from ringbatch.frames.spec import CARRIERS, notation
 from ringbatch.transform.colors import FORMATS, MATRICES
 from ringbatch.transform.recipe import Recipe
@@ -145,10 +145,7 @@ class Image:
     def write_to(self, flat: Array) -> None:
         """Writes the planes, one after another, to the first `nbytes` of a flat uint8 array or tensor."""
         for target, plane in zip(Image.from_bytes(flat, self.describe()).planes, self.planes, strict=True):
-            if isinstance(target, np.ndarray):
-                copy_into(target, plane)
-            else:
-                target.copy_(as_tensor(plane))
+            copy_to(target, plane)
 
     @classmethod
     def from_bytes(cls, flat: Array, description: Sequence[Any]) -> "Image":
@@ -182,6 +179,14 @@ class Image:
             case "pairs":
                 return shapes == [(*size, 2)] and not size[1] % 2
         return shapes == [size] and (form.packing == "grey" or min(size) >= 2)
+
+
+def copy_to(target: Array, source: Array) -> None:
+    """Into a ring's rows, on the host or on a GPU."""
+    if isinstance(target, np.ndarray):
+        copy_past_cache(target, source)
+    else:  # Another GPU has no access to a ring, so its tensors come to the ring's GPU first.
+        target.copy_(as_tensor(source) if isinstance(source, np.ndarray) else source.to(target.device))
 
 
 def as_tensor(plane: Array) -> Array:

@@ -128,9 +128,12 @@ class Recipe:
             return f"Images can be {' or '.join(form.dtypes)}."
         if form.packing == "planar" and dtype == "uint16" and not self.bits:
             return "Set convert.bits to the number of bits that its samples use, such as 10."
+        return self.size_misfit(size, math.prod(shape) * np.dtype(dtype).itemsize, frame)
+
+    def size_misfit(self, size: tuple[int, int], nbytes: int, frame: tuple[int, ...]) -> str | None:
         if self.resize == "none" and size != frame:
             return 'For another size, set convert.resize to "stretch", "crop" or "letterbox".'
-        if math.prod(shape) * np.dtype(dtype).itemsize > self.max_bytes:
+        if nbytes > self.max_bytes:
             return f"That is over the stream's convert.max_bytes, {self.max_bytes}."
         return None
 

@@ -1,6 +1,6 @@
 """A batch, and what is known about each of its frames."""
 
-from collections.abc import KeysView, Sequence
+from collections.abc import KeysView, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,20 +8,29 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ringbatch.consumer.batch.originals import Originals
 from ringbatch.consumer.batch.ragged import Ragged
 from ringbatch.errors import ConfigError, quoted
 from ringbatch.frames.chunk import Record
 from ringbatch.frames.labels import unpack_meta
 from ringbatch.ring.window import ABSENT
+from ringbatch.transform.originals import META_KEY
 
 
 class Batch:
     """Frames in the order in which the ring took them. Keep it, or any part of it, for as long as you like."""
 
-    def __init__(self, fields: dict[str, torch.Tensor | Ragged], frames: int, records: Sequence[Record]) -> None:
+    def __init__(
+        self,
+        fields: dict[str, torch.Tensor | Ragged],
+        frames: int,
+        records: Sequence[Record],
+        originals: Originals | None = None,
+    ) -> None:
         self._fields = fields
         self._frames = frames
         self._records = records
+        self._originals = originals
         self.missed = 0
         self.is_view = self.restarted = False
 
@@ -73,7 +82,10 @@ class Batch:
 
     @cached_property
     def meta(self) -> list[dict[Any, Any]]:
-        return [unpack_meta(record.label.meta) for record in self._records for _ in range(record.frames)]
+        metas = [unpack_meta(record.label.meta) for record in self._records for _ in range(record.frames)]
+        for meta in metas:
+            meta.pop(META_KEY, None)
+        return metas
 
     @cached_property
     def info(self) -> list[dict[Any, Any]]:
@@ -89,12 +101,38 @@ class Batch:
         """False for the row of a source that had no frame."""
         return np.asarray(self.seqs != ABSENT)
 
+    def original(self, row: int, field: str | None = None) -> torch.Tensor:
+        """The image that a frame was converted from, as a new uint8 `[3,H,W]` RGB tensor at the camera's size.
+
+        Measurements, such as depths, keep their dtype and values.
+        """
+        return self._kept_originals().whole(row, field)
+
+    def crops(
+        self,
+        boxes: Any,
+        size: int | tuple[int, int],
+        field: str | None = None,
+        *,
+        convert: Mapping[str, Any] | None = None,
+    ) -> torch.Tensor:
+        """Parts of the originals, converted as the stream's frames are, as one new tensor `[n, channels, *size]`.
+
+        `boxes` are `[n,5]`: row, x0, y0, x1, y1, in the frame's coordinates. `convert` changes keys such as `mean`.
+        """
+        return self._kept_originals().crops(boxes, size, field, convert)
+
     def __repr__(self) -> str:
         return f"Batch({self._frames} frames, missed={self.missed}, is_view={self.is_view})"
 
     @cached_property
     def _counts(self) -> NDArray[np.int64]:
         return np.array([record.frames for record in self._records], np.int64)
+
+    def _kept_originals(self) -> Originals:
+        if not self._originals:
+            raise ConfigError("this batch has no originals. Add originals = true to its stream's convert table.")
+        return self._originals
 
     def _spread(self, values: Any) -> NDArray[np.int64]:
         return np.repeat(np.asarray(values, np.int64), self._counts)
@@ -110,8 +148,7 @@ def copy_of_rows(pieces: Sequence[tuple[Batch, int, int]]) -> Batch:
     fields: dict[str, torch.Tensor | Ragged] = {}
     for name, kind in pieces[0][0]._fields.items():
         if isinstance(kind, Ragged):
-            frames = [batch[name][row] for batch, start, stop in pieces for row in range(start, stop)]
-            fields[name] = Ragged(torch.cat(frames), [len(frame) for frame in frames])
+            fields[name] = _joined([(batch[name], start, stop) for batch, start, stop in pieces])
         else:
             fields[name] = torch.cat([batch[name][start:stop] for batch, start, stop in pieces])
     records = []
@@ -122,11 +159,21 @@ def copy_of_rows(pieces: Sequence[tuple[Batch, int, int]]) -> Batch:
                 records.append(record.part(max(start - row, 0), min(stop - row, record.frames)))
             row += record.frames
     joined = Batch(fields, sum(record.frames for record in records), records)
+    kept = [(batch._originals, start, stop) for batch, start, stop in pieces if batch._originals]
+    # A daemon that restarts between two pieces may come back with another recipe.
+    if len(kept) == len(pieces) and len({originals.spec for originals, _, _ in kept}) == 1:
+        images = _joined([(originals.images, start, stop) for originals, start, stop in kept])
+        joined._originals = Originals(kept[0][0].spec, images, records)
     for batch in (batch for batch, start, _ in pieces if not start):
         joined.missed += batch.missed
         joined.redelivered |= batch.redelivered
         joined.restarted |= batch.restarted
     return joined
+
+
+def _joined(pieces: Sequence[tuple[Ragged, int, int]]) -> Ragged:
+    frames = [ragged[row] for ragged, start, stop in pieces for row in range(start, stop)]
+    return Ragged(torch.cat(frames), [len(frame) for frame in frames])
 
 
 class _NoSuchField(ConfigError, KeyError):

@@ -1,6 +1,7 @@
 """Makes a batch's tensors from a grant: views of the ring where possible, else copies."""
 
 from collections.abc import Callable, Mapping
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -8,12 +9,14 @@ import torch
 from ringbatch.consumer.batch.batch import Batch
 from ringbatch.consumer.batch.guard import ReadOnlyTensor, read_only
 from ringbatch.consumer.batch.lease import release_after
+from ringbatch.consumer.batch.originals import Originals
 from ringbatch.consumer.batch.ragged import Ragged
 from ringbatch.consumer.batch.transfers import reachable_from
 from ringbatch.errors import ConfigError, quoted
 from ringbatch.frames.spec import Spec, notation
 from ringbatch.ring.events import Grant
 from ringbatch.ring.memory.views import Views
+from ringbatch.transform.originals import SpecWithOriginals, shown_spec
 
 
 def checked_out(out: Any, spec: Spec, batch_size: int) -> list[torch.Tensor]:
@@ -39,23 +42,27 @@ def build_batch(
     device: torch.device,
     out: list[torch.Tensor] | None,
 ) -> Batch:
-    fields = range(len(views.dtypes))
+    spec, fields = views.spec, range(len(views.dtypes))
+    names = shown_spec(spec).names
     is_view = grant.view and out is None and device == views.device
     if is_view:
         (run,) = grant.runs
         tensors = [views.tensor(index, False, run.offsets[index], run.sizes[index]) for index in fields]
         release_after(tensors, release, views)
-        tensors = list(map(read_only, tensors))
+        tensors[: len(names)] = map(read_only, tensors[: len(names)])
     else:
         try:
-            tensors = [_gather(views, grant, index, device, out[index] if out else None) for index in fields]
+            tensors = [_gather(views, grant, index, device, target) for index, target in zip_longest(fields, out or ())]
         finally:
             release()
     named = {
         name: tensor if lengths is None else Ragged(tensor, lengths)
-        for name, tensor, lengths in zip(views.spec.names, tensors, grant.lengths, strict=True)
+        for name, tensor, lengths in zip(names, tensors, grant.lengths, strict=False)
     }
-    batch = Batch(named, grant.frames, grant.records)
+    originals = None
+    if isinstance(spec, SpecWithOriginals):
+        originals = Originals(spec, Ragged(tensors[-1], grant.lengths[-1] or []), grant.records)
+    batch = Batch(named, grant.frames, grant.records, originals)
     batch.is_view = is_view
     if grant.redelivered:
         batch.redelivered = True

@@ -1,0 +1,147 @@
+"""The source images of a batch's frames: whole, or as crops for a second model."""
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ringbatch import checks
+from ringbatch.consumer.batch.ragged import Ragged
+from ringbatch.errors import ConfigError, FrameError, quoted
+from ringbatch.frames.chunk import Label, Record
+from ringbatch.frames.labels import unpack_meta
+from ringbatch.frames.spec import Field
+from ringbatch.ring.window import ABSENT
+from ringbatch.transform.converter import Converter
+from ringbatch.transform.image import Image
+from ringbatch.transform.levels import used_bits
+from ringbatch.transform.originals import META_KEY, SpecWithOriginals, room_for
+from ringbatch.transform.recipe import Box, Recipe
+
+# Twice the width of an 8K frame.
+MAX_CROP_SIDE = 16384
+# The other keys of a recipe describe the image, which is no longer open to choice.
+_CROP_KEYS = "to", "resize", "interpolation", "antialias", "fill", "scale", "mean", "std"
+
+_converter = functools.lru_cache(64)(Converter)
+
+
+class Originals:
+    def __init__(self, spec: SpecWithOriginals, images: Ragged, records: Sequence[Record]) -> None:
+        self.spec, self.images, self._records = spec, images, records
+
+    def whole(self, row: int, name: str | None) -> torch.Tensor:
+        try:
+            row = range(len(self.images))[operator.index(row)]
+        except (IndexError, TypeError):
+            raise _NoSuchRow(f"this batch has the rows 0 to {len(self.images) - 1}, not {quoted(row)}.") from None
+        if not (image := self._image(row, self._place_of(name))):
+            source = quoted(self._labels[row].source)
+            raise FrameError(f"row {row} has no original, since source {source} had no frame. See batch.present.")
+        if used_bits(image):
+            field = Field("", "uint8", (3, *image.size))
+        else:  # Measurements, such as depths, which uint8 would spoil.
+            field = Field("", image.dtype, (1 if image.color == "grey" else 3, *image.size))
+        out = self._empty(field, 1)[0]
+        _converter(Recipe(), field).convert(image, out)
+        return out
+
+    def crops(self, boxes: Any, size: Any, name: str | None, changes: Mapping[str, Any] | None) -> torch.Tensor:
+        place, table = self._place_of(name), _checked_boxes(boxes, len(self.images))
+        frame, recipe = self.spec.kept[place]
+        field = Field("", frame.dtype, (frame.shape[0], *_checked_size(size)))
+        wanted = recipe if changes is None else _changed(recipe, changes, frame)
+        rows = table[:, 0].astype(int).tolist()
+        images = {row: self._image(row, place) for row in set(rows)}
+        out, converter = self._empty(field, len(rows)), _converter(wanted, field)
+        for row, corners, target in zip(rows, table[:, 1:], out.unbind(), strict=True):
+            if (image := images[row]) and (box := _in_image(corners, recipe, image.size, frame.shape[1:])):
+                converter.convert(image, target, box)
+            else:
+                bar = Image("grey", [np.full((1, 1), wanted.fill, np.float32)])
+                _converter(replace(wanted, resize="stretch"), field).convert(bar, target)
+        return out
+
+    @functools.cached_property
+    def _labels(self) -> list[Label]:
+        return [record.label for record in self._records for _ in range(record.frames)]
+
+    def _place_of(self, name: str | None) -> int:
+        names = [field.name for field, _ in self.spec.kept]
+        if name is None and len(names) == 1:
+            return 0
+        if name not in names:
+            raise ConfigError(f"the fields {quoted(names)} have originals, so field must name one, not {quoted(name)}.")
+        return names.index(name)
+
+    def _image(self, row: int, place: int) -> Image | None:
+        """None for the row of a source that had no frame."""
+        label, tensor = self._labels[row], self.images[row]
+        if label.seq == ABSENT:
+            return None
+        if not len(tensor):
+            raise FrameError(
+                f"row {row} has no original: source {quoted(label.source)} sent a frame that was converted already, "
+                "as the replay of a recording does. Record the camera's own images, and derive this stream from them."
+            )
+        flat = tensor.numpy() if tensor.is_cpu else tensor
+        for description in unpack_meta(label.meta)[META_KEY][: place + 1]:
+            image = Image.from_bytes(flat, description)
+            flat = flat[room_for(image.nbytes) :]
+        return image
+
+    def _empty(self, field: Field, count: int) -> torch.Tensor:
+        return torch.empty((count, *field.shape), dtype=getattr(torch, field.dtype), device=self.images.values.device)
+
+
+class _NoSuchRow(ConfigError, IndexError):
+    pass
+
+
+def _checked_boxes(boxes: Any, rows: int) -> NDArray[np.float64]:
+    form = "boxes are numbers [n,5], each as row, x0, y0, x1, y1"
+    try:
+        table = np.asarray(boxes.detach().cpu().double() if isinstance(boxes, torch.Tensor) else boxes, np.float64)
+    except (TypeError, ValueError, RuntimeError):
+        raise ConfigError(f"{form}, not {quoted(boxes)}.") from None
+    if table.shape == (0,):
+        return table.reshape(0, 5)
+    if table.ndim != 2 or table.shape[1] != 5:
+        raise ConfigError(f"{form}, but these have the shape {list(table.shape)}.")
+    good = np.isin(table[:, 0], np.arange(rows)) & np.isfinite(table).all(1)
+    if not good.all():
+        raise ConfigError(
+            f"{form}, with a row from 0 to {rows - 1} and finite corners, not {table[~good][0].tolist()}."
+        )
+    return table
+
+
+def _checked_size(size: Any) -> list[int]:
+    sides = list(size) if isinstance(size, tuple | list) else [size, size]
+    if len(sides) != 2:
+        raise ConfigError(f"size is a height and a width, or one number for both, not {quoted(size)}.")
+    return [checks.whole("size", side, 1, MAX_CROP_SIDE) for side in sides]
+
+
+def _changed(recipe: Recipe, changes: object, frame: Field) -> Recipe:
+    if not isinstance(changes, Mapping):
+        raise ConfigError(f'convert must be a dict such as {{"resize": "stretch"}}, not {quoted(changes)}.')
+    return Recipe.checked(recipe.table() | checks.keys(changes, _CROP_KEYS), frame.shape[0])
+
+
+def _in_image(
+    corners: NDArray[np.float64], recipe: Recipe, size: tuple[int, int], frame: tuple[int, ...]
+) -> Box | None:
+    """The whole pixels of the image that are nearest to a box in the frame, and at least one. None if it misses."""
+    resize, ends = recipe.geometry(size, frame).describe(), np.array(size[::-1])
+    low, high = np.sort((corners.reshape(2, 2) - resize["offset"]) / resize["scale"], axis=0)
+    if (high <= 0).any() or (low >= ends).any():
+        return None
+    low = low.round().clip(0, ends - 1)
+    (left, top), (width, height) = low.tolist(), (high.round().clip(low + 1, ends) - low).tolist()
+    return int(top), int(left), int(height), int(width)
