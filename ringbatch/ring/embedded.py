@@ -169,7 +169,7 @@ class Ring:
         """All open tickets are those of the thread that has the turn to write."""
         ledger = self._stream.ledger
         self._stream.store.drain()
-        for ticket in self._shared.run(list, ledger.tickets):
+        for ticket in self._shared.run(list[Ticket], ledger.tickets):
             self._shared.run(ledger.abort, ticket)
 
     def _wait_for_room(self, chunk: Chunk, start: int, until: float) -> tuple[Ticket, Chunk] | None:
