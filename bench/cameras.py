@@ -1,8 +1,11 @@
-"""From a camera's 1080p BGR frames to batches, with and without ringbatch."""
+"""From a camera's 1080p frames to batches, with and without ringbatch."""
 
 import json
+import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from unittest import mock
 
 import cv2
 import imagezmq
@@ -10,9 +13,13 @@ import msgpack
 import numpy as np
 import torch
 
+import ringbatch as rb
+from bench.conversion_ways import Job, ringbatch
 from ringbatch.cli.benchmark.by_hand import ZmqCatQueue
+from ringbatch.cli.benchmark.harness import Trial
 from ringbatch.cli.benchmark.ours import Lane, Pull
 from ringbatch.cli.benchmark.way import Frame
+from ringbatch.daemon import registry
 
 HEIGHT, WIDTH = 256, 224
 MEAN, STD = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
@@ -66,6 +73,35 @@ class Converting(Normalised, Lane):
 
 class ConvertingPull(Converting, Pull):
     name = "ringbatch pull, converting"
+
+
+def on_workers(workers: int, frames: int = 600) -> Trial:
+    """One stream in a daemon whose pool has this many threads.
+
+    The producer fills its lane during a first lap, and then only hands over loans, as for a camera that writes by DMA.
+    So the cores are left to the workers.
+    """
+    job = Job("bayer_rggb", (640, 640), "letterbox")
+    image = job.images(1)[0]
+    stream = {"spec": str(job.field), "convert": job.recipe.table() | {"max_bytes": image.nbytes}, "capacity": 16}
+    with (
+        mock.patch.object(registry, "worker_pool", lambda: ThreadPoolExecutor(workers)),
+        rb.Server({"device": "cpu", "streams": {"cam": stream}}),
+        rb.Producer("robot", "cam") as producer,
+    ):
+        producer.extend([image] * 32, timeout=60)
+        producer.flush(60)
+        began, cpu_began = time.perf_counter(), time.process_time()
+        for left in reversed(range(frames)):
+            with producer.loan(image.shape, timeout=60) as lent:
+                if not left:  # The frame that is checked.
+                    lent[...] = image
+        producer.flush(60)
+        trial = Trial(frames / (time.perf_counter() - began), (time.process_time() - cpu_began) / frames, 0, [])
+        expected = np.empty(job.field.shape, np.float32)
+        ringbatch(job)(image, expected)
+        np.testing.assert_array_equal(rb.peek("robot", "cam").tensor[0], expected)
+    return trial
 
 
 class ImageZmqInput(Lane):

@@ -3,6 +3,7 @@
 import pytest
 
 from bench import cameras, peers
+from bench.test_conversion import in_turn
 from ringbatch.cli.benchmark.case import Case
 
 pytestmark = pytest.mark.timeout(3600)
@@ -18,6 +19,13 @@ def test_conversion(compare):
     )
     for transport in ("lane", "pull"):
         compare.ratio("1080p BGR to normalised float32 3x256x224", transport, "opencv_stack_queue", at_least=2)
+
+
+def test_two_workers(compare, monkeypatch, tmp_path):
+    monkeypatch.setenv("RINGBATCH_DIR", str(tmp_path))
+    trials = {"two_workers": lambda: cameras.on_workers(2), "one_worker": lambda: cameras.on_workers(1)}
+    compare.take(lambda rounds: in_turn(rounds, **trials))
+    compare.ratio("1080p Bayer to letterboxed float32 3x640x640, in a daemon", *trials, at_least=1.7)
 
 
 @pytest.mark.parametrize("shape", [(480, 640, 3), BGR.shape], ids=str)

@@ -30,7 +30,8 @@ def contact_sheet(batch: Batch, spec: Spec, name: str | None) -> Image.Image:
             f"can't draw {which}{spec}. It takes images with 1, 3 or 4 channels, or points with x, y and z."
         )
     frames = [batch[fields[0].name][row] for row in range(len(batch))]
-    tiles = _top_views(frames) if _is_cloud(fields[0]) else _pictures(frames, recipe_of(spec))
+    recipe = recipe_of(spec, spec.fields.index(fields[0]))
+    tiles = _top_views(frames) if _is_cloud(fields[0]) else _pictures(frames, recipe)
     width, height = max(_MIN_CELL, tiles[0].width) + GAP, tiles[0].height + CAPTION + GAP
     columns = math.ceil(math.sqrt(len(tiles)))
     sheet = Image.new("RGB", (columns * width, -(-len(tiles) // columns) * height), (48, 48, 48))

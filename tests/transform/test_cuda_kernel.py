@@ -82,6 +82,7 @@ def test_it_compiles_for_a_jetson_a_server_and_a_gpu_yet_to_come(architecture, m
 def test_where_it_cannot_run_torch_converts_after_one_warning(monkeypatch, caplog):
     monkeypatch.setattr(cuda_kernel, "_kernels", {})
     ring = rb.Ring("uint8[3,4,6]", 2, device="cuda", convert={"color": "bgr"})
+    assert caplog.messages, "the kernel is loaded as the ring opens, before any frame"
     image = np.arange(72, dtype=np.uint8).reshape(4, 6, 3)
     ring.extend(np.stack([image, image]))
     assert ring.consumer(2).get().tensor.tolist() == [image.transpose(2, 0, 1)[::-1].tolist()] * 2

@@ -13,8 +13,11 @@ from rich.filesize import decimal
 from ringbatch.cli.diagnosis.finding import Finding
 from ringbatch.daemon.config import Config
 from ringbatch.errors import Error
+from ringbatch.frames import copying
 from ringbatch.protocol import address
 from ringbatch.ring.memory.host import available_bytes
+from ringbatch.transform import host_kernel
+from ringbatch.transform.conversion import stored_spec
 
 # Enough for some hundreds of peers.
 _DESCRIPTORS = 4096
@@ -30,7 +33,22 @@ def check_machine(config_file: Path | None) -> Iterator[Finding]:
         yield Finding(
             "warn", "ZeroMQ", "it was built without CURVE", "pip install --force-reinstall --only-binary :all: pyzmq"
         )
+    yield from check_c_modules()
     yield _memory(config_file)
+
+
+def check_c_modules() -> Iterator[Finding]:
+    remedy = "Install a C compiler and Python's headers, such as gcc and python3-dev, and then install ringbatch again."
+    if copying.HAS_STREAMING_COPY:
+        yield Finding("ok", "C copy", "it was built")
+    else:
+        cost = "it was not built, so large frames are copied into host rings more slowly, through the CPU's cache"
+        yield Finding("warn", "C copy", cost, remedy)
+    if host_kernel.KERNELS:
+        yield Finding("ok", "C conversion", f"it was built, and uses {host_kernel.KERNELS[0]}")
+    else:
+        cost = "it was not built, so converting an image on the host loads torch and takes several times as long"
+        yield Finding("warn", "C conversion", cost, remedy)
 
 
 def _socket_folder() -> Finding:
@@ -75,8 +93,9 @@ def _memory(config_file: Path | None) -> Finding:
         rings = Config.load(config_file).streams.values()
     except Error as error:
         return Finding("fail", "config", str(error), "See docs/daemon.md.")
-    needed = sum(
-        (ring.capacity + ring.hold) * ring.spec.max_bytes for ring in rings if not ring.device.startswith("cuda")
-    )
+    on_host = [ring for ring in rings if not ring.device.startswith("cuda")]
+    needed = sum((ring.capacity + ring.hold) * stored_spec(ring.spec).max_bytes for ring in on_host)
+    has_originals = any(stored_spec(ring.spec) != ring.spec for ring in on_host)
+    remedy = f"Lower capacity or hold{', or convert.max_bytes where originals are kept' * has_originals}."
     detail = f"the config's rings take up to {decimal(needed)} of the {decimal(free)} free on the host"
-    return Finding("ok" if needed <= free else "fail", "memory", detail, "Lower capacity or hold.")
+    return Finding("ok" if needed <= free else "fail", "memory", detail, remedy)
