@@ -1,6 +1,10 @@
 """A stream as a PyTorch dataset."""
 
+import os
+import signal
+import threading
 import uuid
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +12,12 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from ringbatch.consumer.batch.batch import Batch
 from ringbatch.consumer.consumer import Consumer
+from ringbatch.consumer.epochs import NO_END, History, Signals, Stopped, keep_prefetched
+from ringbatch.errors import EndOfStream, Timeout
+from ringbatch.ring.events import End
+
+# How often a worker that waits for frames looks whether its epoch is over.
+_POLL = 0.05
 
 
 class Dataset(IterableDataset[Batch]):
@@ -20,13 +30,63 @@ class Dataset(IterableDataset[Batch]):
         self._name, self._stream, self._batch_size = name, stream, batch_size
         # A DataLoader doesn't outlive a worker, and a worker that waited for another's batch could deadlock it.
         self._options = {"group": f"dataset-{uuid.uuid4().hex}", "redeliver": False, **options}
+        self._epochs = History()
 
     def __iter__(self) -> Iterator[Batch]:
+        history, worker = self._epochs, get_worker_info()
         if hasattr(self._name, "consumer"):
-            consumer = self._name.consumer(self._batch_size, **self._options)
+            with self._name.consumer(self._batch_size, **self._options) as consumer:
+                yield from consumer
+        elif worker and history.signals:
+            yield from self._until_stopped(history.signals)
         else:
-            # A worker is forked, so it can't use CUDA once its parent has.
-            options = {"device": "cpu" if get_worker_info() else None, **self._options}
-            consumer = Consumer(self._name, self._stream, self._batch_size, **options)
-        with consumer:
-            yield from consumer
+            if worker and not worker.id:
+                warnings.warn(
+                    "this rb.Dataset is inside another dataset, or its loader is not torch's DataLoader, so leaving an "
+                    "epoch early loses the prefetched batches. Subclass rb.Dataset, or use collate_fn.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+            with self._consumer(history.old_end) as consumer:
+                yield from consumer
+            history.old_end = consumer.seen_end
+
+    def _consumer(self, old_end: int) -> "_EpochConsumer":
+        # A worker is forked, so it can't use CUDA once its parent has.
+        options = {"device": "cpu" if get_worker_info() else None, **self._options}
+        consumer = _EpochConsumer(self._name, self._stream, self._batch_size, **options)
+        consumer.old_end = old_end
+        return consumer
+
+    def _until_stopped(self, signals: Signals) -> Iterator[Batch]:
+        if signals.stop:
+            raise Stopped  # Returning would make a subclass that reads in an endless loop spin.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C ends the user's loop, and that stops this worker.
+        parent, taken = os.getppid(), 0
+        with self._consumer(signals.old_end) as consumer:
+            iter(consumer)  # Begins the wait at an old end.
+            # An item of several batches is completed, if the frames for it are there.
+            while not signals.stop or taken % signals.batches_per_item:
+                try:
+                    yield consumer.get(_POLL)
+                    taken += 1
+                except Timeout:
+                    if signals.stop or os.getppid() != parent:
+                        return
+                except EndOfStream:
+                    signals.seen_end = consumer.seen_end
+                    return
+
+
+class _EpochConsumer(Consumer):
+    """Its group may have been told of an end that the user has not reached: by another worker, or in prefetching."""
+
+    old_end = seen_end = NO_END
+
+    def _is_old(self, end: End) -> bool:
+        self.seen_end = end.frames
+        return end.repeated and end.frames == self.old_end
+
+
+keep_prefetched(lambda dataset: getattr(dataset, "_epochs", None) if isinstance(dataset, Dataset) else None)

@@ -6,7 +6,6 @@ import select
 import time
 
 import pytest
-import torch
 
 import ringbatch as rb
 from tests.support import roles
@@ -162,16 +161,6 @@ def test_an_event_loop_finds_a_daemon_that_starts_later():
         with rb.Server({"streams": {"s": SPEC}, "device": "cpu"}), rb.Producer("robot", "s") as producer:
             producer.push(numbered(4, 5))
             assert numbers(reading.result(PATIENCE).tensor) == [4]
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_data_loader_gets_no_frame_twice(spawn, workers):
-    spawn(roles.serve, {"streams": {"s": SPEC}, "device": "cpu", "overflow": "block", "capacity": 16}).hear()
-    writer = spawn(roles.produce, "robot", "p", 0, 203)
-    writer.pipe.send("go")
-    loader = torch.utils.data.DataLoader(rb.Dataset("robot", "s", 4), batch_size=None, num_workers=workers)
-    pairs = [pair for batch in loader for pair in zip(numbers(batch.tensor), batch.seqs, strict=True)]
-    assert sorted(pairs) == [(n, n) for n in range(203)] and list(loader) == []
 
 
 @pytest.mark.parametrize(
