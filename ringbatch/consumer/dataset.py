@@ -47,7 +47,8 @@ class Dataset(IterableDataset[Batch]):
                     RuntimeWarning,
                     stacklevel=2,
                 )
-            with self._consumer(history.old_end) as consumer:
+            consumer = self._consumer(history.old_end)
+            with consumer:
                 yield from consumer
             history.old_end = consumer.seen_end
 
@@ -63,8 +64,8 @@ class Dataset(IterableDataset[Batch]):
             raise Stopped  # Returning would make a subclass that reads in an endless loop spin.
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C ends the user's loop, and that stops this worker.
-        parent, taken = os.getppid(), 0
-        with self._consumer(signals.old_end) as consumer:
+        parent, taken, consumer = os.getppid(), 0, self._consumer(signals.old_end)
+        with consumer:
             iter(consumer)  # Begins the wait at an old end.
             # An item of several batches is completed, if the frames for it are there.
             while not signals.stop or taken % signals.batches_per_item:

@@ -140,7 +140,7 @@ def keep_prefetched(history_of: Callable[[object], History | None]) -> None:
         history = history_of(loader.dataset)
         return _epoch(loader, functools.partial(plain, loader), history) if history else plain(loader)
 
-    DataLoader.__iter__ = iterate  # type: ignore[method-assign, assignment]
+    DataLoader.__iter__ = iterate  # type: ignore[method-assign]
 
 
 def _epoch(loader: DataLoader[Any], begin: _Begin, history: History) -> Iterator[Any]:
@@ -167,8 +167,8 @@ def _epoch(loader: DataLoader[Any], begin: _Begin, history: History) -> Iterator
 
 def _form(loader: DataLoader[Any]) -> Hashable:
     """Prefetched items are collated already, so they suit only a loader that collates alike, though it may be new."""
-    collate = getattr(loader.collate_fn, "func", loader.collate_fn)
-    return loader.batch_size, getattr(collate, "__code__", type(collate))
+    collate: Any = getattr(loader.collate_fn, "func", loader.collate_fn)
+    return loader.batch_size, getattr(collate, "__code__", collate.__class__)
 
 
 def _emptying(items: deque[Any]) -> Iterator[Any]:

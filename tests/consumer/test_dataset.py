@@ -215,6 +215,22 @@ def test_a_batch_that_collate_fn_lost_after_the_loop_was_left_is_told_of(daemon)
     assert frames(loader) == [*range(4), *range(8, 40)]
 
 
+@pytest.mark.slow
+def test_a_killed_worker_is_told_of_and_the_next_epoch_carries_on(daemon):
+    daemon()
+    send(0, 40)
+    loader, others = loader_of(workers=1), multiprocessing.active_children()
+    epoch = iter(loader)
+    (worker,) = set(multiprocessing.active_children()) - set(others)
+    wait_until(lambda: taken() == 8)
+    with pytest.raises(RuntimeError, match="killed"):
+        worker.kill()
+        threading.Event().wait(PATIENCE)
+    with pytest.warns(RuntimeWarning, match="lost batches"):
+        del epoch
+    assert frames(loader) == list(range(8, 40))
+
+
 def test_a_dataset_inside_another_warns_that_it_cannot_keep_prefetched_batches(daemon):
     daemon()
     send(0, 8)
