@@ -25,13 +25,16 @@ from ringbatch.transform.image_check import check_for
 
 DEFAULT_NAME = "robot"
 MAX_FILE_BYTES = 4 << 20
-RING_KEYS = ("capacity", "hold", "device", "overflow", "consumers", "consumer_timeout", "direct")
+RING_KEYS: tuple[str, ...] = ("capacity", "hold", "device", "overflow", "consumers", "consumer_timeout", "direct")
+RING_KEYS += ("history", "history_bytes")
 
 
 @dataclass(frozen=True)
 class StreamSettings(RingSettings):
     direct: bool = True  # Whether its only producer may write into the ring.
     parent: str | None = None  # The stream that it is made from.
+    history: float = 0.0  # Seconds of its input to keep.
+    history_bytes: int | None = None  # The most memory that they may take.
 
 
 @dataclass(frozen=True)
@@ -134,8 +137,15 @@ def _parse(table: Mapping[str, Any], flags: Mapping[str, Any], folder: Path) -> 
 def _stream(given: dict[str, Any]) -> StreamSettings:
     spec = converting(Spec.parse(given.pop("spec")), given.pop("convert", None))
     direct, parent = checks.flag("direct", given.pop("direct", True)), given.pop("from", None)
-    ring = RingSettings.checked(spec, **{key: _unquoted(value) for key, value in given.items()})
-    return StreamSettings(**vars(ring), direct=direct, parent=None if parent is None else checks.name("stream", parent))
+    given = {key: _unquoted(value) for key, value in given.items()}
+    history, cap = checks.seconds("history", given.pop("history", 0)), given.pop("history_bytes", None)
+    return StreamSettings(
+        **vars(RingSettings.checked(spec, **given)),
+        direct=direct,
+        parent=None if parent is None else checks.name("stream", parent),
+        history=history,
+        history_bytes=None if cap is None else checks.whole("history_bytes", cap, 1, 1 << 40),
+    )
 
 
 def _check_derivation(name: str, streams: dict[str, StreamSettings]) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 from ringbatch.errors import ConfigError, ResourceError, quoted
 from ringbatch.frames.check import FrameCheck
 from ringbatch.frames.chunk import Chunk, joined
+from ringbatch.frames.packet import Packet
 from ringbatch.frames.spec import Spec
 from ringbatch.ingest.loop import Loop
 from ringbatch.ingest.refusals import Refusals
@@ -34,6 +35,8 @@ _Stream = TypeVar("_Stream")
 
 class Sender:
     """Whatever has frames for a queue. Its own frames keep their order, and it takes turns with other senders."""
+
+    decodes = False  # Whether its frames are decoded from packets. It then gives those to the queue's taps itself.
 
     def __init__(self) -> None:
         self.chunks: deque[Chunk] = deque()
@@ -80,6 +83,8 @@ class IngestQueue:
         self.producers: dict[tuple[str, str], Sender] = {}  # By source and session. The stream ends when they all have.
         self.slots: Slots | None = None
         self.derived_from: str | None = None
+        # They see the stream's input as it came. A chunk's arrays are valid only during the call.
+        self.taps: list[Callable[[Chunk | Packet], None]] = []
         self.retired = self._end_asked = False
         self._life = uuid.uuid4().hex
         self._joins = not check.spec.ragged and check.spec.max_bytes <= SMALL_BYTES
@@ -166,6 +171,7 @@ class IngestQueue:
         waiting = sum(sender.in_flight for sender in self._turns)
         self._turns.clear()
         self.producers.clear()
+        self.taps.clear()
         self.slots = self._writer = None
         self._deliver = lambda events: None
         return waiting
@@ -226,6 +232,8 @@ class IngestQueue:
             self.tracker.lose(source, piece.count)
             self.refusals.add(ResourceError(f"can't write {piece.count} frames of {quoted(source)}: {failure!r}"))
         elif ticket:
+            for tap in () if sender.decodes else self.taps:
+                tap(piece)
             self._deliver(ledger.commit(ticket, piece.label, time.monotonic()))
         sender.in_flight -= piece.count
         sender.ended = False
