@@ -20,7 +20,7 @@ class Turn:
         self.cut_short = False
 
     def run(self, until: float, repair: Callable[[], None], work: Callable[..., Result], *arguments: Any) -> Result:
-        lock = self._lock
+        lock, began = self._lock, False
         if self.is_mine():
             raise ConfigError(f"{self._subject} can't be used from a handler that interrupts one of its own calls.")
         try:
@@ -29,18 +29,17 @@ class Turn:
                     raise Timeout(f"another thread was still using {self._subject} when the time ran out.")
                 if self.cut_short:
                     repair()
-                self.cut_short = True
-                try:
-                    result = work(*arguments)
-                except Error:
-                    self.cut_short = False
-                    raise
+                self.cut_short = began = True
+                result = work(*arguments)
                 self.cut_short = False
-                return result
-            finally:
-                if self.is_mine():
+                lock.release()
+            except Error:
+                if began:  # Work that raises one of ringbatch's own errors leaves all in order.
+                    self.cut_short = False
                     lock.release()
-        except BaseException:  # The lines above can be interrupted too.
+                raise
+        except BaseException:  # The handler above can be interrupted too.
             if self.is_mine():
                 lock.release()
             raise
+        return result

@@ -1,6 +1,7 @@
-"""The copies that fill a lane or a host ring."""
+"""The copies that fill a lane or a host ring, and the fence that keeps their order."""
 
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -9,10 +10,21 @@ from numpy.typing import NDArray
 
 from ringbatch.frames.arrays import Array
 
+
+def _fence_by_lock() -> None:
+    """A lock's release and its next acquisition are together a full barrier."""
+    lock = threading.Lock()
+    lock.acquire()
+    lock.release()
+    lock.acquire()
+
+
 try:
-    from ringbatch.frames._native import copy as _stream
+    from ringbatch.frames import _native
+
+    _stream, fence = _native.copy, _native.fence
 except ImportError:  # Installed without a compiler.
-    _stream = None  # type: ignore[assignment]
+    _stream, fence = None, _fence_by_lock  # type: ignore[assignment]
 
 HAS_STREAMING_COPY = _stream is not None
 Copy: TypeAlias = Callable[[NDArray[Any], Array], None]

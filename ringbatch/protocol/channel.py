@@ -43,6 +43,7 @@ class Channel:
         self.takes_fds = takes_fds
         self.fds: list[int] = []
         self.unsent = bytearray()
+        self.inbox: deque[Any] = deque()
         self._max_message = max_message
         self._poll = select.poll()
         self._awaited = b""
@@ -155,7 +156,7 @@ class Channel:
     def _start_afresh(self, unread: bytes | bytearray) -> bytearray:
         self._walker, self._walked = msgpack.Unpacker(read_size=_READ_BYTES, max_buffer_size=0), 0
         self._unread = bytearray(unread)
-        self.inbox: deque[Any] = deque()
+        self.inbox.clear()
         return self._unread
 
     def _read_with_fds(self) -> bytes:

@@ -5,7 +5,6 @@ there is no lock that a killed process could leave held. docs/c.md has the proto
 """
 
 import struct
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from ringbatch.frames.arrays import Array
 from ringbatch.frames.check import FrameCheck
+from ringbatch.frames.copying import fence
 from ringbatch.frames.labels import MAX_META_BYTES
 from ringbatch.ring.memory.host import HostBlock, HostMirror, round_up
 
@@ -33,13 +33,7 @@ class LaneState:
         self.words = memoryview(state.array(0, (STATE_BYTES,), np.dtype("uint8")).data).cast("q")
         self.notes = memoryview(notes.array(0, (2 * notes.size,), np.dtype("uint8")).data)
         self.notes_bytes = notes.size
-        self._lock = threading.Lock()
-        self._lock.acquire()
-
-    def fence(self) -> None:
-        """Keeps earlier reads and writes before later ones, as another core sees them. Any lock's two ends do that."""
-        self._lock.release()
-        self._lock.acquire()
+        self.fence = fence  # Keeps earlier reads and writes before later ones, as another core sees them.
 
 
 def notes_bytes(check: FrameCheck, depth: int) -> int:

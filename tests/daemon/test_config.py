@@ -82,7 +82,7 @@ def test_a_config_with_every_key_of_the_first_release_still_loads(tmp_path):
     cam, lidar = config.streams.values()
     assert (config.name, config.listen, config.metrics) == ("rover", ["tcp://*:5555"], "tcp://127.0.0.1:9100")
     assert config.pull == [("tcp://127.0.0.1:5556", ["cam", "lidar"]), ("ipc:///tmp/lidar", ["lidar"])]
-    assert (cam.capacity, cam.hold, cam.device, cam.overflow, cam.spec.convert.fill) == (
+    assert (cam.capacity, cam.hold, cam.device, cam.overflow, cam.spec.recipes[0].fill) == (
         64,
         32,
         "cpu",

@@ -1,4 +1,4 @@
-/* The streaming copy of ringbatch.h, for Python. */
+/* The streaming copy of ringbatch.h, and a memory fence, for Python. */
 #include <Python.h>
 
 #define RB_COPY_ONLY
@@ -25,7 +25,17 @@ static PyObject *copy(PyObject *module, PyObject *const *arguments, Py_ssize_t c
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
-static PyMethodDef functions[] = {{"copy", (PyCFunction)(void (*)(void))copy, METH_FASTCALL, NULL}, {0}};
+static PyObject *fence(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {
+    {"copy", (PyCFunction)(void (*)(void))copy, METH_FASTCALL, NULL},
+    {"fence", fence, METH_NOARGS, NULL},
+    {0},
+};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__native(void) { return PyModule_Create(&definition); }
