@@ -11,8 +11,9 @@ METRICS = {
     "frames/s": lambda trial: trial.frames_per_second,
     "CPU/frame": lambda trial: trial.cpu_seconds_per_frame,
     "p50": lambda trial: statistics.median(trial.latencies),
+    "p99": lambda trial: statistics.quantiles(trial.latencies, n=100, method="inclusive")[-1],
 }
-UNITS = {"frames/s": (1, "/s"), "CPU/frame": (1e6, " µs"), "p50": (1e6, " µs")}
+UNITS = {"frames/s": (1, "/s"), "CPU/frame": (1e6, " µs"), "p50": (1e6, " µs"), "p99": (1e6, " µs")}
 ROWS = []
 
 

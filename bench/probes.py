@@ -1,5 +1,6 @@
 """Ways that isolate one step of ringbatch, and their peers."""
 
+import itertools
 import os
 import pty
 import subprocess
@@ -8,15 +9,16 @@ import threading
 import time
 import urllib.request
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 import ringbatch as rb
+from ringbatch.cli.benchmark.case import Frames
 from ringbatch.cli.benchmark.ours import Lane
-from ringbatch.cli.benchmark.way import Way
+from ringbatch.cli.benchmark.way import Frame, Way
 from ringbatch.frames.spec import notation
 
 CLIP = 16
@@ -37,6 +39,26 @@ class Handover(Lane):
 
     def latency_from(self, planned: float) -> float:
         return int(self._batch.arrivals[-1]) / 1e9
+
+
+class Loaned(Lane):
+    """The sensor fills the loan before its frame is due, as a driver does during the exposure.
+
+    Its peer's frame is ready in memory at that moment too. Latency counts from there, to the batch in hand.
+    """
+
+    def sender(self) -> Callable[[Frame], object]:
+        producer, frames = rb.Producer("bench", "cam"), itertools.cycle(Frames(self.case).pool)
+
+        def sensor() -> Iterator[None]:
+            for frame in frames:
+                with producer.loan() as slot:
+                    slot[...] = frame
+                    yield
+                time.sleep(0.5 / (self.case.rate or 1))  # Till the next exposure.
+
+        next(steps := sensor())
+        return lambda _: next(steps)
 
 
 class RaggedLane(Lane):

@@ -26,9 +26,9 @@ def test_large_frames_across_processes(compare, name):
         **on(LARGE[name], pull=ours.Pull, zmq_discard=by_hand.ZmqDiscard, zmq=ours.Zmq),
         **on(LARGE[name], zmq_cat_queue=by_hand.ZmqCatQueue, imagezmq=peers.ImageZmq),
     )
-    compare.ratio(name, "lane", "memory_copy", at_least=0.6)
+    compare.ratio(name, "lane", "memory_copy", at_least=1.2)
     compare.ratio(name, "lane", "zmq_cat_queue", at_least=10)
-    compare.ratio(name, "lane", compare.fastest(*ICEORYX), at_least=0.9)
+    compare.ratio(name, "lane", compare.fastest(*ICEORYX), at_least=1.5)
     for transport in ("pull", "zmq"):
         compare.ratio(name, transport, "zmq_discard", at_least=0.8)
         compare.ratio(name, transport, "zmq_cat_queue", at_least=4)
@@ -36,9 +36,21 @@ def test_large_frames_across_processes(compare, name):
 
 
 @pytest.mark.parametrize("name", LARGE)
+def test_reading_every_byte(compare, name):
+    compare.run(**on(replace(LARGE[name], reads=True), lane=ours.Lane, **ICEORYX))
+    compare.ratio(f"{name}, every byte read", "lane", compare.fastest(*ICEORYX), at_least=1.1)
+
+
+@pytest.mark.parametrize("name", LARGE)
 def test_four_consumers(compare, name):
     compare.run(**on(replace(LARGE[name], consumers=4), lane=ours.Lane, **ICEORYX))
-    compare.ratio(f"{name}, 4 consumers", "lane", compare.fastest(*ICEORYX), at_least=2.5)
+    compare.ratio(f"{name}, 4 consumers", "lane", compare.fastest(*ICEORYX), at_least=4)
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_eight_producers(compare, name):
+    compare.run(lane=(ours.Lane, replace(LARGE[name], producers=8)), memory_copy=(by_hand.MemoryCopy, LARGE[name]))
+    compare.ratio(f"{name}, 8 producers", "lane", "memory_copy", at_least=0.6)
 
 
 @pytest.mark.parametrize("name", LARGE)
@@ -47,7 +59,7 @@ def test_embedded(compare, name):
         **on(LARGE[name], growing_cat=by_hand.GrowingCat, embedded=ours.Embedded, clones_cat=by_hand.ClonesAndCat)
     )
     compare.ratio(name, "embedded", "growing_cat", at_least=20)
-    compare.ratio(name, "embedded", "clones_cat", at_least=1.5)
+    compare.ratio(name, "embedded", "clones_cat", at_least=2)
 
 
 @pytest.mark.parametrize("batch_size", [32, 256, 1024])
@@ -59,18 +71,16 @@ def test_small_frames_in_chunks(compare, batch_size):
 
 
 def test_small_frames_one_by_one(compare):
-    compare.run(**on(replace(SMALL, capacity=4096), lane=ours.Lane, zmq_cat=by_hand.ZmqCat, pull=ours.Pull))
-    for transport in ("lane", "pull"):
-        compare.ratio("64 B, one by one", transport, "zmq_cat")
+    compare.run(**on(replace(SMALL, batch_size=256, capacity=4096), lane=ours.Lane, zmq_cat=by_hand.ZmqCat))
+    compare.ratio("64 B, one by one, batches of 256", "lane", "zmq_cat", at_least=1)
 
 
 def test_latency(compare):
-    compare.run(
-        **on(
-            replace(LARGE["uint8 1080p"], batch_size=1, rate=30, seconds=3), lane=ours.Lane, zmq_hop=by_hand.ZmqDiscard
-        )
-    )
-    compare.ratio("latency p50, 1080p at 30 Hz", "lane", "zmq_hop", at_most=1, metric="p50")
+    case = replace(LARGE["uint8 1080p"], batch_size=1, rate=30, seconds=4)
+    compare.run(**on(case, push=ours.Lane, loan=probes.Loaned, zmq_hop=by_hand.ZmqDiscard))
+    for way, goal in (("push", 0.7), ("loan", 0.25)):
+        compare.ratio("latency p50, 1080p at 30 Hz", way, "zmq_hop", at_most=goal, metric="p50")
+        compare.ratio("latency p99, 1080p at 30 Hz", way, "zmq_hop", metric="p99")
 
 
 def test_handover_does_not_depend_on_size(compare):

@@ -75,6 +75,8 @@ class ConsumerPeer(Peer):
     def deliver(self, event: Event) -> None:
         if isinstance(event, End) and self._served.has_successor and event.frames == self._ledger.window.head:
             self.drop(finished=True)  # It connects again, to the ring that has taken this one's place.
+        elif isinstance(event, End) and self._served.queue.retired:
+            self.send(End(event.frames, event.missed, repeated=False))  # No next epoch is worth waiting for.
         elif self._downloader and isinstance(event, Grant):
             job = self._downloading = self._served.pool.submit(self._downloader.download, event.runs)
             job.add_done_callback(lambda job: self.loop.post(lambda: self._send_downloaded(event, job)))

@@ -18,6 +18,7 @@ from ringbatch.transform.converter import Converter
 from ringbatch.transform.image import Image
 from ringbatch.transform.images import as_declared, with_channels
 from ringbatch.transform.recipe import Recipe
+from ringbatch.transform.video_frames import image_of
 
 # An array is RGB `[H,W,3]` or grey `[H,W]`, of any dtype.
 Pixels: TypeAlias = Image | NDArray[Any]
@@ -44,6 +45,15 @@ class Picture:
                 "shaped [3,H,W] or [H,W,3] for RGB, or [1,H,W], [H,W,1] or [H,W] for grey."
             )
         self._size, self._channels = (size[0], size[1]), channels
+
+    def fit_video(self, frame: Any) -> NDArray[Any]:
+        """Where ordinary video is wanted as RGB of its own size, the bytes are those that PyAV's users get."""
+        image, recipe = image_of(frame), self._recipe
+        if FORMATS[image.color].is_yuv and image.dtype == "uint8":
+            keeps_size = image.size == self._size or (recipe and recipe.resize != "none")
+            if keeps_size and (recipe.color in ("rgb", "bgr") if recipe else self._channels == 3):
+                image = image_of(frame, as_rgb=True)
+        return self.fit(image)
 
     def fit(self, pixels: Pixels) -> NDArray[Any]:
         """A picture becomes 0 to 1 in a stream of floats."""

@@ -38,8 +38,8 @@ _WHOLE_NAMES = {
 }
 
 
-def image_of(frame: Any) -> Image:
-    """The Image views the frame's memory, and keeps it alive.
+def image_of(frame: Any, as_rgb: bool = False) -> Image:
+    """The Image views the frame's memory, and keeps it alive. With `as_rgb`, FFmpeg converts it first.
 
     Grey of over 8 bits, RGB of 16 and floats have no `bits`: they may be depths or temperatures, and keep their values.
     """
@@ -47,7 +47,9 @@ def image_of(frame: Any) -> Image:
     upright = turn == (False, 1, 1)
     matrix = _MATRICES.get(frame.colorspace, "bt601")
     full_range = frame.color_range == _FULL_RANGE or frame.format.name.startswith("yuvj")
-    if not _color(frame) or (frame.format.is_bayer and not upright):
+    if as_rgb:
+        frame = frame.reformat(format="rgb24")
+    elif not _color(frame) or (frame.format.is_bayer and not upright):
         frame = _unpacked(frame, full_range)
     image = _viewed(frame, matrix, full_range)
     if upright:

@@ -109,9 +109,12 @@ def steps(readings):
 
 def test_a_real_videos_colours_and_rate():
     readings = list(itertools.islice(rb.read(sensor_file("video/cup.mp4")), 12))
-    with av.open(str(sensor_file("video/cup.mp4"))) as container:  # swscale's usual way to 8 bits is a level too dark.
-        exact = next(container.decode(video=0)).reformat(format="yuv444p").to_ndarray(format="gbrp")
-    assert readings[0].frame.mean((1, 2)) == pytest.approx(exact.mean((0, 1)), abs=0.2)
+    with av.open(str(sensor_file("video/cup.mp4"))) as container:
+        first = next(container.decode(video=0))
+    assert np.array_equal(readings[0].frame, first.to_ndarray(format="rgb24").transpose(2, 0, 1))
+    exact = first.reformat(format="yuv444p").to_ndarray(format="gbrp")  # The usual way to 8 bits is a level too dark.
+    resized = next(iter(rb.read(sensor_file("video/cup.mp4"), "uint8[3,240,320]")))
+    assert resized.frame.mean((1, 2)) == pytest.approx(exact.mean((0, 1)), abs=0.3)
     assert list(steps(readings)) == pytest.approx([1e9 / 26.777] * len(steps(readings)), rel=1e-2)
 
 

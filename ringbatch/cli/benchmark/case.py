@@ -31,6 +31,7 @@ class Case:
     # Frames a second from all producers together, or None for as fast as possible.
     rate: float | None = None
     seconds: float = 1.0
+    reads: bool = False  # Whether consumers read every byte of each batch, as a model on the CPU does.
 
     @property
     def spec(self) -> str:

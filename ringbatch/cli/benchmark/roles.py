@@ -45,6 +45,8 @@ def consume(pipe: Connection, way: Way, index: int) -> None:
             torch.cuda.current_stream().synchronize()
         now = time.monotonic()
         received += case.batch_size
+        if case.reads and batch is not None:
+            _rows(batch, slice(None)).max()
         if batch is not None and own_check:
             own_check(batch)
         elif batch is not None:

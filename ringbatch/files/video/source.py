@@ -46,7 +46,7 @@ class VideoFile(Source):
                 on_error(decoded)
                 continue
             try:
-                reading = Reading(picture.fit(image_of(decoded[0])), decoded[1])
+                reading = Reading(picture.fit_video(decoded[0]), decoded[1])
             except FrameError as error:
                 if str(error) != refusal:  # Most causes hold for every frame.
                     on_error(unreadable(self.name, error))
@@ -129,7 +129,7 @@ class LiveVideo(Source):
         while True:
             try:
                 for frame in self._frames():
-                    reading, warned = Reading(picture.fit(image_of(frame)), time.time_ns()), False
+                    reading, warned = Reading(picture.fit_video(frame), time.time_ns()), False
                     yield reading
                 cause = f"{self.name} has ended."
             except Error as error:
