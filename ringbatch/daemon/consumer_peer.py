@@ -51,6 +51,8 @@ class ConsumerPeer(Peer):
 
     def handle(self, messages: list[Any]) -> None:
         self._collect_leases()  # A lease that ended before this request must not count against `hold`.
+        if self._served.queue.napping:
+            self._served.queue.catch_up()
         ledger, reader, now = self._ledger, self._reader, time.monotonic()
         for message in messages:
             if reader not in self._served.consumers:

@@ -1,6 +1,7 @@
 """A stream inside the daemon: its queue on one side of the ledger, and its consumers on the other."""
 
 import logging
+import math
 import time
 from concurrent.futures import Executor
 from typing import Any, Protocol
@@ -65,8 +66,10 @@ class ServedStream:
 
     def wake_waiters(self) -> None:
         """Follows any change to the ledger."""
-        self.queue.wake()
-        self.loop.no_later_than(self.ledger.wake_time, self._answer)
+        if self.queue.turns:
+            self.queue.wake()
+        if self.ledger.wake_time < math.inf:
+            self.loop.no_later_than(self.ledger.wake_time, self._answer)
 
     def retire(self) -> None:
         """It takes no more frames. Consumers read the rest, and then it ends."""

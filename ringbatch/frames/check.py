@@ -35,10 +35,10 @@ class FrameCheck:
         self._takes = str(spec)
         self._fixed = (None,) * len(spec.fields)
         # Most streams have one field of one size, and most frames fit it exactly.
-        self._usual = spec.fields[0] if self._fixed == (None,) and not spec.ragged else None
+        self.usual_field = spec.fields[0] if self._fixed == (None,) and not spec.ragged else None
 
     def frame(self, frame: Any, label: Label) -> Chunk:
-        usual = self._usual
+        usual = self.usual_field
         if usual and type(frame) is np.ndarray and frame.shape == usual.shape and frame.dtype is usual.numpy_dtype:
             return Chunk(1, [frame[None]], self._fixed, label)
         chunk = self.admit(self._offers(frame, label), label)
@@ -79,7 +79,7 @@ class FrameCheck:
 
     def usual(self, dtype: object, shape: object, payload: Any, label: Label) -> Chunk | None:
         """A short cut for a message of exactly one frame. None says only that it needs the full check."""
-        field = self._usual
+        field = self.usual_field
         if field and dtype == field.dtype and shape == [*field.shape] and len(payload) == field.max_bytes:
             return Chunk(1, [np.ndarray((1, *field.shape), field.carrier, payload)], self._fixed, label)
         return None

@@ -68,6 +68,7 @@ class Chunk(Struct, gc=False):
     bounds: Bounds
     label: Label
     transform: Transform | None = None
+    in_ring: bool = False  # Whether its producer wrote it into slots of the ring.
 
     def part(self, start: int, stop: int) -> "Chunk":
         stop = min(stop, self.count)
@@ -78,7 +79,7 @@ class Chunk(Struct, gc=False):
             for array, rows in zip(self.arrays, self.bounds, strict=True)
         ]
         bounds = tuple(rows and [row - rows[start] for row in rows[start : stop + 1]] for rows in self.bounds)
-        return Chunk(stop - start, arrays, bounds, self.label.part(start, stop), self.transform)
+        return Chunk(stop - start, arrays, bounds, self.label.part(start, stop), self.transform, self.in_ring)
 
     def continues(self, previous: "Chunk") -> bool:
         """Whether these are two single frames that one label can describe, but for their stamps."""

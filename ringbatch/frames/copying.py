@@ -44,7 +44,8 @@ def copy_into(target: NDArray[Any], source: Array) -> None:
 
 
 def copy_past_cache(target: NDArray[Any], source: Array) -> None:
-    if _can_stream(target, source):
+    large = target.nbytes >= _STREAMING_BYTES
+    if large and isinstance(source, np.ndarray) and source.flags.c_contiguous and source.dtype == target.dtype:
         _stream(target, source)
     else:
         copy_into(target, source)
@@ -65,12 +66,3 @@ def copy_for(ring_bytes: int, has_threads: bool) -> Copy:
     if HAS_STREAMING_COPY and ring_bytes > CACHE_BYTES:
         return copy_past_cache
     return copy_in_parallel if has_threads else copy_into
-
-
-def _can_stream(target: NDArray[Any], source: Array) -> bool:
-    return (
-        target.nbytes >= _STREAMING_BYTES
-        and isinstance(source, np.ndarray)
-        and source.flags.c_contiguous
-        and source.dtype == target.dtype
-    )

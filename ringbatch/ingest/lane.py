@@ -1,6 +1,7 @@
 """The daemon's end of a lane. Nothing that the producer says is trusted."""
 
 import math
+import time
 from typing import Any
 
 import msgspec
@@ -16,7 +17,7 @@ from ringbatch.ingest.queue import IngestQueue
 from ringbatch.ingest.ring_slots import RingSlots
 from ringbatch.protocol import lane
 from ringbatch.protocol.channel import Channel
-from ringbatch.protocol.lane import ASLEEP, ENDED, FAILED, NOTE, PUBLISHED, READ, RECEIVED, WRITTEN, Area
+from ringbatch.protocol.lane import ASLEEP, ENDED, FAILED, NOTE, PUBLISHED, READ, RECEIVED, WAKE_SEQ, WRITTEN, Area
 from ringbatch.protocol.messages import (
     FromLane,
     GpuLane,
@@ -32,6 +33,8 @@ from ringbatch.ring.memory.host import HostBlock
 
 _decode_details = msgspec.msgpack.Decoder(NoteDetails).decode
 _NO_DETAILS = NoteDetails()
+# While frames come faster than this, a producer wakes the daemon only for those that complete a batch.
+_NAP = 0.001
 
 
 class LanePeer(Peer):
@@ -51,6 +54,7 @@ class LanePeer(Peer):
         self._lane = lane.Lane(check, queue.depth, Area([block.mirror for block in blocks]))
         self._areas = {0: self._lane.own}
         self._read, self._awaited, self._broken = 0, math.inf, False
+        self._read_at = 0.0
         self._feed = Feed.of(queue, hello, "lane", pid)
         self._feed.connect(self)
         super().__init__(channel, queue.loop, queue.refusals, FromLane)
@@ -76,11 +80,22 @@ class LanePeer(Peer):
                 self._awaited = message.seq
             elif type(message) is OpenGpuLane:
                 self._open_gpu_lane()
-        self._state.words[ASLEEP] = 1
+        words, session, now = self._state.words, self._feed.session, time.monotonic()
+        before, words[WAKE_SEQ], words[ASLEEP] = session.next_seq, 0, 1
         self._read_notes()
         self._queue.pump()
         if self._awaited < math.inf:
             self.report()
+        if messages and now - self._read_at < _NAP / 2 * (session.next_seq - before):
+            words[WAKE_SEQ] = session.next_seq + self._queue.frames_worth_a_wake() - 1
+            self._queue.napping[self.catch_up] = None
+            self.loop.no_later_than(now + _NAP, self.catch_up)
+        self._read_at = now
+
+    def catch_up(self) -> None:
+        self._queue.napping.pop(self.catch_up, None)
+        if not self._broken:
+            self.handle([])
 
     def report(self) -> None:
         feed, words = self._feed, self._state.words
@@ -97,6 +112,7 @@ class LanePeer(Peer):
         super().drop()
         self._read_notes()
         self._broken = True
+        self._queue.napping.pop(self.catch_up, None)
         if self._slots:
             self._slots.end()
         self._queue.wake()
@@ -155,6 +171,7 @@ class LanePeer(Peer):
         else:
             arrays, chunk = self._described(area, count, label, details)
         self._lane.advance(arrays)
+        chunk.in_ring = area.flag == lane.IN_RING
         fresh = feed.add(chunk)
         if self._slots:
             if area is self._slots.area:

@@ -67,7 +67,7 @@ class Loop:
 
     def turn(self) -> None:
         ready = self._ready
-        for fd, _ in self._epoll.poll(0 if ready else deadline.left(self._next_timer)):
+        for fd, _ in self._epoll.poll(0 if ready else deadline.left(self._next_timer) if self._timers else None):
             ready[self._watchers[fd]] = None
         if (now := time.monotonic()) >= self._next_timer:
             for task in [task for task, when in self._timers.items() if when <= now]:

@@ -1,5 +1,6 @@
 """The one queue before a ring. Every way in adds checked chunks to it, and it reserves, fills and commits them."""
 
+import functools
 import math
 import time
 import uuid
@@ -82,13 +83,14 @@ class IngestQueue:
         self.tracker = SeqTracker()
         self.producers: dict[tuple[str, str], Sender] = {}  # By source and session. The stream ends when they all have.
         self.slots: Slots | None = None
+        self.napping: dict[Callable[[], None], None] = {}  # Each reads a lane whose frames may have woken nobody.
         self.derived_from: str | None = None
         # They see the stream's input as it came. A chunk's arrays are valid only during the call.
         self.taps: list[Callable[[Chunk | Packet], None]] = []
-        self.retired = self._end_asked = False
+        self.retired = self._end_asked = self._settling = False
         self._life = uuid.uuid4().hex
         self._joins = not check.spec.ragged and check.spec.max_bytes <= SMALL_BYTES
-        self._turns: dict[Sender, None] = {}  # Those that have chunks, the next to be served first.
+        self.turns: dict[Sender, None] = {}  # Those that have chunks, the next to be served first.
         # Pieces that workers have, in the order of their tickets.
         self._filling: deque[tuple[Sender, Ticket | None, Chunk, Future[Any]]] = deque()
         self._writer: Sender | None = None
@@ -105,13 +107,13 @@ class IngestQueue:
         if fresh.count:
             sender.chunks.append(fresh)
             sender.in_flight += fresh.count
-            self._turns[sender] = None
+            self.turns[sender] = None
         return fresh.count
 
     def add_end(self, sender: Sender, mark: Chunk) -> None:
         if not sender.chunks or sender.chunks[-1].count:
             sender.chunks.append(mark)
-            self._turns[sender] = None
+            self.turns[sender] = None
 
     def withdraw(self, sender: Sender) -> int:
         """Gives up a sender's frames that have no ticket, counts them as gaps, and returns how many they were."""
@@ -122,12 +124,12 @@ class IngestQueue:
                 self.tracker.lose(chunk.label.source, chunk.count - sender.start)
             given_up, sender.start = given_up + chunk.count - sender.start, 0
         sender.in_flight -= given_up
-        self._turns.pop(sender, None)
+        self.turns.pop(sender, None)
         return given_up
 
     def pump(self) -> None:
         """Writes a piece for each sender in turn, for about a millisecond."""
-        turns, skipped, now = self._turns, 0, time.monotonic()
+        turns, skipped, now = self.turns, 0, time.monotonic()
         stop = now + _TURN
         while skipped < len(turns) and len(self._filling) < PARALLEL_FILLS + 1:
             sender = next(iter(turns))
@@ -145,8 +147,17 @@ class IngestQueue:
 
     def wake(self) -> None:
         """Follows any change to the ledger that may have made room."""
-        if self._turns:
+        if self.turns and not self._settling:
             self.loop.soon(self.pump)
+
+    def frames_worth_a_wake(self) -> int:
+        """How many more a producer may send before a consumer could use them, or its lane runs short."""
+        return max(1, min(self.depth // 2, self.stream.ledger.awaited(self.depth) // (len(self.producers) or 1)))
+
+    def catch_up(self) -> None:
+        """Before a consumer's request, so that the answer leaves out no frame that has been sent."""
+        for read in list(self.napping):
+            read()
 
     def is_alone(self, sender: Sender) -> bool:
         last = self._written_by_other_at if sender is self._writer else self._written_at
@@ -168,10 +179,11 @@ class IngestQueue:
 
     def close(self) -> int:
         """Lets go of all that refers back to it, so that its memory is freed. Returns how many frames were waiting."""
-        waiting = sum(sender.in_flight for sender in self._turns)
-        self._turns.clear()
+        waiting = sum(sender.in_flight for sender in self.turns)
+        self.turns.clear()
         self.producers.clear()
         self.taps.clear()
+        self.napping.clear()
         self.slots = self._writer = None
         self._deliver = lambda events: None
         return waiting
@@ -184,14 +196,18 @@ class IngestQueue:
         if self._joins and len(chunks) > 1 and not sender.start and not chunks[0].transform:
             _join_leading_frames(chunks)
         within = slots.room_for(chunks[0], sender.start) if slots and slots.sender is sender else None
-        ticket, work, failure = None, None, None
+        work: Callable[[], object] | None = None
+        ticket, failure = None, None
         try:
             if not (place := stream.reserve(chunks[0], sender.start, now, within)):
                 if (relief := stream.ledger.leases.relief) > now:
                     self.loop.no_later_than(relief, self.pump)
                 return False
             ticket, piece = place
-            work = (lambda: stream.fill(*place)) if piece.transform else stream.fill(ticket, piece)
+            if piece.transform:
+                work = functools.partial(stream.fill, ticket, piece)
+            elif not (within and piece.in_ring):
+                work = stream.fill(ticket, piece)
         except Exception as error:  # Such as a GPU with no memory left.
             piece, failure = piece if ticket else chunks[0].part(sender.start, sender.start + 1), error
         sender.start += piece.count
@@ -234,7 +250,11 @@ class IngestQueue:
         elif ticket:
             for tap in () if sender.decodes else self.taps:
                 tap(piece)
-            self._deliver(ledger.commit(ticket, piece.label, time.monotonic()))
+            self._settling = True  # A `pump` follows in any case.
+            try:
+                self._deliver(ledger.commit(ticket, piece.label, time.monotonic()))
+            finally:
+                self._settling = False
         sender.in_flight -= piece.count
         sender.ended = False
         sender.settled(piece, bool(failure))
@@ -246,7 +266,7 @@ class IngestQueue:
             return False
         mark, sender.ended, self._end_asked = sender.chunks.popleft(), True, True
         if not sender.chunks:
-            del self._turns[sender]
+            del self.turns[sender]
         self._end_if_agreed()
         sender.settled(mark, False)
         return True
@@ -255,7 +275,7 @@ class IngestQueue:
         if not self._end_asked or self._filling:
             return
         if self.retired:
-            agreed = not any(sender.chunks for sender in self._turns)
+            agreed = not any(sender.chunks for sender in self.turns)
         else:
             agreed = all(producer.ended for producer in self.producers.values())
         if agreed:

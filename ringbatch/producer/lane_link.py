@@ -12,8 +12,9 @@ import numpy as np
 from ringbatch import deadline
 from ringbatch.errors import ResourceError
 from ringbatch.frames.arrays import Array
-from ringbatch.frames.chunk import Chunk, lengths_of
+from ringbatch.frames.chunk import Chunk, Label, lengths_of
 from ringbatch.frames.copying import Copy, copy_for, copy_into
+from ringbatch.producer.burst import Burst
 from ringbatch.producer.link import Identity, Link
 from ringbatch.protocol import messages
 from ringbatch.protocol.channel import Channel, Disconnected
@@ -32,6 +33,7 @@ from ringbatch.protocol.lane import (
     RECEIVED,
     SHIFTS,
     STATE_BYTES,
+    WAKE_SEQ,
     WRITING,
     WRITTEN,
     Area,
@@ -96,6 +98,35 @@ class LaneLink(Link):
         if self._state:
             self._state.words[WRITING] = 0
 
+    def begin_burst(self, info: bytes | None) -> None:
+        lane, state, field = self.lane, self._state, self.check and self.check.usual_field
+        if not lane or not state or not field or self.owed or info is not self._info_sent:
+            return
+        self._refresh()
+        words, area = state.words, lane.own
+        free_notes = (state.notes_bytes - words[WRITTEN] + words[READ]) // NOTE.size - 1  # One is for an end mark.
+        count = min(lane.depth - self.in_flight, free_notes)
+        if self._ring and words[OPEN]:
+            area, self._ring.shifts[0] = self._ring, words[SHIFTS]  # The burst makes sure of both for each frame.
+            count = min(count, (words[LIMITS] - lane.positions[0]) // field.max_bytes)
+        if count > 0:
+            slots: Any = lane.next_arrays(area, [(count, *field.shape)], lane.carriers)[0]
+            copy = self._copy_to_ring if area.flag else None
+            self.burst = Burst(lane, state, area, slots, Label(self.source, self.seq, 0, info=info), copy)
+
+    def end_burst(self) -> None:
+        burst, lane, state = self.burst, self.lane, self._state
+        assert burst and lane and state
+        (_, chunk), flying = (sent := burst.sent(state.words[PUBLISHED])), self.flying.copy()
+        flying.extend([sent] if chunk.count else ())
+        books = self.seq + chunk.count, self.in_flight + chunk.count, burst.position + chunk.arrays[0].nbytes
+        self.flying, (self.seq, self.in_flight, lane.positions[0]), self.burst = flying, books, None
+
+    def wake_daemon(self) -> None:
+        assert self._state
+        self._state.words[ASLEEP] = 0
+        self._say(_WAKE)
+
     def hurry(self, everything: bool) -> None:
         if self.lane and self.flying:
             seq = self.seq if everything else (self.flying[0][1].label.seq or 0) + max(1, self.lane.depth // 4)
@@ -116,7 +147,7 @@ class LaneLink(Link):
             channel.interrupt()
 
     def close(self) -> None:
-        self.lane = None
+        self.lane = self.burst = None
         self.flying.clear()
         self._hang_up()
 
@@ -185,9 +216,8 @@ class LaneLink(Link):
             state.fence()
         if self._ring and (fits or not self.lending):
             words[WRITING] = 0
-        if words[ASLEEP]:
-            words[ASLEEP] = 0
-            self._say(_WAKE)
+        if words[ASLEEP] and (not fits or not chunk.count or (label.seq or 0) + chunk.count > words[WAKE_SEQ]):
+            self.wake_daemon()
         return fits
 
     def _details(self, chunk: Chunk, new_info: bool) -> bytes:

@@ -20,6 +20,7 @@ from ringbatch.frames.check import FrameCheck
 from ringbatch.frames.chunk import Chunk, Label, end_mark
 from ringbatch.frames.copying import copy_into
 from ringbatch.frames.spec import CARRIERS, Spec
+from ringbatch.producer.burst import Burst
 from ringbatch.protocol.lane import Area, Lane
 from ringbatch.protocol.messages import Produce, Progress, Welcome
 from ringbatch.transform.conversion import converting
@@ -52,6 +53,7 @@ class Link(ABC):
         self.in_flight = self.dropped = 0
         self.flying: deque[tuple[float, Chunk]] = deque()  # With when each was sent.
         self.owed: deque[Chunk] = deque()  # These have their seqs, and go before any other frame.
+        self.burst: Burst | None = None  # While there is one, `end_burst` comes before any other call.
         self._session = uuid.uuid4().hex
         self._life = ""  # Of the ring that last welcomed it.
         self._info_sent: bytes | None = None
@@ -137,6 +139,15 @@ class Link(ABC):
         return self.lane.own
 
     def leave_area(self) -> None:  # noqa: B027 (only a lane by shared memory has several)
+        pass
+
+    def begin_burst(self, info: bytes | None) -> None:  # noqa: B027 (as above)
+        pass
+
+    def end_burst(self) -> None:  # noqa: B027 (as above)
+        pass
+
+    def wake_daemon(self) -> None:  # noqa: B027 (as above)
         pass
 
     def lookout(self) -> Any:
@@ -229,6 +240,8 @@ class Link(ABC):
             self._confirmed_at = time.monotonic()
         while flying and self._reached(flying[0][1], published):
             self.in_flight -= flying.popleft()[1].count
+        if flying and (oldest := flying[0][1]).count > 1 and (done := published - (oldest.label.seq or 0)) > 0:
+            flying[0], self.in_flight = (flying[0][0], oldest.part(done, oldest.count)), self.in_flight - done
 
     def _hello(self) -> Produce:
         # A new daemon counts as a gap all that no daemon is known to have had.

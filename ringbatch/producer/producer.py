@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import socket
+import time
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -59,6 +60,7 @@ class Producer:
         curve = keys.client(key, server_key)
         remote = isinstance(name, str) and ":" in name
         self._link: Link = ZmqLink(name, identity, curve) if remote else LaneLink(name, identity)
+        self._by_lane = not remote
         self._send_loop = SendLoop(self._link)
         self._abandon = weakref.finalize(self, self._send_loop.abandon)
         self._reported = 0
@@ -92,7 +94,12 @@ class Producer:
         timeout: float | None = None,
     ) -> None:
         """Sends one frame. The caller's buffer is free again on return."""
-        self._submit(_one_frame, frame, labels.stamp(stamp), meta, timeout)
+        stamp, loop = time.time_ns() if stamp is None else labels.stamp(stamp), self._send_loop
+        if timeout is not None:
+            checks.seconds("timeout", timeout)
+        usual = meta is None and type(frame) is np.ndarray and self._by_lane and not loop.closed
+        if not usual or not loop.push_usual(frame, stamp, self._info):
+            self._submit(_one_frame, frame, stamp, meta, timeout)
 
     def extend(
         self,

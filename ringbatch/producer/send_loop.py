@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from numpy.typing import NDArray
+
 from ringbatch import deadline, forks
 from ringbatch.errors import ClosedError, ConfigError, Error, FrameError, Timeout
 from ringbatch.frames.chunk import Chunk, Label
@@ -61,10 +63,19 @@ class SendLoop:
             except Error:
                 raise
             except BaseException:
-                with contextlib.suppress(Error):  # Repairs the link now, so that the thread sends what is owed.
-                    self._turn.run(0.0, self._repair, lambda: None)
+                self._repair_now()
                 raise
         raise ClosedError(self.closed)
+
+    def push_usual(self, frame: NDArray[Any], stamp: int, info: bytes | None) -> bool:
+        """Sends a frame that needs no check and no wait. If False, nothing has been done."""
+        try:
+            return self._turn.run(0.0, self._repair, self._push_usual, frame, stamp, info)
+        except Timeout:  # Another thread has the turn.
+            return False
+        except BaseException:
+            self._repair_now()
+            raise
 
     def submit(self, until: float, timeout: float | None, admit: Admit, frames: Any, label: Label) -> None:
         link = self.link
@@ -154,7 +165,24 @@ class SendLoop:
         self._inherited = True
         self.closed = "this producer belongs to the parent process. Make a new one after the fork."
 
+    def _push_usual(self, frame: NDArray[Any], stamp: int, info: bytes | None) -> bool:
+        link = self.link
+        if burst := link.burst:
+            if burst.label.info is info and burst.push(frame, stamp, link.wake_daemon):
+                return True
+            link.end_burst()
+        if not self.loan and not self._failure and not self.backlog.calls:
+            link.begin_burst(info)
+        return bool(link.burst and link.burst.push(frame, stamp, link.wake_daemon))
+
+    def _repair_now(self) -> None:
+        """After an interrupt, so that the thread sends what is owed."""
+        with contextlib.suppress(Error):
+            self._turn.run(0.0, self._repair, lambda: None)
+
     def _work(self, loan: object, work: Callable[..., Any], until: float, timeout: float | None, arguments: Any) -> Any:
+        if self.link.burst:
+            self.link.end_burst()
         if self.loan is not loan and self._is_lending():
             assert self.loan
             if self.loan.thread == threading.get_ident():
@@ -173,10 +201,14 @@ class SendLoop:
         return bool(self.loan)
 
     def _repair(self) -> None:
+        if self.link.burst:
+            self.link.end_burst()
         if not self._is_lending():
             self.link.repair()
 
     def _owes(self) -> bool:
+        if self.link.burst:
+            self.link.end_burst()
         unsent = bool(self.backlog.calls) or not self.link.published()
         return not self._is_lending() and (unsent or isinstance(self._failure, FrameError))
 
@@ -221,6 +253,8 @@ class SendLoop:
         # A refused frame holds up no other, but a refused link would only be refused again.
         if self.closed or self._is_lending() or (self._failure and not link.lane):
             return None
+        if link.burst:
+            link.end_burst()
         try:
             link.pump(0.0)
             self._check_backlog()

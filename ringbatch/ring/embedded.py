@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from ringbatch import deadline, forks
@@ -83,7 +84,10 @@ class Ring:
         timeout: float | None = None,
     ) -> None:
         """Copies in one frame. The caller's buffer is free again on return."""
-        label = Label(labels.source(source), None, labels.stamp(stamp), labels.pack_meta(meta))
+        stamp = time.time_ns() if stamp is None else labels.stamp(stamp)
+        label = Label(labels.source(source), None, stamp, None if meta is None else labels.pack_meta(meta))
+        if type(frame) is np.ndarray and self._stream.store.device == "cpu":
+            return self._write([self._check.frame(frame, label)], timeout)
         with relaxed_if_torch_uses_cuda():
             self._write([self._check.frame(frame, label)], timeout)
 
@@ -129,8 +133,9 @@ class Ring:
         return f'Ring("{self.spec}", capacity={self.capacity}, device="{self.device}")'
 
     def _write(self, chunks: list[Chunk], timeout: float | None) -> None:
-        until = deadline.after(timeout)
-        self._check_open()
+        until = deadline.NEVER if timeout is None else deadline.after(timeout)
+        if self._shared.closed or self._shared.inherited:
+            self._check_open()
         try:
             self._writing.run(until, self._abort, self._write_in_turn, chunks, until, timeout)
         except BaseException:

@@ -12,6 +12,7 @@ from ringbatch.ring.placement import Placement, Run
 MAX_VIEWS = 4096
 # How long a writer that may wait does so for a lease that is about to end, before it turns to the spare.
 GRACE = 0.05
+_MOST_UNPINNED = 16
 
 
 class Holder:
@@ -36,10 +37,14 @@ class Leases:
         # These follow from the open leases. Views can be many, so they are pinned once, and not at every seek.
         self._viewed = Coverage()
         self._brief: dict[int, float] = {}
+        # Most views end before a writer looks for room, so the newest few are pinned only when that matters.
+        self._unpinned: dict[int, Lease] = {}
+        self._unpinned_frames = 0
 
     @property
     def held(self) -> int:
         """Frames held as views. One that several consumers hold counts once."""
+        self.pin_views()
         return self._viewed.covered
 
     @property
@@ -52,11 +57,17 @@ class Leases:
             if not (lease := self.open[number]).view:
                 yield from lease.runs
 
+    def pin_views(self) -> None:
+        while self._unpinned:
+            self._pin(self._unpinned.popitem()[1], +1)
+        self._unpinned_frames = 0
+
     def allows_view(self, holder: Holder, run: Run) -> bool:
         if holder.views >= MAX_VIEWS:
             return False
-        if (held := self._viewed.covered) + run.frames <= self._hold:
+        if self._viewed.covered + self._unpinned_frames + run.frames <= self._hold:
             return True
+        held = self.held
         new = sum(stop - start for start, stop in self._viewed.gaps(run.first, run.first + run.frames))
         # A loop still has its last batch when it is handed the next, so `hold` stretches for that one.
         handing_over = holder.views <= 1 and max(held, run.frames) <= self._hold
@@ -66,7 +77,11 @@ class Leases:
         number = next(self._numbers)
         lease = self.open[number] = Lease(holder, runs, view)
         if view:
-            self._count(lease, +1)
+            holder.views += 1
+            self._unpinned[number] = lease
+            self._unpinned_frames += runs[0].frames
+            if self._viewed.covered + self._unpinned_frames > self._hold or len(self._unpinned) > _MOST_UNPINNED:
+                self.pin_views()
         if not view or self._viewed.covered > self._hold:
             self._brief[number] = now + GRACE
         return number
@@ -75,8 +90,11 @@ class Leases:
         if (lease := self.open.get(number)) and lease.holder is holder:
             del self.open[number]
             self._brief.pop(number, None)
-            if lease.view:
-                self._count(lease, -1)
+            holder.views -= lease.view
+            if self._unpinned.pop(number, None):
+                self._unpinned_frames -= lease.runs[0].frames
+            elif lease.view:
+                self._pin(lease, -1)
 
     def release_after(self, holder: Holder, number: int) -> None:
         """Those that were granted later than this one: from 0, all."""
@@ -89,12 +107,12 @@ class Leases:
         self._brief = {number: 0.0 for number, lease in self.open.items() if not lease.view}
         for lease in self.open.values():
             lease.holder.views = 0
-        for lease in self.open.values():
-            if lease.view:
-                self._count(lease, +1)
+        self._unpinned = {number: lease for number, lease in self.open.items() if lease.view}
+        for lease in self._unpinned.values():
+            lease.holder.views += 1
+        self.pin_views()
 
-    def _count(self, lease: Lease, change: int) -> None:
+    def _pin(self, lease: Lease, change: int) -> None:
         (run,) = lease.runs
         self._placement.pin(lease.runs, change)
         self._viewed.add(run.first, run.first + run.frames, change)
-        lease.holder.views += change

@@ -59,6 +59,10 @@ class Ledger:
             free = min(free, self._floor + free - self.window.head)
         return min(wanted, free)
 
+    def awaited(self, most: int) -> int:
+        """How many more frames, up to `most`, it takes for a waiting reader to be answered."""
+        return int(min(most, self._wake_head - self.window.head))
+
     def reserve(self, count: int, bounds: Bounds, now: float, within: Ticket | None = None) -> Ticket | None:
         """Drops old frames to place as many as it can of `count` new ones, side by side.
 
@@ -223,6 +227,7 @@ class Ledger:
     def _seek(self, needed: Sequence[int], may_spill: bool) -> bool | None:
         """Finds free bytes, and says whether they are in the spare. None if there are none."""
         placement, window = self._placement, self.window
+        self.leases.pin_views()
         pinned: list[Run] = [*window.runs(window.tail, window.head), *self.leases.being_copied()]
         pinned += [placement.run(0, 0, ticket.spare, ticket.starts, ticket.ends) for ticket in self.tickets]
         pinned += self._groups.pinned_while_empty()

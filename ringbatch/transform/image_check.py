@@ -24,7 +24,7 @@ class ImageCheck(FrameCheck):
         self._recipes = spec.recipes
         self._recipes_by_name = {field.name: recipe for field, recipe in pairs}
         self.sent_bytes = [(recipe or field).max_bytes for field, recipe in pairs]
-        self._usual = None
+        self.usual_field = None
         images = [
             f"{recipe.color} images {recipe.shape_text}" + f" for {field.name}" * (len(pairs) > 1)
             for field, recipe in pairs
