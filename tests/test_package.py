@@ -5,10 +5,14 @@ import os
 import shutil
 import subprocess
 import sys
+import venv
 import zipfile
+
+import pytest
 
 import ringbatch as rb
 from tests.support.helpers import ROOT
+from tests.support.isolation import need
 
 # A part imports only from parts on earlier lines.
 LAYERS = """
@@ -27,6 +31,24 @@ __main__
 """
 LEVELS = {part: level for level, line in enumerate(LAYERS.splitlines()) for part in line.split()}
 
+# Converts a frame from Python and one from C, and prints where the package is and how many C modules it has.
+FIRST_USE = """
+import pathlib, subprocess, sys
+import numpy as np
+import ringbatch as rb
+
+subprocess.run(["cc", "raw_pipe.c", f"-I{rb.get_include()}", "-o", "raw_pipe"], check=True)
+image = np.arange(3 * 200 * 300).astype(np.uint8).reshape(3, 200, 300)
+streams = {"raw": "uint8[3,200,300]", "cam": {"spec": "float32[3,200,300]", "convert": {"layout": "chw", "scale": 2}}}
+with rb.Server({"streams": streams, "device": "cpu"}), rb.Producer("robot", "cam") as producer:
+    producer.push(image)
+    subprocess.run(["./raw_pipe", "robot", "raw", str(image.nbytes)], input=image.tobytes(), check=True)
+    assert (rb.Consumer("robot", "raw").get(30).tensor[0].numpy() == image).all()
+    assert (rb.Consumer("robot", "cam").get(30).tensor[0].numpy() == 2.0 * image).all()
+    subprocess.run([pathlib.Path(sys.executable).with_name("ringbatch"), "status", "robot"], check=True)
+print(rb.get_include(), sum(name.endswith("._native") for name in sys.modules if name.startswith("ringbatch.")))
+"""
+
 
 def part_of(module):
     names = [*module.split("."), "__init__"]
@@ -41,14 +63,30 @@ def imported_parts(path):
             yield from (part_of(module) for module in modules if module.partition(".")[0] == "ringbatch")
 
 
-def built_wheel(folder, **environment):
+def copy_of_sources(folder):
     source = folder / "source"
     shutil.copytree(ROOT / "ringbatch", source / "ringbatch", ignore=shutil.ignore_patterns("*.so", "__pycache__"))
     for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, source)
+    return source
+
+
+def built_wheel(folder, **environment):
+    source = copy_of_sources(folder)
     build = "from setuptools import build_meta; build_meta.build_wheel('..')"
     subprocess.run([sys.executable, "-c", build], cwd=source, env=os.environ | environment, check=True)
     return next(folder.glob("*.whl"))
+
+
+def git_url(folder):
+    """Of a repository with what a commit of the working tree would hold."""
+    need(shutil.which("git"), "git")
+    source = copy_of_sources(folder)
+    shutil.copy(ROOT / ".gitignore", source)
+    author = "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"
+    for command in ("init", "-q"), ("add", "."), (*author, "commit", "-qm", "Test"):
+        subprocess.run(["git", *command], cwd=source, check=True)
+    return f"git+{source.as_uri()}"
 
 
 def test_imports_run_one_way():
@@ -70,3 +108,31 @@ def test_every_public_name_exists_and_is_in_the_manual():
 def test_a_wheel_has_the_package_alone_and_its_types(tmp_path):
     names = zipfile.ZipFile(built_wheel(tmp_path)).namelist()
     assert "ringbatch/py.typed" in names and all(name.startswith(("ringbatch/", "ringbatch-")) for name in names)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["cc", "no-such-compiler"])
+@pytest.mark.parametrize("form", ["wheel", "git"])
+def test_it_installs_and_runs_outside_the_checkout(tmp_path, form, compiler):
+    need(shutil.which("cc"), "a C compiler")
+    # Unoptimised, since only the speed of the C modules depends on that, and their build is most of this test.
+    environment = {"CC": compiler, "CFLAGS": "-O0"}
+    package = built_wheel(tmp_path, **environment) if form == "wheel" else git_url(tmp_path)
+    venv.create(tmp_path / "venv")
+    (packages,) = (tmp_path / "venv").glob("lib/*/site-packages")
+    # It borrows this Python's dependencies. Their .pth files, which lead to the checkout, are not read.
+    (packages / "borrowed.pth").write_text("\n".join(path for path in sys.path if path.endswith("-packages")))
+    environment |= {name: value for name, value in os.environ.items() if name not in (*environment, "PYTHONPATH")}
+
+    def python(*arguments):
+        command = tmp_path / "venv/bin/python", *arguments
+        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    python("-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--ignore-installed", package)
+    shutil.rmtree(tmp_path / "source")
+    shutil.copy(ROOT / "producers/raw_pipe.c", tmp_path)
+    include, modules = python("-c", FIRST_USE).splitlines()[-1].rsplit(maxsplit=1)
+    assert include == str(packages / "ringbatch/include")
+    assert int(modules) == (len(list(ROOT.glob("ringbatch/*/native"))) if compiler == "cc" else 0)

@@ -45,7 +45,8 @@ static inline rb_result rb_name_(rb_producer *p, const char *daemon, const char 
         rb_print_(p->source, sizeof p->source, "%s", source);
     else
         rb_print_(p->source, sizeof p->source, "%s-%d-c%u", uname(&host) ? "" : host.nodename, (int)getpid(), number);
-    rb_print_(p->session, sizeof p->session, "%llx-%x-%p", (long long)rb_clock_(RB_WALL_CLOCK_), getpid(), (void *)p);
+    rb_print_(p->session, sizeof p->session, "%016llx%08x%016zx", (unsigned long long)rb_clock_(RB_WALL_CLOCK_),
+              (unsigned)getpid(), (size_t)p);
     return RB_OK;
 }
 

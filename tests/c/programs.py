@@ -1,15 +1,14 @@
 """Builds programs on ringbatch.h, and drives them."""
 
-import os
 import shutil
 import subprocess
 from typing import NamedTuple
 
 import numpy as np
-import pytest
 
 import ringbatch as rb
 from tests.support.helpers import PATIENCE
+from tests.support.isolation import need
 
 OK, TIMEOUT, BAD_FRAME, REFUSED, DROPPED, MISUSE, SYSTEM = range(7)
 NOW = -(1 << 63)
@@ -34,8 +33,7 @@ def compiled(source, toolchain, folder):
     """The command that runs the program."""
     compiler, emulator = TOOLCHAINS[toolchain]
     for tool in compiler[0], *emulator:
-        if not shutil.which(tool) and not os.environ.get("CI"):
-            pytest.skip(f"needs {tool}")
+        need(shutil.which(tool), tool)
     program = folder / source.stem
     subprocess.run([*compiler, *STRICT, f"-I{rb.get_include()}", source, "-o", program], check=True)
     return [*emulator, program]
