@@ -115,14 +115,12 @@ def test_a_wheel_has_the_package_alone_and_its_types(tmp_path):
 @pytest.mark.parametrize("form", ["wheel", "git"])
 def test_it_installs_and_runs_outside_the_checkout(tmp_path, form, compiler):
     need(shutil.which("cc"), "a C compiler")
-    # Unoptimised, since only the speed of the C modules depends on that, and their build is most of this test.
-    environment = {"CC": compiler, "CFLAGS": "-O0"}
-    package = built_wheel(tmp_path, **environment) if form == "wheel" else git_url(tmp_path)
+    package = built_wheel(tmp_path, CC=compiler) if form == "wheel" else git_url(tmp_path)
     venv.create(tmp_path / "venv")
     (packages,) = (tmp_path / "venv").glob("lib/*/site-packages")
     # It borrows this Python's dependencies. Their .pth files, which lead to the checkout, are not read.
     (packages / "borrowed.pth").write_text("\n".join(path for path in sys.path if path.endswith("-packages")))
-    environment |= {name: value for name, value in os.environ.items() if name not in (*environment, "PYTHONPATH")}
+    environment = os.environ | {"CC": compiler, "PYTHONPATH": ""}
 
     def python(*arguments):
         command = tmp_path / "venv/bin/python", *arguments

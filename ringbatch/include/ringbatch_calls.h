@@ -68,8 +68,9 @@ typedef struct {
     int64_t began, until;
 } rb_call_;
 
+/* The coarse clock is the steady one as of its last tick. It is cheaper to read, and will do if there's no timeout. */
 static inline rb_result rb_begin_(rb_producer *p, rb_call_ *call, double timeout) {
-    call->timeout = timeout, call->began = rb_now_();
+    call->timeout = timeout, call->began = rb_clock_(timeout < 0 ? RB_COARSE_CLOCK_ : RB_STEADY_CLOCK_);
     call->until = timeout >= 0 && timeout < 1e9 ? call->began + (int64_t)(timeout * 1e9) : INT64_MAX;
     if (rb_usable_(p)) return rb_usable_(p);
     if (p->loan) return rb_fail_(p, RB_MISUSE, "this producer has a loan open. Call rb_commit or rb_cancel first.");
@@ -176,7 +177,8 @@ static inline rb_result rb_close(rb_producer *p, double timeout) {
     for (rb_frame_ *frame; (frame = p->oldest);) p->oldest = frame->next, rb_recycle_(p, frame);
     for (rb_frame_ *frame; (frame = p->spare);) p->spare = frame->next, free(frame->details.bytes), free(frame);
     rb_hold_info_(&p->info, NULL), rb_hold_info_(&p->info_sent, NULL);
-    free(p->inbox.bytes), free(p->meta.bytes), free(p->scratch.bytes), free(p->spec), free(p->life), free(p);
+    free(p->inbox.bytes), free(p->lost.bytes), free(p->meta.bytes), free(p->scratch.bytes);
+    free(p->spec), free(p->life), free(p);
     return result;
 }
 

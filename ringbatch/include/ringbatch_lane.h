@@ -19,7 +19,7 @@
 int clock_gettime(int, struct timespec *);
 #endif
 
-enum { RB_WALL_CLOCK_ = 0, RB_STEADY_CLOCK_ = 1 };
+enum { RB_WALL_CLOCK_ = 0, RB_STEADY_CLOCK_ = 1, RB_COARSE_CLOCK_ = 6 };
 /* The words of the state. */
 enum { RB_WRITTEN_ = 0, RB_WRITING_ = 1, RB_ASLEEP_ = 16, RB_SHIFTS_ = 64, RB_LIMITS_ = 128, RB_STATE_BYTES_ = 4096 };
 enum { RB_READ_ = 32, RB_RECEIVED_, RB_PUBLISHED_, RB_ENDED_, RB_FAILED_, RB_OPEN_ };
@@ -104,6 +104,7 @@ struct rb_producer {
     size_t in_flight;
     int64_t seq, received, published, ended, failed, dropped, reported;
     int64_t read_below; /* The last connection's daemon had read the notes of the seqs below this. */
+    rb_buffer_ lost;    /* The seqs that were given up with the last connection, as int64s. */
 
     rb_buffer_ meta, scratch;
     rb_info_ *info, *info_sent;
@@ -348,6 +349,9 @@ static inline void rb_take_back_(rb_producer *p) {
         if (p->blocking) rb_move_to_heap_(p, frame, true);
     }
     rb_refresh_(p); /* Slots in the ring are safe only until the daemon is done with them, so it looks once more. */
+    rb_empty_(&p->lost);
+    for (rb_frame_ *frame = p->oldest; !p->blocking && frame != p->owed; frame = frame->next)
+        if (frame->note.frames) rb_append_(&p->lost, &frame->note.seq, sizeof(int64_t));
     p->owed = p->oldest, p->in_flight = 0;
     if (!p->blocking) rb_give_up_(p, 0, INT64_MAX);
     for (rb_frame_ *frame = p->owed; frame; frame = frame->next)

@@ -219,11 +219,13 @@ static inline rb_result rb_take_welcome_(rb_producer *p, rb_reader_ welcome) {
             if (frame->note.frames) frame->note.flags = RB_REDELIVERED_;
         free(p->life);
         if (!(p->life = rb_text_of_(life))) return rb_no_memory_(p);
-        p->failed = p->read_below = 0;
+        p->failed = p->read_below = 0, rb_empty_(&p->lost);
     }
     p->blocking = rb_is_(rb_get_(welcome, "overflow"), "block");
     p->written = 0, p->awaited = -1, p->lacks_info = true, p->dialled_at = rb_now_();
     rb_refresh_(p);
+    for (size_t at = 0; at < p->lost.size / sizeof(int64_t); at++) /* The same daemon may have them after all. */
+        p->dropped -= ((const int64_t *)(void *)p->lost.bytes)[at] < p->received;
     return RB_OK;
 }
 

@@ -14,6 +14,7 @@ from ringbatch.ingest.lane import LanePeer
 from ringbatch.ingest.queue import IngestQueue
 from ringbatch.protocol.lane import IN_RING
 from ringbatch.protocol.messages import Refusal
+from ringbatch.transform.conversion import Conversion
 from tests.c.programs import BAD_FRAME, DROPPED, MISUSE, NOW, OK, REFUSED, SYSTEM, TIMEOUT, numbers_of, pattern
 from tests.support import roles
 from tests.support.helpers import PATIENCE, ROOT, blocks, freeze, slow, wait_until
@@ -76,10 +77,10 @@ def test_small_frames_at_full_speed_all_arrive_before_the_end(driver_of, daemon,
 
 
 @everywhere
-def test_ragged_fields_meta_and_info(driver_of, daemon, reader):
-    daemon("points=float32[n<=300,3];id=int64[];labels=uint8[n<=300]")
+def test_ragged_fields_meta_and_info(driver_of, daemon, reader, areas):
+    daemon("points=float32[n<=3000,3];id=int64[];labels=uint8[n<=3000]", capacity=2, hold=2)
     driver, consumer = driver_of(), reader(1)
-    for number, rows in enumerate([300, 0, 17, 299, 130] * 6):
+    for number, rows in enumerate([3000, 0, 17, 2999, 1300] * 6):
         if number % 4 == 0:
             driver("info", number, 20, "größe")
         if number % 3 == 0:
@@ -87,13 +88,14 @@ def test_ragged_fields_meta_and_info(driver_of, daemon, reader):
         if number % 2:
             driver.push(number, 12 * rows, 8, rows)
         else:
-            driver("loan", number, PATIENCE, 3600, 8, 300)
+            driver("loan", number, PATIENCE, 36000, 8, 3000)
             driver("shorten", 0, 12 * rows), driver("shorten", 2, rows), driver("commit", NOW)
         batch = consumer.get(PATIENCE)
         assert batch["points"].values.numpy().tobytes() == pattern(number, 12 * rows).tobytes()
         assert batch["labels"].values.tolist() == pattern(number, rows).tolist() and numbers_of(batch["id"]) == [number]
         assert batch.meta[0] == ({} if number % 3 else described(-number))
         assert batch.info[0] == described(number // 4 * 4, 20, "größe")
+    assert IN_RING in areas
 
 
 @everywhere
@@ -111,7 +113,7 @@ def test_images_of_any_size_are_converted_as_they_are_for_python(driver_of, daem
 
 @everywhere
 def test_what_was_in_flight_is_sent_again_to_the_next_daemon_with_its_labels(driver_of, spawn, reader):
-    settings = config("a=uint8[<=5000];b=uint8[7]")
+    settings = config("a=uint8[<=50000];b=uint8[7]")
     (first := spawn(roles.serve, settings)).hear()
     driver = driver_of()
     driver("info", 1, 0, "x"), driver.push(0, 10, 7), driver("flush", PATIENCE)
@@ -244,7 +246,9 @@ def test_bad_frames_and_calls_are_named_and_cost_no_other_frame(driver_of, daemo
 
 
 @pytest.mark.parametrize("overflow", ["block", "overwrite"])
-def test_an_image_that_the_daemon_refuses_fails_its_own_call(driver_of, daemon, reader, overflow):
+def test_an_image_that_the_daemon_refuses_fails_its_own_call(driver_of, daemon, reader, overflow, monkeypatch):
+    fill = Conversion.fill  # Slowed, so that a good image is still being converted when a bad one comes.
+    monkeypatch.setattr(Conversion, "fill", lambda *call: time.sleep(0.02) or fill(*call))
     daemon("uint8[3,8,8]", convert=CONVERT, overflow=overflow)
     driver = driver_of()
     assert "rb_image" in driver.push(0, 300, gives=BAD_FRAME)

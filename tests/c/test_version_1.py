@@ -143,7 +143,9 @@ def test_todays_daemon_takes_what_the_first_header_wrote(name):
                 assert peer.recv(4096) == WAKE
                 assert memory.words[[READ, RECEIVED, PUBLISHED, ENDED, FAILED]].tolist() == [len(notes), 2, 2, 2, 0]
             (batch,) = consumer
-            found = {key: getattr(batch[key], "lengths", batch[key]).tolist() for key in batch.keys()}  # noqa: SIM118
+            found = {
+                field["name"]: [row.tolist() for row in batch[field["name"]]] for field in welcome["lane"]["fields"]
+            }
             found |= {"stamps": batch.stamps.tolist(), "sources": batch.sources, "meta": batch.meta, "info": batch.info}
             assert {key: found[key] for key in case["batch"]} == case["batch"]
             wait_until(lambda: not rb.status("robot")["streams"]["s"]["producers"])
