@@ -3,6 +3,11 @@
 #define _DEFAULT_SOURCE
 #include <ringbatch.h>
 
+static void sleep_until(int64_t nanoseconds) {
+    struct timespec time = {nanoseconds / 1000000000, nanoseconds % 1000000000};
+    clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &time, NULL);
+}
+
 int main(int count, char **arguments) {
     if (count != 6) return fprintf(stderr, "usage: %s push|loan FILE FRAMES BYTES RATE\n", arguments[0]), 2;
     bool lends = !strcmp(arguments[1], "loan");
@@ -20,12 +25,10 @@ int main(int count, char **arguments) {
     for (size_t turn = 0; !result; turn = (turn + 1) % frames) {
         void *slot = NULL, *frame = pool + turn * bytes;
         if (lends && (result = rb_loan(producer, bytes, &slot, RB_NO_TIMEOUT))) break;
-        if (lends) memcpy(slot, frame, bytes); /* As a sensor's library would fill it. */
-        if (rate) {
-            stamp += (int64_t)(1e9 / rate);
-            time.tv_sec = stamp / 1000000000, time.tv_nsec = stamp % 1000000000;
-            clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &time, NULL);
-        }
+        /* A sensor's library fills a loan toward the end of a frame's time, not while the last is being delivered. */
+        if (lends && rate) sleep_until(stamp + (int64_t)(0.8e9 / rate));
+        if (lends) memcpy(slot, frame, bytes);
+        if (rate) sleep_until(stamp += (int64_t)(1e9 / rate));
         result = lends ? rb_commit(producer, stamp) : rb_push(producer, frame, bytes, stamp, RB_NO_TIMEOUT);
     }
     fprintf(stderr, "%s\n", rb_error(producer));

@@ -1,7 +1,6 @@
-"""A producer in C, with the same daemon and consumer as the Python one."""
+"""A producer in C, with the same daemon and consumer as the Python one. $C_PRODUCER is c_producer.c, built."""
 
-import subprocess
-from pathlib import Path
+import os
 
 import ringbatch as rb
 from ringbatch.cli.benchmark import ours
@@ -15,9 +14,7 @@ class Push(ours.Lane):
 
     def sender(self):
         """The first frame that it is given replaces this process with the program, which has all the frames."""
-        program, frames, case = self.folder / "c_producer", self.folder / "frames", self.case
-        source = Path(__file__).with_name("c_producer.c")
-        subprocess.run(["cc", "-O2", f"-I{rb.get_include()}", source, "-o", program], check=True)
+        program, frames, case = os.environ["C_PRODUCER"], self.folder / "frames", self.case
         Frames(case).pool.tofile(frames)
         command = program, self.call, frames, POOL, case.field.max_bytes, case.rate or 0
         return lambda _: become(list(map(str, command)))

@@ -1,9 +1,12 @@
 """ringbatch.h against its peers. Run with `pytest bench/test_c.py`."""
 
+import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+import ringbatch as rb
 from bench import c_ways
 from bench.test_host import LARGE, SMALL, on
 from ringbatch.cli.benchmark import by_hand, ours
@@ -11,10 +14,18 @@ from ringbatch.cli.benchmark import by_hand, ours
 pytestmark = pytest.mark.timeout(3600)
 
 
-def test_small_frames_one_by_one(compare):
-    case = replace(SMALL, batch_size=256, capacity=4096)
+@pytest.fixture(autouse=True)
+def program(tmp_path, monkeypatch):
+    monkeypatch.setenv("C_PRODUCER", program := str(tmp_path / "c_producer"))
+    source = Path(__file__).with_name("c_producer.c")
+    subprocess.run(["cc", "-O2", f"-I{rb.get_include()}", source, "-o", program], check=True)
+
+
+@pytest.mark.parametrize(("batch_size", "goal"), [(256, 10), (1024, None)])
+def test_small_frames_one_by_one(compare, batch_size, goal):
+    case = replace(SMALL, batch_size=batch_size, capacity=4096)
     compare.run(**on(case, C_push=c_ways.Push, zmq_cat=by_hand.ZmqCat))
-    compare.ratio("64 B, one by one, batches of 256", "C_push", "zmq_cat", at_least=10)
+    compare.ratio(f"64 B, one by one, batches of {batch_size}", "C_push", "zmq_cat", at_least=goal)
 
 
 @pytest.mark.parametrize("name", LARGE)
