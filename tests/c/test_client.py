@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -168,6 +169,18 @@ def test_the_first_frame_after_an_unnoticed_restart_is_not_lost(driver_of, reade
             time.sleep(0.02)  # Calls that come sooner after another don't look at the socket.
             driver.push(number, 9), driver("flush", PATIENCE)
             assert numbers_of(reader(1).get(PATIENCE).tensor) == [number]
+
+
+def test_reloads_during_loans_lose_no_frame_and_leak_no_memory_or_descriptor(driver_of, daemon, reader):
+    server, driver = daemon("uint8[20000]"), driver_of()
+    consumer, process, held = reader(1), psutil.Process(driver.process.pid), set()
+    for number in range(5):
+        driver("loan", number, PATIENCE, 20000)
+        server.reload(config("uint8[20000]", capacity=9 + number))
+        driver("commit", NOW), driver("flush", PATIENCE)
+        assert numbers_of(consumer.get(PATIENCE).tensor) == [number]
+        held.add((process.num_fds(), Path(f"/proc/{process.pid}/maps").read_text().count("memfd:ringbatch")))
+    assert held == {(4, 8)}  # The standard three and a socket. State, notes, lane and ring, each mapped twice.
 
 
 def test_a_full_ring_times_out_and_a_waiting_producer_never_wakes(driver_of, daemon, reader):
