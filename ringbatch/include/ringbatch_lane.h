@@ -21,7 +21,8 @@ int clock_gettime(int, struct timespec *);
 
 enum { RB_WALL_CLOCK_ = 0, RB_STEADY_CLOCK_ = 1, RB_COARSE_CLOCK_ = 6 };
 /* The words of the state. */
-enum { RB_WRITTEN_ = 0, RB_WRITING_ = 1, RB_ASLEEP_ = 16, RB_SHIFTS_ = 64, RB_LIMITS_ = 128, RB_STATE_BYTES_ = 4096 };
+enum { RB_WRITTEN_ = 0, RB_WRITING_ = 1, RB_ASLEEP_ = 16, RB_WAKE_SEQ_ = 17 };
+enum { RB_SHIFTS_ = 64, RB_LIMITS_ = 128, RB_STATE_BYTES_ = 4096 };
 enum { RB_READ_ = 32, RB_RECEIVED_, RB_PUBLISHED_, RB_ENDED_, RB_FAILED_, RB_OPEN_ };
 /* The flags of a note. */
 enum { RB_REDELIVERED_ = 1, RB_IN_RING_ = 2 };
@@ -316,7 +317,7 @@ static inline void rb_announce_(rb_producer *p, int64_t now) {
     rb_count_as_sent_(p, now);
     rb_store_first_(p, RB_WRITTEN_, p->written);
     rb_stop_writing_(p);
-    if (rb_load_(p, RB_ASLEEP_)) {
+    if (rb_load_(p, RB_ASLEEP_) && (!frame->note.frames || frame->note.seq >= rb_load_(p, RB_WAKE_SEQ_))) {
         rb_store_first_(p, RB_ASLEEP_, 0);
         rb_say_(p, "\x91\xa4wake", 6); /* If the socket is full, what is in it wakes the daemon just as well. */
     }

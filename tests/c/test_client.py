@@ -276,17 +276,7 @@ def test_an_image_that_the_daemon_refuses_fails_its_own_call(driver_of, daemon, 
     assert not batch.redelivered and driver("dropped") == "6"
 
 
-def test_a_daemons_reason_for_hanging_up_becomes_the_error(driver_of, daemon, monkeypatch):
-    described_as_ever = LanePeer._described
-
-    def with_a_reason(peer, *arguments):
-        try:
-            return described_as_ever(peer, *arguments)
-        except rb.FrameError as error:
-            peer.send(Refusal.of(error))
-            raise
-
-    monkeypatch.setattr(LanePeer, "_described", with_a_reason)
+def test_a_daemons_reason_for_hanging_up_becomes_the_error(driver_of, daemon):
     daemon("uint8[3,8,8]", convert=CONVERT)
     assert "takes bgr images [H,W,3 or 4]" in driver_of().push(0, "uint8:8,8,2", gives=BAD_FRAME)
 
