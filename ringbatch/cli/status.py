@@ -43,6 +43,21 @@ def daemons(report: dict[str, Any]) -> list[RenderableType]:
     return [grid, *map(Text, [f"{report['moves']} sources have moved", *lines])]
 
 
+def cameras(report: dict[str, Any]) -> list[RenderableType]:
+    """Those that are not live come first."""
+    listed = sorted(report.get("cameras", {}).items(), key=lambda item: (item[1]["state"] == "live", item[0]))
+    rows = [
+        {"lost": None, **row, "camera": name, "frames/s": f"{row['rate']:.1f}", "cpu": f"{row['cpu']:.0%}"}
+        for name, row in listed
+    ]
+    lines = [
+        Text(f"camera {plain(row['camera'])}, last error: {plain(row['last_error'])}", "yellow")
+        for row in rows
+        if row["last_error"]
+    ]
+    return [Text(), table(rows, "camera", "state", "frames/s", "lost", "reconnects", "cpu"), *lines] if rows else []
+
+
 def _show(report: dict[str, Any]) -> None:
     console.print(f"daemon {plain(report['name'])}, pid {report['pid']}")
     for kind in ("listen", "pull", "inputs"):
@@ -52,6 +67,8 @@ def _show(report: dict[str, Any]) -> None:
         console.print("metrics", plain(report["metrics"]))
     if "daemons" in report:
         console.print("", *daemons(report), sep="\n", soft_wrap=False)
+    for part in cameras(report):
+        console.print(part, soft_wrap=False)
     for title, stream in report["streams"].items():
         console.print(f"\nstream {plain(title)}: {plain(stream['spec'])}", style="bold")
         sizes = {**stream, "memory": decimal(stream["memory_bytes"])}

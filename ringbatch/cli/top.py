@@ -11,7 +11,7 @@ from rich.text import Text
 
 import ringbatch as rb
 from ringbatch.cli.options import Daemon
-from ringbatch.cli.status import blockers, daemons
+from ringbatch.cli.status import blockers, cameras, daemons
 from ringbatch.cli.terminal import console, interrupt_on_signals, plain, table
 from ringbatch.daemon.config import DEFAULT_NAME
 
@@ -73,6 +73,7 @@ def _lines(now: Report, before: Report) -> Iterator[RenderableType]:
     yield Text(f"daemon {plain(now['name'])}, pid {now['pid']}, up {_duration(now['uptime'])}")
     if "daemons" in now:
         yield from daemons(now)
+    yield from cameras(now)
     for name, stream in now["streams"].items():
         old = before["streams"].get(name, {})
         yield Text(f"\n{plain(name)}: {plain(stream['spec'])} on {stream['device']}, {stream['overflow']}", "bold")

@@ -17,6 +17,7 @@ from ringbatch.frames.chunk import Label
 from ringbatch.frames.spec import Spec
 from ringbatch.ingest.access import KEYS as ACCESS_KEYS
 from ringbatch.ingest.access import Access
+from ringbatch.ingest.cameras.settings import CameraSettings, checked_cameras
 from ringbatch.ingest.inputs import Input
 from ringbatch.protocol import address
 from ringbatch.ring.settings import RingSettings
@@ -47,6 +48,7 @@ class Config:
     inputs: list[Input]
     access: Access
     metrics: str | None
+    cameras: dict[str, CameraSettings] = field(default_factory=dict)
     # The file that it came from, and the flags that went with that.
     origin: tuple[Path, Mapping[str, Any]] | None = field(default=None, compare=False)
 
@@ -84,7 +86,8 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _parse(table: Mapping[str, Any], flags: Mapping[str, Any], folder: Path) -> Config:
-    top = checks.keys(table, ("name", "listen", "pull", "streams", "inputs", "metrics", *RING_KEYS, *ACCESS_KEYS))
+    own_keys = "name", "listen", "pull", "streams", "inputs", "cameras", "metrics"
+    top = checks.keys(table, (*own_keys, *RING_KEYS, *ACCESS_KEYS))
     if isinstance(listed := top.get("streams", {}), Mapping):
         top |= {
             **flags,
@@ -131,7 +134,9 @@ def _parse(table: Mapping[str, Any], flags: Mapping[str, Any], folder: Path) -> 
     ):
         access.check_bind(endpoint)
     name = address.daemon_name(top.get("name", DEFAULT_NAME))
-    return Config(name, streams, listen, pull, inputs, access, _metrics(top, access))
+    fed = {name: settings.spec for name, settings in streams.items() if not settings.parent}
+    cameras = checked_cameras(top.get("cameras", {}), fed, folder)
+    return Config(name, streams, listen, pull, inputs, access, _metrics(top, access), cameras)
 
 
 def _stream(given: dict[str, Any]) -> StreamSettings:

@@ -44,6 +44,14 @@ _METRICS = {
         ("blocking", "blocking", "1 if a full ring is waiting for it."),
     ],
 }
+_CAMERA_METRICS = [
+    ("up", "up", "1 if the camera's state is live."),
+    ("rate", "rate_frames_per_second", "Frames that it has given lately."),
+    ("frames", "frames_total", "Frames that it has given."),
+    ("lost", "lost_frames_total", "Frames that were damaged, skipped or refused."),
+    ("reconnects", "reconnects_total", "How often it has failed, and been opened again."),
+    ("cpu", "cpu_cores", "What reading, decoding and converting it has taken lately."),
+]
 _LABELS = {"stream": [], "source": ["source"], "consumer": ["id", "pid", "program"]}
 
 
@@ -131,10 +139,24 @@ def _families(report: dict[str, Any]) -> Iterator[Any]:
             for name, stream in report["streams"].items()
             for row in stream.get(f"{subject}s", [stream])
         ]
-        for key, name, meaning in metrics:
-            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            family = kind(f"ringbatch_{subject}_{name}", meaning, labels=["stream", *_LABELS[subject]])
-            for labels, row in rows:
-                if row[key] is not None:
-                    family.add_metric(labels, float(row[key]))
-            yield family
+        yield from _filled(subject, metrics, ["stream", *_LABELS[subject]], rows)
+    if cameras := report.get("cameras"):
+        rows = [([name], row | {"up": row["state"] == "live"}) for name, row in cameras.items()]
+        yield from _filled("camera", _CAMERA_METRICS, ["camera"], rows)
+        rows = [([name, row["state"], row["last_error"] or ""], {"one": 1}) for name, row in cameras.items()]
+        metrics = [("one", "info", "Always 1. Its labels have the camera's state and last error.")]
+        yield from _filled("camera", metrics, ["camera", "state", "last_error"], rows)
+
+
+def _filled(
+    subject: str, metrics: list[tuple[str, str, str]], label_names: list[str], rows: list[tuple[list[str], Any]]
+) -> Iterator[Any]:
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+    for key, name, meaning in metrics:
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        family = kind(f"ringbatch_{subject}_{name}", meaning, labels=label_names)
+        for labels, row in rows:
+            if row.get(key) is not None:
+                family.add_metric(labels, float(row[key]))
+        yield family

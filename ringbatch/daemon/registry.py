@@ -12,6 +12,9 @@ from ringbatch.daemon.derivation import Derivation
 from ringbatch.daemon.report import describe
 from ringbatch.daemon.served_stream import ServedStream
 from ringbatch.errors import Error, ResourceError, needing_descriptors
+from ringbatch.ingest.cameras.camera import Camera, check_can_open
+from ringbatch.ingest.decoding.processes import DecoderProcesses
+from ringbatch.ingest.decoding.pushed import PushedPackets
 from ringbatch.ingest.inputs import Input
 from ringbatch.ingest.loop import Loop
 from ringbatch.ingest.pull import Pull
@@ -48,14 +51,18 @@ class Registry:
     def __init__(self, loop: Loop, refusals: Refusals) -> None:
         self._loop, self._refusals = loop, refusals
         self._pool = worker_pool()
+        self._decoders = DecoderProcesses(loop, refusals)
         self._config: Config | None = None
         self.streams: dict[str, ServedStream] = {}
         self._retired = weakref.WeakSet[ServedStream]()
         self._derivations: dict[str, Derivation] = {}
         self._endpoints: dict[_Wanted, Endpoint] = {}
+        self._cameras: dict[str, Camera] = {}
 
     def prepare(self, config: Config) -> dict[str, ServedStream]:
         """The streams of a config. This makes the rings that are new, which takes long, so it is not for the loop."""
+        for name, camera in config.cameras.items():
+            check_can_open(name, camera)
         streams: dict[str, ServedStream] = {}
         try:
             for name, settings in config.streams.items():
@@ -76,6 +83,8 @@ class Registry:
             self._discard(streams)
             raise
         self._config, self.streams = config, streams
+        for served in streams.values():
+            served.queue.decoders = served.queue.decoders or PushedPackets(served.queue, self._decoders)
         for name, derivation in list(self._derivations.items()):
             if derivation.child is not streams.get(name) or derivation.parent is not streams.get(
                 derivation.parent.name
@@ -84,6 +93,7 @@ class Registry:
         for name, served in streams.items():
             if served.settings.parent and name not in self._derivations:
                 self._derivations[name] = Derivation(streams[served.settings.parent], served)
+        cameras = self._change_cameras(config)
         gone = [served for name, served in old_streams.items() if served is not streams.get(name)]
         self._retired.update(gone)
         for served in self._retired:
@@ -97,14 +107,20 @@ class Registry:
                 _warn_if_shared(config, wanted, names)
         return {
             "added": [f"stream {name}" for name in streams if name not in old_streams]
-            + _names(self._endpoints, before),
-            "changed": [f"stream {served.name}" for served in gone if served.name in streams],
+            + _names(self._endpoints, before)
+            + cameras["added"],
+            "changed": [f"stream {served.name}" for served in gone if served.name in streams] + cameras["changed"],
             "removed": [f"stream {name}" for name in old_streams if name not in streams]
-            + _names(before, self._endpoints),
+            + _names(before, self._endpoints)
+            + cameras["removed"],
         }
 
     def describe(self) -> dict[str, Any]:
-        return {**self.addresses(), "streams": {name: describe(served) for name, served in self.streams.items()}}
+        return {
+            **self.addresses(),
+            "streams": {name: describe(served) for name, served in self.streams.items()},
+            "cameras": {name: camera.describe() for name, camera in self._cameras.items()},
+        }
 
     def addresses(self) -> dict[str, list[str]]:
         addresses: dict[str, list[str]] = {"listen": [], "pull": [], "inputs": []}
@@ -115,10 +131,28 @@ class Registry:
     def close(self) -> None:
         while self._endpoints:
             self._endpoints.popitem()[1].close()
+        self._decoders.close()
         self._pool.shutdown()
         for served in self.streams.values():
             served.queue.close()
-        self.streams, self._derivations = {}, {}
+        self.streams, self._derivations, self._cameras = {}, {}, {}
+
+    def _change_cameras(self, config: Config) -> dict[str, list[str]]:
+        """One that has the same settings and the same rings is left as it is."""
+        old, cameras = self._cameras, dict[str, Camera]()
+        for name, settings in config.cameras.items():
+            queues = [self.streams[stream].queue for stream in settings.streams]
+            same = name in old and old[name].settings == settings and old[name].queues == queues
+            cameras[name] = old[name] if same else Camera(name, settings, queues, self._decoders)
+        for name, camera in old.items():
+            if camera is not cameras.get(name):
+                camera.close()
+        self._cameras = cameras
+        return {
+            "added": [f"camera {name}" for name in cameras if name not in old],
+            "changed": [f"camera {name}" for name in cameras if old.get(name, cameras[name]) is not cameras[name]],
+            "removed": [f"camera {name}" for name in old if name not in cameras],
+        }
 
     def _open_endpoints(self, config: Config, streams: dict[str, ServedStream]) -> None:
         """An address that changes hands must be closed before it can be opened. That comes last, and can be undone."""

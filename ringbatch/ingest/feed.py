@@ -1,11 +1,13 @@
 """An `rb.Producer` as the daemon knows it, over however many connections it takes."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from ringbatch.errors import ConfigError, FrameError, ResourceError, quoted
 from ringbatch.frames import labels
 from ringbatch.frames.check import FrameCheck
 from ringbatch.frames.chunk import Chunk, end_mark
+from ringbatch.frames.packet import PACKETS_IN_FLIGHT, Encoded
 from ringbatch.ingest.queue import IngestQueue, Sender
 from ringbatch.protocol.messages import Produce, Progress
 
@@ -57,7 +59,7 @@ class Feed(Sender):
         self._leave_if_done()
 
     def add(self, chunk: Chunk) -> int:
-        depth = self.queue.depth
+        depth = max(self.queue.depth, PACKETS_IN_FLIGHT) if type(chunk) is Encoded else self.queue.depth
         # Frames that a producer gave up on with its last connection may still be waiting beside those of the next.
         repeated = max(0, self.session.next_seq - (chunk.label.seq or 0))
         if not 0 < chunk.count <= min(depth, 2 * depth - self.in_flight + repeated):
@@ -67,11 +69,13 @@ class Feed(Sender):
     def end(self, seq: int) -> None:
         if seq >= self.session.next_seq:  # Else it is sent again, from before frames that have come.
             self.ended_seq = seq
-            self.queue.add_end(self, self.queue.tracker.fresh(end_mark(self.source, seq), self.session))
+            mark = self.queue.tracker.fresh(end_mark(self.source, seq), self.session)
+            if not self._drain_decoder(lambda: self.queue.add_end(self, mark)):
+                self.queue.add_end(self, mark)
 
     def settled(self, piece: Chunk, failed: bool) -> None:
         if piece.count:
-            self.published = (piece.label.seq or 0) + piece.count
+            self.published = max(self.published, (piece.label.seq or 0) + piece.count)
             self._frames += 0 if failed else piece.count
             self.session.failed += piece.count if failed else 0
         for listener in tuple(self.listeners):
@@ -86,8 +90,23 @@ class Feed(Sender):
     def _leave_if_done(self) -> None:
         if not self.chunks and not self.in_flight:
             self.listeners = self.connections.copy()
-            if not self.connections and self.queue.producers.get(self._key) is self:
+            gone = not self.connections and self.queue.producers.get(self._key) is self
+            if gone and not self._drain_decoder(self._leave_if_done):
                 self.queue.leave(self._key)
+
+    def _drain_decoder(self, then: Callable[[], None]) -> bool:
+        """A decoder holds some pictures back, to put them in order. False, and nothing is called, if it has none."""
+
+        def drained() -> None:
+            self.in_flight -= 1
+            then()
+            self.queue.pump()
+
+        if not (decoders := self.queue.decoders) or not decoders.holds_packets(self._key):
+            return False
+        self.in_flight += 1
+        decoders.drain(self._key, drained)
+        return True
 
 
 def check_of(queue: IngestQueue, hello: Produce) -> FrameCheck:

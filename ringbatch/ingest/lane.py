@@ -9,6 +9,7 @@ from ringbatch.errors import Error, FrameError, ResourceError, quoted
 from ringbatch.frames import labels
 from ringbatch.frames.check import Offer
 from ringbatch.frames.chunk import Chunk, Label
+from ringbatch.frames.packet import Encoded, encoding_named
 from ringbatch.frames.spec import CARRIERS
 from ringbatch.ingest.feed import Feed, check_of
 from ringbatch.ingest.peer import Peer
@@ -29,6 +30,7 @@ from ringbatch.protocol.messages import (
     WakeAt,
 )
 from ringbatch.ring.memory.host import HostBlock
+from ringbatch.transform.decoding.target import check_takes_packets
 
 _decode_details = msgspec.msgpack.Decoder(NoteDetails).decode
 _NO_DETAILS = NoteDetails()
@@ -146,7 +148,9 @@ class LanePeer(Peer):
         if not count:
             return feed.end(seq)
         label = Label(feed.source, seq, stamps, None, bool(flags & lane.REDELIVERED))
-        if details is _NO_DETAILS and self._usual:
+        if details.encoding is not None:
+            arrays, chunk = self._packet(area, count, label, details)
+        elif details is _NO_DETAILS and self._usual:
             shapes = []
             for field in self._fields:
                 shapes.append((count, *field.shape))
@@ -159,7 +163,7 @@ class LanePeer(Peer):
         if self._slots:
             if area is self._slots.area:
                 self._slots.needed_until = seq + count
-            if fresh < count:
+            if fresh < count or not chunk.arrays:
                 self._slots.fall_out_of_step()
 
     def _described(self, area: Area, count: int, label: Label, details: NoteDetails) -> tuple[list[Any], Chunk]:
@@ -183,6 +187,21 @@ class LanePeer(Peer):
         arrays = self._lane.next_arrays(area, shapes, [CARRIERS[name] for name in names])
         offers = [Offer(*offer) for offer in zip(names, arrays, lengths, strict=True)]
         return arrays, check.admit(offers, label, stacked=check.takes_other_shapes)
+
+    def _packet(self, area: Area, count: int, label: Label, details: NoteDetails) -> tuple[list[Any], Chunk]:
+        """It takes the room of one whole frame, and is copied out of that at once."""
+        encoding = encoding_named(details.encoding)
+        check_takes_packets(self._check, label.source, encoding, details.packet_bytes)
+        if count != 1 or area is not self._lane.own:
+            raise ValueError("a packet must be one frame in the lane's own memory")
+        label.meta = details.meta and labels.packed_meta(details.meta)
+        label.info = details.info and labels.packed_meta(details.info, "info")
+        arrays = self._lane.next_arrays(area, [(self._check.sent_bytes[0],)], [CARRIERS["uint8"]])
+        data = arrays[0][: details.packet_bytes].tobytes()
+        self.loop.soon(self.report)
+        return arrays, Encoded(
+            1, [], (), label, encoding=encoding, data=data, shown=details.shown, frame_seq=details.frame_seq
+        )
 
     def _open_gpu_lane(self) -> None:
         blocks = []

@@ -10,12 +10,12 @@ from ringbatch.ingest.loop import Loop
 from ringbatch.ingest.refusals import Refusals
 from ringbatch.protocol.channel import Channel, Disconnected, Garbled
 
-# A peer that doesn't read has at most one large answer waiting, so more than this behind one is a broken peer.
-_MAX_BACKLOG = 1 << 20
-
 
 class Peer(ABC):
     """Whatever goes wrong with one, only it is dropped."""
+
+    # A peer that doesn't read has at most one large answer waiting, so more than this behind one is a broken peer.
+    max_backlog = 1 << 20
 
     def __init__(self, channel: Channel, loop: Loop, refusals: Refusals, kinds: Any) -> None:
         channel.expect(kinds)
@@ -31,7 +31,7 @@ class Peer(ABC):
     def send(self, message: Any, fds: Sequence[int] = ()) -> None:
         """A failure is left for the next read to find: the peer's last messages must still be handled."""
         try:
-            if len(self.channel.unsent) > _MAX_BACKLOG:
+            if len(self.channel.unsent) > self.max_backlog:
                 self.channel.interrupt()
             elif not self._deaf:
                 self.channel.send(message, fds)

@@ -7,6 +7,7 @@ import zmq
 
 from ringbatch.errors import Error
 from ringbatch.frames.chunk import Chunk
+from ringbatch.frames.packet import PACKETS_IN_FLIGHT
 from ringbatch.ingest.feed import plain_check
 from ringbatch.ingest.loop import Task
 from ringbatch.ingest.queue import IngestQueue, Sender, find
@@ -22,6 +23,10 @@ class _Pushers(Sender):
     def __init__(self, resume: Task) -> None:
         super().__init__()
         self._resume = resume
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self.chunks) or (not self.filling and self.in_flight >= PACKETS_IN_FLIGHT)
 
     def settled(self, piece: Chunk, failed: bool) -> None:
         self._resume()
@@ -44,7 +49,7 @@ class Pull(ZmqInput):
 
     def read(self) -> None:
         self._waiting = {
-            queue: sender for queue, sender in self._waiting.items() if sender.chunks and not queue.retired
+            queue: sender for queue, sender in self._waiting.items() if sender.is_behind and not queue.retired
         }
         if self._waiting and not self.socket.closed:
             self.socket.getsockopt(zmq.EVENTS)  # Quietens the descriptor, which would else wake the loop for ever.

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 from ringbatch.errors import ConfigError, ResourceError, quoted
 from ringbatch.frames.check import FrameCheck
 from ringbatch.frames.chunk import Chunk, joined
-from ringbatch.frames.packet import Packet
+from ringbatch.frames.packet import Encoded, Packet
 from ringbatch.frames.spec import Spec
 from ringbatch.ingest.loop import Loop
 from ringbatch.ingest.refusals import Refusals
@@ -51,6 +51,25 @@ class Sender:
     def hang_up(self) -> None:
         """The stream takes nothing more."""
 
+    def begin_fill(self, ticket: Ticket) -> "Future[None]":
+        """Only one that `decodes` fills its own tickets."""
+        raise NotImplementedError
+
+
+class Decoders(Protocol):
+    """Where packets go. A sender's packet is settled once its decoder has had it. The keys are those of producers."""
+
+    @property
+    def is_busy(self) -> bool: ...
+
+    def add(self, sender: Sender, chunk: Encoded, session: Session) -> None: ...
+
+    def holds_packets(self, key: tuple[str, str]) -> bool: ...
+
+    def drain(self, key: tuple[str, str], then: Callable[[], None]) -> None: ...
+
+    def close(self) -> None: ...
+
 
 class Slots(Protocol):
     """Room in the ring that one sender has been given ahead of time."""
@@ -72,7 +91,7 @@ class IngestQueue:
         pool: Executor,
         deliver: Callable[[Events], None],
     ) -> None:
-        self.stream, self.loop, self._pool, self._deliver = stream, loop, pool, deliver
+        self.name, self.stream, self.loop, self.pool, self._deliver = name, stream, loop, pool, deliver
         self.check = check
         self.finished_check = FrameCheck(name, Spec(check.spec.fields))  # For frames as the ring holds them.
         self.depth = frames_in_flight(sum(check.sent_bytes), stream.settings.capacity)
@@ -82,6 +101,7 @@ class IngestQueue:
         self.tracker = SeqTracker()
         self.producers: dict[tuple[str, str], Sender] = {}  # By source and session. The stream ends when they all have.
         self.slots: Slots | None = None
+        self.decoders: Decoders | None = None
         self.derived_from: str | None = None
         # They see the stream's input as it came. A chunk's arrays are valid only during the call.
         self.taps: list[Callable[[Chunk | Packet], None]] = []
@@ -102,11 +122,19 @@ class IngestQueue:
     def add(self, sender: Sender, chunk: Chunk, session: Session) -> int:
         """Returns how many of the frames are new. They wait for a `pump`."""
         fresh = self.tracker.fresh(chunk, session)
-        if fresh.count:
+        if type(fresh) is Encoded and self.decoders:
+            self.decoders.add(sender, fresh, session)
+        elif fresh.count:
             sender.chunks.append(fresh)
             sender.in_flight += fresh.count
             self._turns[sender] = None
         return fresh.count
+
+    def enqueue(self, sender: Sender, chunk: Chunk) -> None:
+        """For frames that the tracker has counted already."""
+        sender.chunks.append(chunk)
+        sender.in_flight += chunk.count
+        self._turns[sender] = None
 
     def add_end(self, sender: Sender, mark: Chunk) -> None:
         if not sender.chunks or sender.chunks[-1].count:
@@ -157,22 +185,24 @@ class IngestQueue:
         if not self.producers:
             self._written_at = self._written_by_other_at = -math.inf
         self._writer = None
-        self._end_if_agreed()
+        self.end_if_agreed()
 
     def retire(self) -> None:
         """Turns the senders away. What they have handed over still goes in, and then the stream ends."""
         self.retired = self._end_asked = True
         for producer in list(self.producers.values()):
             producer.hang_up()
-        self._end_if_agreed()
+        self.end_if_agreed()
 
     def close(self) -> int:
         """Lets go of all that refers back to it, so that its memory is freed. Returns how many frames were waiting."""
         waiting = sum(sender.in_flight for sender in self._turns)
         self._turns.clear()
+        if self.decoders:
+            self.decoders.close()
         self.producers.clear()
         self.taps.clear()
-        self.slots = self._writer = None
+        self.slots = self._writer = self.decoders = None
         self._deliver = lambda events: None
         return waiting
 
@@ -184,14 +214,18 @@ class IngestQueue:
         if self._joins and len(chunks) > 1 and not sender.start and not chunks[0].transform:
             _join_leading_frames(chunks)
         within = slots.room_for(chunks[0], sender.start) if slots and slots.sender is sender else None
-        ticket, work, failure = None, None, None
+        work: Any = None
+        ticket, failure = None, None
         try:
             if not (place := stream.reserve(chunks[0], sender.start, now, within)):
                 if (relief := stream.ledger.leases.relief) > now:
                     self.loop.no_later_than(relief, self.pump)
                 return False
             ticket, piece = place
-            work = (lambda: stream.fill(*place)) if piece.transform else stream.fill(ticket, piece)
+            if not piece.transform:
+                work = stream.fill(ticket, piece)
+            else:
+                work = sender.begin_fill(ticket) if sender.decodes else lambda: stream.fill(*place)
         except Exception as error:  # Such as a GPU with no memory left.
             piece, failure = piece if ticket else chunks[0].part(sender.start, sender.start + 1), error
         sender.start += piece.count
@@ -210,7 +244,7 @@ class IngestQueue:
     def _fill_on_a_worker(
         self, sender: Sender, ticket: Ticket | None, piece: Chunk, work: Any, failure: Exception | None
     ) -> None:
-        job: Future[Any] = self._pool.submit(work) if work else Future()
+        job: Future[Any] = work if isinstance(work, Future) else self.pool.submit(work) if work else Future()
         if not work:
             job.set_exception(failure) if failure else job.set_result(None)
         sender.filling += 1
@@ -239,7 +273,7 @@ class IngestQueue:
         sender.ended = False
         sender.settled(piece, bool(failure))
         if self._end_asked:
-            self._end_if_agreed()
+            self.end_if_agreed()
 
     def _take_end(self, sender: Sender) -> bool:
         if sender.filling:
@@ -247,15 +281,16 @@ class IngestQueue:
         mark, sender.ended, self._end_asked = sender.chunks.popleft(), True, True
         if not sender.chunks:
             del self._turns[sender]
-        self._end_if_agreed()
+        self.end_if_agreed()
         sender.settled(mark, False)
         return True
 
-    def _end_if_agreed(self) -> None:
+    def end_if_agreed(self) -> None:
         if not self._end_asked or self._filling:
             return
         if self.retired:
             agreed = not any(sender.chunks for sender in self._turns)
+            agreed = agreed and not (self.decoders and self.decoders.is_busy)
         else:
             agreed = all(producer.ended for producer in self.producers.values())
         if agreed:

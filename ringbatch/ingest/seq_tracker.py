@@ -72,6 +72,10 @@ class SeqTracker:
         counts.frames = max(0, counts.frames - frames)
         self._add_gap(counts, frames)
 
+    def uncount(self, source: str) -> None:
+        """For a packet that has a seq, but stands for no frame."""
+        self._counts(source).frames -= 1
+
     def _add_gap(self, counts: Counts, frames: int) -> None:
         counts.gaps, self.gaps = min(counts.gaps + frames, _MAX_COUNT), min(self.gaps + frames, _MAX_COUNT)
 

@@ -11,6 +11,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from ringbatch.errors import Error, FrameError, ResourceError, import_extra
 from ringbatch.frames.chunk import Chunk
+from ringbatch.frames.packet import PACKETS_IN_FLIGHT, Encoded
 from ringbatch.ingest import formats
 from ringbatch.ingest.feed import plain_check
 from ringbatch.ingest.inputs import Input
@@ -39,9 +40,10 @@ class _Outlet(Sender):
     def put(self, chunk: Chunk, session: str | None, waits: bool) -> None:
         queue = self._queue
         with self._room:
+            depth = max(queue.depth, PACKETS_IN_FLIGHT) if isinstance(chunk, Encoded) else queue.depth
             if waits:
-                self._room.wait_for(lambda: self._posted < queue.depth or self._closed)
-            fits = waits or self._posted < queue.depth + messages_in_flight(sum(queue.check.sent_bytes))
+                self._room.wait_for(lambda: self._posted < depth or self._closed)
+            fits = waits or self._posted < depth + messages_in_flight(sum(queue.check.sent_bytes))
             self._posted += chunk.count * fits
         queue.loop.post(functools.partial(self._add if fits else self._drop, chunk, session))
 

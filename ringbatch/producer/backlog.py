@@ -9,6 +9,7 @@ import numpy as np
 from ringbatch.errors import FrameError
 from ringbatch.frames.check import FrameCheck
 from ringbatch.frames.chunk import Chunk, Label, end_mark
+from ringbatch.frames.packet import Encoded
 
 MAX_BYTES = 64 << 20
 MAX_CALLS = 4096
@@ -45,6 +46,9 @@ class Backlog:
             return {name: self._copy(item) for name, item in value.items()}
         if isinstance(value, list | tuple):
             return [self._copy(item) for item in value]
+        if isinstance(value, Encoded):  # Its bytes can't change.
+            self._nbytes += len(value.data)
+            return value
         if isinstance(value, int | float | complex | None):
             return value
         value = value.detach().to("cpu", copy=True) if torch and isinstance(value, torch.Tensor) else np.array(value)

@@ -14,6 +14,7 @@ from ringbatch.errors import ResourceError
 from ringbatch.frames.arrays import Array
 from ringbatch.frames.chunk import Chunk, lengths_of
 from ringbatch.frames.copying import Copy, copy_for, copy_into
+from ringbatch.frames.packet import Encoded
 from ringbatch.producer.link import Identity, Link
 from ringbatch.protocol import messages
 from ringbatch.protocol.channel import Channel, Disconnected
@@ -169,7 +170,8 @@ class LaneLink(Link):
         assert state and check
         words, stamp, details = state.words, label.stamps, b""
         new_info = label.info is not self._info_sent and bool(chunk.count)
-        if label.meta or new_info or type(stamp) is bytes or check.takes_other_shapes or check.spec.ragged:
+        unusual = check.takes_other_shapes or check.spec.ragged or type(chunk) is Encoded
+        if label.meta or new_info or type(stamp) is bytes or unusual:
             details, stamp = self._details(chunk, new_info), label.stamp(0)
         written, size = words[WRITTEN], NOTE.size + len(details)
         # There is always room for an end mark.
@@ -190,6 +192,19 @@ class LaneLink(Link):
             self._say(_WAKE)
         return fits
 
+    def _announce_packet(self, lane: Lane, packet: Encoded) -> bool:
+        """The daemon copies a packet as it reads its note, so the room is free again before the packet is decoded."""
+        assert self.check
+        unread = self._progress.received
+        busy = sum(sent.count for _, sent in self.flying if sent.arrays or (sent.label.seq or 0) >= unread)
+        if self.in_flight >= lane.depth and (busy > lane.depth or any(sent.arrays for _, sent in self.flying)):
+            return False
+        arrays = lane.next_arrays(lane.own, [(self.check.sent_bytes[0],)], [np.dtype("uint8")])
+        arrays[0][: len(packet.data)] = np.frombuffer(packet.data, "uint8")
+        if announced := self._announce(packet, 0):
+            lane.advance(arrays)
+        return announced
+
     def _details(self, chunk: Chunk, new_info: bool) -> bytes:
         check, label = self.check, chunk.label
         if not check or not chunk.count:
@@ -197,7 +212,10 @@ class LaneLink(Link):
         details = NoteDetails(label.stamps if isinstance(label.stamps, bytes) else None, label.meta)
         if new_info:
             details.info = label.info
-        if check.takes_other_shapes:
+        if type(chunk) is Encoded:
+            details.encoding, details.packet_bytes = chunk.encoding, len(chunk.data)
+            details.shown, details.frame_seq = chunk.shown, chunk.frame_seq
+        elif check.takes_other_shapes:
             details.forms = [
                 Form(check.dtype_of(at, array), array.shape if chunk.bounds[at] else array.shape[1:])
                 for at, array in enumerate(chunk.arrays)

@@ -13,12 +13,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from ringbatch.errors import ConfigError
 from ringbatch.frames.arrays import Array
 from ringbatch.frames.check import FrameCheck
 from ringbatch.frames.chunk import Chunk, Label, end_mark
 from ringbatch.frames.copying import copy_into
+from ringbatch.frames.packet import PACKETS_IN_FLIGHT, Encoded
 from ringbatch.frames.spec import CARRIERS, Spec
 from ringbatch.protocol.lane import Area, Lane
 from ringbatch.protocol.messages import Produce, Progress, Welcome
@@ -33,6 +35,8 @@ _PIECE_BYTES = 1 << 20
 _LATE = 0.1
 # or that has just confirmed frames, as it does every 10 ms while it takes any.
 _BUSY = 0.02
+# The first packet may have to wait for a decoder process to start.
+_DECODER_START = 10.0
 _LOG_PAUSE = 10.0
 
 
@@ -55,6 +59,7 @@ class Link(ABC):
         self._session = uuid.uuid4().hex
         self._life = ""  # Of the ring that last welcomed it.
         self._info_sent: bytes | None = None
+        self._first_packet: int | None = None  # Its seq, on this connection.
         self._progress = Progress(self.seq, self.seq, -1)
         self._confirmed_at = self._dialled_at = self._lost_at = self._quiet_until = 0.0
 
@@ -66,7 +71,7 @@ class Link(ABC):
     def room(self) -> int:
         if self.lane and self.in_flight >= self.lane.depth:
             self._refresh()
-        return self.lane.depth - self.in_flight if self.lane and not self.owed else 0
+        return max(0, self.lane.depth - self.in_flight) if self.lane and not self.owed else 0
 
     def send(self, chunk: Chunk, start: int) -> int:
         """Sends some of a chunk from frame `start` on, without waiting, and returns how many frames."""
@@ -80,7 +85,7 @@ class Link(ABC):
         for chunk in chunks:
             label = chunk.label.part(0, chunk.count)
             label.seq, seq = seq, seq + chunk.count
-            owed.append(Chunk(chunk.count, chunk.arrays, chunk.bounds, label))
+            owed.append(replace(chunk, label=label, transform=None))
         return owed, seq
 
     def drop(self, count: int) -> None:
@@ -115,7 +120,8 @@ class Link(ABC):
         """When to stop waiting for room under "overwrite"."""
         since = self.flying[0][0] if self.flying else self._dialled_at
         if patience is None:
-            return max(since + _LATE, self._confirmed_at + _BUSY)
+            starting = self.flying and self.flying[0][1].label.seq == self._first_packet
+            return max(since + (_DECODER_START if starting else _LATE), self._confirmed_at + _BUSY)
         return max(since, self._lost_at) + patience
 
     def published(self) -> bool:
@@ -179,6 +185,8 @@ class Link(ABC):
         lane, check = self.lane, self.check
         if not lane or not check:
             return 0
+        if type(chunk) is Encoded:
+            return self._transmit_packet(lane, chunk, seq)
         if self.in_flight + chunk.count - start > lane.depth:
             self._refresh()
             if self.in_flight >= lane.depth:
@@ -201,6 +209,24 @@ class Link(ABC):
         lane.advance(arrays)
         self.in_flight += chunk.count
         return chunk.count
+
+    def _transmit_packet(self, lane: Lane, packet: Encoded, seq: int) -> int:
+        self._refresh()
+        if self.in_flight >= max(lane.depth, PACKETS_IN_FLIGHT):
+            return 0
+        label = packet.label.part(0, 1)
+        label.seq = seq
+        self.flying.append((time.monotonic(), packet := replace(packet, label=label)))
+        if not self._announce_packet(lane, packet):
+            self.flying.pop()
+            return 0
+        self._first_packet = seq if self._first_packet is None else self._first_packet
+        self.in_flight += 1
+        return 1
+
+    def _announce_packet(self, lane: Lane, packet: Encoded) -> bool:
+        """It is the last of `flying`."""
+        return self._announce(packet, 0)
 
     def _send_owed(self) -> None:
         owed = self.owed
@@ -246,7 +272,7 @@ class Link(ABC):
             self._life, self._progress = welcome.life, progress
         self._acknowledged(progress)
         self.blocking, self._info_sent, self._dialled_at = welcome.overflow == "block", None, time.monotonic()
-        self.check = check_for(self.stream, spec)
+        self.check, self._first_packet = check_for(self.stream, spec), None
         return self.check
 
     def _lost(self) -> None:
@@ -274,7 +300,7 @@ def _stop(chunk: Chunk) -> int:
 
 def _copied(chunk: Chunk) -> Chunk:
     arrays = [array.copy() if isinstance(array, np.ndarray) else array.clone() for array in chunk.arrays]
-    return Chunk(chunk.count, arrays, chunk.bounds, chunk.label)
+    return replace(chunk, arrays=arrays)
 
 
 def _unconfirmed_part(chunk: Chunk, published: int) -> Chunk:

@@ -16,6 +16,7 @@ from ringbatch.errors import Error, ResourceError
 from ringbatch.frames import labels
 from ringbatch.frames.check import FrameCheck, packed_metas
 from ringbatch.frames.chunk import Chunk, Label, Stamps
+from ringbatch.frames.packet import Encoded, Packet, encoding_named, packet_bytes
 from ringbatch.frames.spec import Spec
 from ringbatch.graph_capture import relaxed_if_torch_uses_cuda
 from ringbatch.producer.backlog import Admit
@@ -26,6 +27,7 @@ from ringbatch.producer.loan_request import Request, Size
 from ringbatch.producer.send_loop import SLICE, SendLoop
 from ringbatch.producer.zmq_link import ZmqLink
 from ringbatch.protocol import keys
+from ringbatch.transform.decoding.target import check_takes_packets
 
 _numbers = itertools.count()
 
@@ -94,6 +96,23 @@ class Producer:
         """Sends one frame. The caller's buffer is free again on return."""
         self._submit(_one_frame, frame, labels.stamp(stamp), meta, timeout)
 
+    def push_encoded(
+        self,
+        packet: Any,
+        encoding: str,
+        *,
+        stamp: int | None = None,
+        meta: Mapping[Any, Any] | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Sends the bytes of one picture in "jpeg", "png", "h264" or "h265", which the daemon decodes.
+
+        A packet of video is one access unit with start codes (Annex B). They must come in decoding order.
+        """
+        label = Label(self.source, None, labels.stamp(stamp), labels.pack_meta(meta), False, self._info)
+        encoding = encoding_named(encoding)
+        self._push_packet(Packet(encoding, packet_bytes(packet, encoding), label), timeout)
+
     def extend(
         self,
         frames: Any,
@@ -161,6 +180,13 @@ class Producer:
             with contextlib.suppress(Error):  # It would hide the exception on its way up.
                 self.close(timeout=SLICE)
 
+    def _push_packet(self, packet: Packet, timeout: float | None = None) -> None:
+        """As it is: its frame gets the seq, stamp, meta and info of its label, and this producer's source."""
+        label = Label(self.source, None, packet.label.stamp(0), packet.label.meta, False, packet.label.info)
+        more: dict[str, Any] = {"shown": packet.shown, "frame_seq": packet.label.seq}
+        chunk = Encoded(1, [], (), label, encoding=packet.encoding, data=packet.data, **more)
+        self._send_loop.run(timeout, self._send_loop.submit, _one_packet, chunk, label)
+
     def _connect(self, until: float, timeout: float | None) -> None:
         self._link.pump(0.0)
         self._send_loop.wait(lambda: self._link.lane, until, timeout)
@@ -172,6 +198,11 @@ class Producer:
         else:
             with relaxed_if_torch_uses_cuda():
                 self._send_loop.run(timeout, self._send_loop.submit, admit, frames, label)
+
+
+def _one_packet(check: FrameCheck, packet: Encoded, label: Label) -> list[Chunk]:
+    check_takes_packets(check, label.source, packet.encoding, len(packet.data))
+    return [packet]
 
 
 def _one_frame(check: FrameCheck, frame: Any, label: Label) -> list[Chunk]:

@@ -11,6 +11,7 @@ from zmq.utils.monitor import recv_monitor_message
 from ringbatch import deadline
 from ringbatch.errors import ConfigError, Error, needing_descriptors, quoted
 from ringbatch.frames.chunk import Chunk
+from ringbatch.frames.packet import Encoded
 from ringbatch.producer.link import Identity, Link
 from ringbatch.protocol import address, header, keys, messages
 from ringbatch.protocol.lane import Area, Lane, lane_blocks
@@ -140,7 +141,8 @@ class ZmqLink(Link):
         if not chunk.count:
             return self._send(encode(EndAt(chunk.label.seq or 0)), [])
         fields = header.encode(self.check, chunk, with_info=chunk.label.info is not self._info_sent)
-        if sent := self._send(msgpack.packb({"op": "frames", **fields}), chunk.arrays):
+        payloads = [chunk.data] if type(chunk) is Encoded else chunk.arrays
+        if sent := self._send(msgpack.packb({"op": "frames", **fields}), payloads):
             self._info_sent = chunk.label.info
         return sent
 

@@ -11,7 +11,9 @@ from ringbatch.errors import FrameError, quoted
 from ringbatch.frames import labels, unpacking
 from ringbatch.frames.check import FrameCheck, Offer
 from ringbatch.frames.chunk import Chunk, Label, lengths_of
+from ringbatch.frames.packet import Encoded, encoding_named
 from ringbatch.frames.spec import CARRIERS, MAX_AXES, notation
+from ringbatch.transform.decoding.target import check_takes_packets
 
 # Room for a stamp and a length for each frame of a long chunk.
 MAX_HEADER_BYTES = 2 << 20
@@ -48,6 +50,8 @@ def decode(check: FrameCheck, header: dict[Any, Any], payloads: Sequence[Any]) -
     fields = header.get("fields")
     if fields is None:
         single = stamps is None and len(payloads) == 1
+        if "encoding" in header and "shape" not in header:
+            return _packet(check, header, payloads, label, single)
         if single and (chunk := check.usual(header.get("dtype"), header.get("shape"), payloads[0], label)):
             return chunk
         if len(check.spec.fields) > 1:
@@ -86,6 +90,8 @@ def encode(check: FrameCheck, chunk: Chunk, with_info: bool) -> dict[str, Any]:
         header["stamps"] = np.frombuffer(stamps, "<i8").tolist()
     if meta:
         header["meta"] = labels.unpack_meta(meta)
+    if type(chunk) is Encoded:
+        return header | {"encoding": chunk.encoding, "shown": chunk.shown, "frame_seq": chunk.frame_seq}
     fields: list[dict[str, Any]] = []
     for index, (field, array, rows) in enumerate(zip(spec.fields, chunk.arrays, chunk.bounds, strict=True)):
         shape = array.shape[chunk.count == 1 and not rows :]
@@ -93,6 +99,15 @@ def encode(check: FrameCheck, chunk: Chunk, with_info: bool) -> dict[str, Any]:
         if rows:
             fields[-1]["lengths"] = lengths_of(rows)
     return header | ({"fields": fields} if len(fields) > 1 else fields[0])
+
+
+def _packet(check: FrameCheck, header: dict[Any, Any], payloads: Sequence[Any], label: Label, single: bool) -> Encoded:
+    encoding, frame_seq = encoding_named(header["encoding"]), labels.seq(header.get("frame_seq"))
+    if not single:
+        raise check.refusal(label.source, 'an "encoding" with "stamps", or without exactly one payload.')
+    check_takes_packets(check, label.source, encoding, len(payloads[0]))
+    data, shown = bytes(payloads[0]), header.get("shown") is not False
+    return Encoded(1, [], (), label, encoding=encoding, data=data, shown=shown, frame_seq=frame_seq)
 
 
 def _offer(check: FrameCheck, at: int, label: Label, field: dict[Any, Any], lengths: Any, payload: Any) -> Offer:

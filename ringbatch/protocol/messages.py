@@ -181,6 +181,11 @@ class NoteDetails(Struct, omit_defaults=True):
     info: bytes | None = None
     lengths: list[list[Size] | None] | None = None
     forms: list[Form] | None = None
+    # For a compressed picture, which lies at the start of one frame's room in the lane. See `Encoded`.
+    encoding: str | None = None
+    packet_bytes: Size = 0
+    shown: bool = True
+    frame_seq: Seq | None = None
 
 
 FromLane: TypeAlias = Wake | WakeAt | OpenGpuLane

@@ -15,18 +15,24 @@ from ringbatch.errors import ClosedError, ConfigError, Error, Timeout
 from ringbatch.frames import labels
 from ringbatch.frames.check import packed_metas
 from ringbatch.frames.chunk import Chunk, Label
+from ringbatch.frames.packet import encoding_named, packet_bytes
 from ringbatch.frames.spec import Spec
 from ringbatch.graph_capture import relaxed_if_torch_uses_cuda
 from ringbatch.ring.placement import Ticket
 from ringbatch.ring.settings import DEFAULT_CAPACITY, RingSettings
 from ringbatch.ring.stream import Stream
 from ringbatch.transform.conversion import converting, stored_spec, warm_up
+from ringbatch.transform.decoding.local import LocalDecoder
+from ringbatch.transform.decoding.target import Target, check_takes_packets
 from ringbatch.transform.image_check import check_for
 from ringbatch.turn import Turn
 
 # Finalizers can't wake anyone, so a waiting writer looks this often for ended leases and for abandoned consumers.
 _LEASE_POLL = 0.002
 _CONSUMER_POLL = 0.25
+_CLOSE_PATIENCE = 5.0
+# Past this many sources of packets, the first loses its decoder, and goes on at its next key frame.
+_MAX_DECODERS = 512
 
 
 class Ring:
@@ -52,6 +58,7 @@ class Ring:
         self._shared = Shared(self._stream)
         # Held for a whole push. The ledger's turn is not, so consumers go on during the copy.
         self._writing = Turn("this ring")
+        self._decoders: dict[str, LocalDecoder] = {}
         forks.disown_in_children(self._shared)
 
     @property
@@ -87,6 +94,28 @@ class Ring:
         with relaxed_if_torch_uses_cuda():
             self._write([self._check.frame(frame, label)], timeout)
 
+    def push_encoded(
+        self,
+        packet: Any,
+        encoding: str,
+        *,
+        stamp: int | None = None,
+        meta: Mapping[Any, Any] | None = None,
+        source: str = "",
+        timeout: float | None = None,
+    ) -> None:
+        """As `Producer.push_encoded`, but it decodes on this thread, and raises `FrameError` for a damaged picture."""
+        label = Label(labels.source(source), None, labels.stamp(stamp), labels.pack_meta(meta))
+        data = packet_bytes(packet, encoding := encoding_named(encoding))
+        check_takes_packets(self._check, source, encoding, len(data))
+        self._check_open()
+        decoder = self._decoder_of(source)
+        with relaxed_if_torch_uses_cuda(), decoder.lock:
+            frames, error = decoder.decode(encoding, data, label)
+            self._write(frames, timeout)
+        if error:
+            raise error
+
     def extend(
         self,
         frames: Any,
@@ -117,7 +146,13 @@ class Ring:
     def close(self) -> None:
         """Ends the stream: consumers get what is left, and their loops finish. Batches in hand stay valid."""
         if not self._shared.inherited:
-            self._shared.run(self._shared.end)
+            try:
+                while self._decoders:  # They hold some pictures back, to put them in order.
+                    decoder = self._decoders.popitem()[1]
+                    if decoder.lock.acquire(timeout=_CLOSE_PATIENCE):
+                        self._write_last_frames(decoder)
+            finally:
+                self._shared.run(self._shared.end)
 
     def __enter__(self) -> "Ring":
         return self
@@ -127,6 +162,23 @@ class Ring:
 
     def __repr__(self) -> str:
         return f'Ring("{self.spec}", capacity={self.capacity}, device="{self.device}")'
+
+    def _decoder_of(self, source: str) -> LocalDecoder:
+        if decoder := self._decoders.get(source):
+            return decoder
+        if len(self._decoders) >= _MAX_DECODERS:
+            self._decoders.pop(next(iter(self._decoders)), None)
+        target = Target("", self.spec)
+        gpu = self.device.index if target.recipe.decoder == "nvdec" else None
+        return self._decoders.setdefault(source, LocalDecoder(target, gpu))
+
+    def _write_last_frames(self, decoder: LocalDecoder) -> None:
+        try:
+            with relaxed_if_torch_uses_cuda():
+                if frames := decoder.drain():
+                    self._write(frames, _CLOSE_PATIENCE)
+        finally:
+            decoder.lock.release()
 
     def _write(self, chunks: list[Chunk], timeout: float | None) -> None:
         until = deadline.after(timeout)

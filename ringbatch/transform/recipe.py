@@ -51,6 +51,8 @@ class Recipe:
     # The pixels of each row that belong to the image. The rest is padding.
     width: int | None = None
     originals: bool = False
+    # What decodes H.264 and H.265 for a ring on a GPU.
+    decoder: str = "cpu"
 
     @classmethod
     def checked(cls, table: object, channels: int) -> "Recipe":
@@ -75,6 +77,7 @@ class Recipe:
             checks.choice("interpolation", given["interpolation"], ("linear", "nearest")),
             None if given["width"] is None else checks.whole("width", given["width"], 1, 1 << 30),
             checks.flag("originals", given["originals"]),
+            checks.choice("decoder", given["decoder"], ("cpu", "nvdec")),
         )
         if 0 in recipe.std:
             raise ConfigError("std can't be 0.")

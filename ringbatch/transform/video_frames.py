@@ -45,8 +45,7 @@ def image_of(frame: Any) -> Image:
     """
     transposed, rows, columns = turn = _orientation(frame)
     upright = turn == (False, 1, 1)
-    matrix = _MATRICES.get(frame.colorspace, "bt601")
-    full_range = frame.color_range == _FULL_RANGE or frame.format.name.startswith("yuvj")
+    matrix, full_range = levels_of(frame)
     if not _color(frame) or (frame.format.is_bayer and not upright):
         frame = _unpacked(frame, full_range)
     image = _viewed(frame, matrix, full_range)
@@ -59,6 +58,16 @@ def image_of(frame: Any) -> Image:
         color, planes = "i444", [planes[0], *(np.repeat(plane, 2, 1)[:, : frame.width] for plane in planes[1:])]
     planes = [(plane.swapaxes(0, 1) if transposed else plane)[::rows, ::columns] for plane in planes]
     return replace(image, color=color, planes=planes)
+
+
+def levels_of(frame: Any) -> tuple[str, bool]:
+    """Its matrix, and whether it has the full range."""
+    full_range = frame.color_range == _FULL_RANGE or frame.format.name.startswith("yuvj")
+    return _MATRICES.get(frame.colorspace, "bt601"), full_range
+
+
+def is_upright(frame: Any) -> bool:
+    return _orientation(frame) == (False, 1, 1)
 
 
 def _color(frame: Any) -> str | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ringbatch.errors import import_extra, quoted
+from ringbatch.transform.decoding.decoder import packet_of as packet_of
 from ringbatch.transform.images import MAX_PIXELS
 
 log = logging.getLogger("ringbatch")
@@ -87,14 +88,6 @@ class Decoder:
             if frame.pict_type != _B_FRAME or len(self._run) >= _MAX_RUN:
                 run, self._run = self._run, []
                 yield run
-
-
-def packet_of(data: Any) -> Any:
-    """A copy, as decoders read a little past a packet's end. `av.Packet(data)` would lack the padding for that."""
-    packet = import_extra("av", "video").Packet(len(data))
-    if len(data):
-        packet.update(bytes(data))
-    return packet
 
 
 def gap_text(gap: Gap, frames: int) -> str:

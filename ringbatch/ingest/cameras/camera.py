@@ -1,0 +1,144 @@
+"""A camera as the daemon knows it. A decoder process reads it."""
+
+import importlib.util
+import logging
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from ringbatch.errors import ConfigError, Error, import_extra, quoted
+from ringbatch.frames.chunk import Chunk, Label
+from ringbatch.frames.packet import Packet
+from ringbatch.ingest.cameras.reader import FIRST_PAUSE, LONGEST_PAUSE
+from ringbatch.ingest.cameras.settings import CameraSettings
+from ringbatch.ingest.cameras.urls import expanded, without_secrets
+from ringbatch.ingest.decoding.job import Job
+from ringbatch.ingest.decoding.processes import DecoderProcesses
+from ringbatch.ingest.queue import IngestQueue
+from ringbatch.ingest.seq_tracker import Session
+from ringbatch.protocol.decoding import Down, Read
+from ringbatch.transform.decoding.decoder import NO_KEY_FRAME
+
+log = logging.getLogger("ringbatch")
+
+# Seconds over which `rate` and `cpu` are taken.
+_LATELY = 5.0
+
+
+def check_can_open(name: str, settings: CameraSettings) -> None:
+    for module in ("av", "simplejpeg"):
+        if not importlib.util.find_spec(module):  # The daemon itself has no use for them.
+            import_extra(module, "video")
+    try:
+        expanded(settings.url)
+    except ConfigError as error:
+        raise ConfigError(f"camera {quoted(name)}: {error}") from None
+
+
+class Camera(Job):
+    def __init__(
+        self, name: str, settings: CameraSettings, queues: Sequence[IngestQueue], processes: DecoderProcesses
+    ) -> None:
+        super().__init__(name, queues, processes)
+        self.settings, self.queues, self._loop = settings, list(queues), processes.loop
+        self._to_open = vars(settings) | {"url": expanded(settings.url)}
+        self._sessions = [Session(None, 0) for _ in queues]
+        self._seq = self._frames = self._lost = self._reconnects = 0
+        self._state, self._clock = "connecting", ""
+        self._last_error: str | None = None
+        self._logged = ""  # The cause of the present outage.
+        self._shown_at = time.monotonic()
+        self._pause = FIRST_PAUSE
+        self._samples: deque[tuple[float, float, int]] = deque()  # Times, with the CPU seconds and frames until then.
+        self._key = name, f"camera {id(self)}"
+        for outlet in self.outlets:  # So another producer's end doesn't end the stream.
+            outlet.queue.producers[self._key] = outlet
+        self._loop.soon(self._open)
+
+    def describe(self) -> dict[str, Any]:
+        rate = cpu = 0.0
+        if len(self._samples) > 1:
+            seconds, cpu, frames = (
+                last - first for first, last in zip(self._samples[0], self._samples[-1], strict=True)
+            )
+            rate, cpu = frames / seconds, cpu / seconds
+        patience = self.settings.timeout + 1 / (self.settings.fps or 1)
+        stalled = self._state == "live" and time.monotonic() - self._shown_at > patience
+        return {
+            "url": without_secrets(self.settings.url),
+            "streams": list(self.settings.streams),
+            "state": "stalled" if stalled else self._state,
+            "rate": rate,
+            "frames": self._frames // len(self.outlets),
+            "lost": self._lost,
+            "reconnects": self._reconnects,
+            "last_error": self._last_error,
+            "cpu": cpu,
+            "clock": self._clock or None,
+            "pid": self.peer and self.peer.process.pid,
+        }
+
+    def close(self) -> None:
+        if not self.closed:
+            for queue in self.queues:
+                if self._key in queue.producers:
+                    queue.leave(self._key)
+        super().close()
+
+    def take(self, message: Read | Down) -> None:
+        if isinstance(message, Down):
+            return self._went_down(message.cause)
+        self._clock, self._seq, self._lost = message.clock, self._seq + message.missed, self._lost + message.missed
+        label = Label(self.source, self._seq, message.stamp, None, False, self.settings.info)
+        if message.shown:
+            self._seq += 1
+            for queue, session in zip(self.queues, self._sessions, strict=True):
+                queue.tracker.fresh(Chunk(1, [], (), label), session)
+        self.expect(message.number, Packet(message.encoding, message.data, label, message.key, message.shown))
+
+    def measured(self, cpu_seconds: float) -> None:
+        self._samples.append((now := time.monotonic(), cpu_seconds, self._frames // len(self.outlets)))
+        while self._samples[0][0] < now - _LATELY:
+            self._samples.popleft()
+
+    def process_ended(self, cause: str) -> None:
+        super().process_ended(cause)
+        self._samples.clear()
+        if not self.closed:
+            self._try_again(cause)
+
+    def frame_lost(self, cause: str) -> None:
+        self._lost += 1
+        if cause != NO_KEY_FRAME and cause != self._last_error:
+            self.refuse(cause)
+        if cause != NO_KEY_FRAME or not self._last_error:
+            self._last_error = cause
+
+    def frame_settled(self, refusal: str | None) -> None:
+        if refusal:
+            self._lost, self._last_error = self._lost + 1, refusal
+            return
+        if self._logged:
+            log.warning("camera %s is back.", quoted(self.source))
+        self._frames, self._shown_at = self._frames + 1, time.monotonic()
+        self._state, self._logged, self._pause = "live", "", FIRST_PAUSE
+
+    def _open(self) -> None:
+        try:
+            if not self.closed:
+                self.start(self._to_open)
+        except Error as error:
+            self._try_again(str(error).rstrip("."))
+
+    def _try_again(self, cause: str) -> None:
+        self._went_down(cause)
+        self._loop.no_later_than(time.monotonic() + self._pause, self._open)
+        self._pause = min(2 * self._pause, LONGEST_PAUSE)
+
+    def _went_down(self, cause: str) -> None:
+        if cause != self._logged:
+            log.warning("camera %s: %s. Trying again until it is back.", quoted(self.source), cause)
+        self._seq += self._state == "live"  # Nobody knows how many frames are missing. A gap shows that some are.
+        self._state, self._reconnects = "reconnecting", self._reconnects + 1
+        self._last_error = self._logged = cause

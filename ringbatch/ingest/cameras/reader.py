@@ -1,0 +1,163 @@
+"""Keeps a camera open on a thread of its own, so that its packets are read and stamped whatever their decoder does."""
+
+import contextlib
+import itertools
+import random
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from ringbatch.errors import Error, ResourceError
+from ringbatch.ingest.cameras.demuxing import Demuxed, Demuxer
+from ringbatch.ingest.cameras.settings import CameraSettings
+from ringbatch.ingest.cameras.stamps import Stamps
+from ringbatch.ingest.cameras.thinning import Thinning
+
+# Seconds between attempts: the first pause, the longest, and that after a wrong password, as cameras lock accounts.
+FIRST_PAUSE, LONGEST_PAUSE, _REFUSED_PAUSE = 0.25, 5.0, 30.0
+_MAX_WAITING, _MAX_WAITING_BYTES = 1024, 64 << 20
+# Many servers begin with a burst of old packets. No stamp is set until that is over, or has taken this long.
+_SETTLING_NS, _SETTLING_PACKETS = 500_000_000, 5
+
+
+class Stamped(NamedTuple):
+    packet: Demuxed
+    stamp: int
+    clock: str
+    needed: bool  # Whether it must be decoded.
+    queued_at: float
+
+
+class Failure(NamedTuple):
+    cause: str
+
+
+class CameraReader:
+    def __init__(self, settings: CameraSettings, name: str, on_start: Callable[[], None] = lambda: None) -> None:
+        self._settings, self._name, self._on_start = settings, name, on_start
+        self._waiting: deque[Stamped | Failure] = deque()
+        self._waiting_bytes = self._missed = 0
+        self._overflowed = False
+        self._changed = threading.Condition(threading.Lock())
+        self._closed = threading.Event()
+        self._file_time = 0  # The stamp at which a file's next lap begins.
+        self.cpu_seconds = 0.0
+        threading.Thread(target=self._run, name="ringbatch camera", daemon=True).start()
+
+    def take(self, timeout: float) -> tuple[Stamped | Failure | None, int]:
+        """The next event, if one comes in time, and how many frames before it were dropped for want of room."""
+        with self._changed:
+            if not self._waiting and not (self._changed.wait(timeout) and self._waiting):
+                return None, 0
+            event, missed, self._missed = self._pop(), self._missed, 0
+            if isinstance(event, Stamped) and self._overflowed:
+                event.packet.follows = self._overflowed = False
+            return event, missed
+
+    def has_key_waiting(self) -> bool:
+        with self._changed:
+            return any(isinstance(event, Stamped) and event.packet.key and event.needed for event in self._waiting)
+
+    def close(self) -> None:
+        """The thread ends once FFmpeg returns."""
+        self._closed.set()
+
+    def _run(self) -> None:
+        self._on_start()
+        pause, thinning = FIRST_PAUSE, Thinning(self._settings.fps)
+        while not self._closed.is_set():
+            began = time.monotonic()
+            try:
+                self._read(thinning)
+                continue
+            except Error as error:
+                cause = str(error).rstrip(".")
+            except Exception as error:  # Its text might have the URL.
+                cause = f"it caused an unforeseen {type(error).__name__}"
+            self._put(Failure(cause))
+            pause = FIRST_PAUSE if time.monotonic() - began > 2 * self._settings.timeout else pause
+            refused = "401" in cause or "403" in cause
+            self._closed.wait(_REFUSED_PAUSE if refused else pause * random.uniform(0.8, 1))
+            pause = min(2 * pause, LONGEST_PAUSE)
+
+    def _read(self, thinning: Thinning) -> None:
+        """Returns only at the end of a file, or once it is closed."""
+        count = 0
+        with contextlib.closing(Demuxer(self._settings)) as demuxer, contextlib.closing(demuxer.packets()) as packets:
+            for packet, stamp, clock in self._paced(packets) if demuxer.is_file else self._stamped(packets):
+                if self._closed.is_set():
+                    return
+                needed, packet.follows = True, packet.follows and count > 0
+                if packet.shown:
+                    packet.shown, needed = thinning.choose(stamp, packet.key, packet.disposable)
+                self._put(Stamped(packet, stamp, clock, needed, time.monotonic()))
+                count += 1
+        if not count or not demuxer.is_file:
+            raise ResourceError("it has ended" if count else "it has no key frame")
+
+    def _paced(self, packets: Iterator[Demuxed]) -> Iterator[tuple[Demuxed, int, str]]:
+        """A file's packets, each at the time at which a camera would have sent it."""
+        offset, latest = None, 0
+        for packet in packets:
+            pts = latest + packet.duration if packet.pts is None else packet.pts
+            now, late = time.time_ns(), 1_000_000_000
+            if offset is None:
+                offset, latest = (self._file_time if abs(self._file_time - now) < late else now) - pts, pts
+            elif not -2 * late < pts - latest < 60 * late:  # Recordings were joined.
+                offset, latest = offset + latest + packet.duration - pts, pts
+            elif not -late < latest + offset - now < late:  # The process was stopped, or the clock was set.
+                offset = now - latest
+            latest = max(latest, pts)
+            self._file_time = latest + offset + max(packet.duration, 1_000_000)
+            self._closed.wait((latest + offset - now) / 1e9)
+            yield packet, pts + offset, "file"
+
+    def _stamped(self, packets: Iterator[Demuxed]) -> Iterator[tuple[Demuxed, int, str]]:
+        stamps, first, latest = Stamps(self._settings.clock, self._name), _first_packets(packets), 0
+        if known := sorted(packet.pts for packet in first if packet.pts is not None):
+            if first[0].pts is None:  # FFmpeg leaves out the time of the very first packet over RTSP.
+                first[0].pts = known[0] - (known[1] - known[0] if known[1:] else first[0].duration)
+            for packet in first:
+                if packet.pts is not None:
+                    stamps.observe(packet.pts, packet.arrival, packet.camera_time)
+        for index, packet in enumerate(itertools.chain(first, packets)):
+            if not known:
+                yield packet, packet.arrival, "arrival"
+                continue
+            pts = latest + packet.duration if packet.pts is None else packet.pts
+            if index >= len(first):
+                stamps.observe(pts, packet.arrival, packet.camera_time)
+            latest = pts
+            yield packet, stamps.stamp(pts), stamps.clock
+
+    def _put(self, event: Stamped | Failure) -> None:
+        with self._changed:
+            self._waiting.append(event)
+            self._waiting_bytes += len(event.packet.data) if isinstance(event, Stamped) else 0
+            while len(self._waiting) > _MAX_WAITING or (
+                self._waiting_bytes > _MAX_WAITING_BYTES and self._waiting[0] is not event
+            ):
+                if isinstance(oldest := self._pop(), Stamped):
+                    self._missed, self._overflowed = self._missed + oldest.packet.shown, True
+            self._changed.notify()
+        self.cpu_seconds = time.thread_time()
+
+    def _pop(self) -> Stamped | Failure:
+        event = self._waiting.popleft()
+        self._waiting_bytes -= len(event.packet.data) if isinstance(event, Stamped) else 0
+        return event
+
+
+def _first_packets(packets: Iterator[Demuxed]) -> list[Demuxed]:
+    first: list[Demuxed] = []
+    for packet in packets:
+        first.append(packet)
+        if len(first) > 1:
+            waited, before = packet.arrival - first[-2].arrival, first[-2].pts
+            step = packet.duration if packet.pts is None or before is None else abs(packet.pts - before)
+            paced = len(first) >= _SETTLING_PACKETS and waited > step // 4
+            if paced or packet.arrival - first[0].arrival > _SETTLING_NS or len(first) >= _MAX_WAITING // 2:
+                break
+    return first

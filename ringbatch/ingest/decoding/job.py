@@ -1,0 +1,185 @@
+"""The daemon's end of one source's decoding: labels and counts its frames, and tells the taps of its packets."""
+
+import socket
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ringbatch.errors import FrameError, quoted
+from ringbatch.frames.packet import Packet
+from ringbatch.ingest.decoding.outlet import Outlet
+from ringbatch.ingest.decoding.processes import DecoderProcess, DecoderProcesses
+from ringbatch.ingest.peer import Peer
+from ringbatch.ingest.queue import IngestQueue
+from ringbatch.protocol.channel import Channel
+from ringbatch.protocol.decoding import Fill, Filled, FromJob, Open, Ready, Skip
+from ringbatch.transform.decoding.decoder import Loss, put_in_shown_order
+
+
+@dataclass
+class _Entry:
+    packet: Packet
+    known: bool  # Whether it is settled that the packet gives a frame, or that it doesn't.
+
+
+class _JobPeer(Peer):
+    max_backlog = 1 << 62  # Senders have a bounded number of packets in flight.
+
+    def __init__(self, job: "Job", process: DecoderProcess, number: int, sock: socket.socket) -> None:
+        self._job, self.process, self._number = job, process, number
+        super().__init__(Channel(sock), process.loop, job.outlets[0].queue.refusals, FromJob)
+
+    def handle(self, messages: list[Any]) -> None:
+        self._job.handle(messages)
+
+    def drop(self) -> None:
+        """A process closes no job by itself."""
+        self.process.end("")
+
+    def close(self) -> None:
+        super().drop()
+        self.process.jobs.pop(self._number, None)
+
+
+class Job(ABC):
+    """The process's messages are taken in order, each once the frame before it is in its rings."""
+
+    def __init__(self, source: str, queues: Sequence[IngestQueue], processes: DecoderProcesses) -> None:
+        self.source, self._processes = source, processes
+        self.outlets = [Outlet(queue, self._ask_for_fill, self._frame_settled) for queue in queues]
+        self.peer: _JobPeer | None = None
+        self.alone = self.closed = self._advancing = False
+        self._entries: dict[int, _Entry] = {}  # In decoding order, until the taps have had them.
+        self._inbox: deque[Any] = deque()
+        self._unsettled = 0  # Outlets that have the current frame.
+
+    @property
+    def holds_packets(self) -> bool:
+        return bool(self._entries or self._unsettled or self._inbox)
+
+    def start(self, camera: dict[str, Any] | None = None) -> None:
+        layouts = [outlet.layout() for outlet in self.outlets]
+        self.peer = _JobPeer(self, *self._processes.start(self))
+        if any(layout.gpu for layout, _ in layouts):
+            self.peer.process.excuse()
+        message = Open(self.source, [layout for layout, _ in layouts], camera, self._is_tapped())
+        self.peer.send(message, [fd for _, fds in layouts for fd in fds])
+
+    def close(self) -> None:
+        """A slot that is being filled is finished first, since the process could else write to it later."""
+        self.closed = True
+        self._inbox.clear()
+        for outlet in self.outlets:
+            outlet.hang_up()
+        if self.peer and not any(outlet.is_being_filled for outlet in self.outlets):
+            self.peer.close()
+            self.peer = None
+
+    def expect(self, number: int, packet: Packet) -> None:
+        """The process has this packet, or is about to."""
+        self._entries[number] = _Entry(packet, not packet.shown)
+        if not packet.shown:
+            self._tell_taps()
+
+    def handle(self, messages: list[Any]) -> None:
+        for message in messages:
+            if type(message) is Filled:
+                self.outlets[message.stream].filled(message.error)
+            else:
+                self._inbox.append(message)
+        self.close() if self.closed else self._advance()
+
+    def process_ended(self, cause: str) -> None:
+        if self.peer:
+            self.peer.close()
+        self.peer = None
+        self._inbox.clear()
+        for outlet in self.outlets:
+            outlet.filled(cause)
+            outlet.hang_up()
+        for number in [number for number, entry in self._entries.items() if not entry.known]:
+            self.lose(number, cause)
+
+    def measured(self, cpu_seconds: float) -> None:  # noqa: B027 (only cameras report it)
+        pass
+
+    def lose(self, number: int, cause: str) -> None:
+        entry = self._entries[number]
+        entry.packet.shown, entry.known = False, True
+        for outlet in self.outlets:
+            outlet.queue.tracker.lose(self.source, 1)
+        self.frame_lost(cause)
+        self._tell_taps()
+
+    def refuse(self, cause: str) -> None:
+        for outlet in self.outlets:
+            outlet.queue.refusals.add(FrameError(f"a frame of {quoted(self.source)} is lost: {cause}."))
+
+    @abstractmethod
+    def take(self, message: Any) -> None:
+        """Any message but `Ready` and `Loss`."""
+
+    @abstractmethod
+    def frame_lost(self, cause: str) -> None: ...
+
+    @abstractmethod
+    def frame_settled(self, refusal: str | None) -> None:
+        """Follows each picture, for each stream."""
+
+    def _advance(self) -> None:
+        if self._advancing:
+            return
+        self._advancing = True
+        try:
+            while self._inbox and not self._unsettled:
+                message = self._inbox.popleft()
+                if type(message) is Ready:
+                    self._offer(message)
+                elif type(message) is Loss:
+                    self.lose(message.number, message.cause)
+                else:
+                    self.take(message)
+        finally:
+            self._advancing = False
+
+    def _offer(self, ready: Ready) -> None:
+        if ready.run:
+            put_in_shown_order([self._entries[number].packet.label for number in ready.run])
+        entry = self._entries[ready.number]
+        entry.known = True
+        for outlet, plan in zip(self.outlets, ready.plans, strict=True):
+            if isinstance(plan, str):
+                outlet.queue.tracker.lose(self.source, 1)
+                outlet.queue.refusals.add(FrameError(plan))
+                self.frame_settled(plan)
+            else:
+                self._unsettled += 1
+                outlet.taps_frames = not entry.packet.encoding
+                outlet.offer(entry.packet.label, plan)
+        for outlet in self.outlets:
+            outlet.queue.pump()
+        self._tell_taps()
+
+    def _ask_for_fill(self, outlet: Outlet, offsets: list[int] | None) -> None:
+        assert self.peer
+        self.peer.send(Fill(self.outlets.index(outlet), offsets, self._is_tapped()))
+
+    def _frame_settled(self, outlet: Outlet) -> None:
+        if self.peer and not outlet.asked:
+            self.peer.send(Skip(self.outlets.index(outlet)))
+        self._unsettled -= 1
+        self.frame_settled(outlet.queue.refusals.last or "its frame was given up." if outlet.failed else None)
+        self._advance()
+
+    def _is_tapped(self) -> bool:
+        return any(outlet.queue.taps for outlet in self.outlets)
+
+    def _tell_taps(self) -> None:
+        entries = self._entries
+        while entries and entries[number := next(iter(entries))].known:
+            if (packet := entries.pop(number).packet).data:
+                for outlet in self.outlets:
+                    for tap in outlet.queue.taps:
+                        tap(packet)

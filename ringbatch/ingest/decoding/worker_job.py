@@ -1,0 +1,180 @@
+"""A job inside a decoder process: decodes one source, and converts each picture into the slots that it is given."""
+
+import contextlib
+import logging
+import os
+import select
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ringbatch import deadline
+from ringbatch.errors import Error
+from ringbatch.frames.chunk import Chunk, Label
+from ringbatch.frames.spec import Spec
+from ringbatch.ingest.cameras.decoding_loop import decode_camera
+from ringbatch.ingest.cameras.settings import CameraSettings
+from ringbatch.protocol.channel import Channel, Disconnected
+from ringbatch.protocol.decoding import Done, Drain, Fill, Filled, Open, Plan, Ready, Skip, StreamLayout, ToJob
+from ringbatch.protocol.messages import encode
+from ringbatch.ring.memory.host import Descriptors, HostMirror
+from ringbatch.transform.conversion import converting, stored_spec, warm_up
+from ringbatch.transform.decoding.decoder import Coded, Decoder, Loss, Outcome, Picture
+from ringbatch.transform.decoding.target import Target
+
+log = logging.getLogger("ringbatch")
+
+# By inode. Jobs share a ring's mapping, or each would have page tables and page faults of its own.
+_host_rings = weakref.WeakValueDictionary[int, HostMirror]()
+_mapping = threading.Lock()
+
+
+class _Stream:
+    def __init__(self, layout: StreamLayout, fds: Iterator[int]) -> None:
+        spec = converting(Spec.parse(layout.spec), layout.convert)
+        self.target, self._fields = Target(layout.name, spec), stored_spec(spec).fields
+        self._scratch = [HostMirror(next(fds), size, writable=True) for size in layout.scratch_sizes]
+        self.gpu: Any = None
+        self.ring: list[Any] = []
+        blocks = [(next(fds), size) for size in layout.ring_sizes]
+        if layout.gpu:
+            self._map_gpu_ring(layout.gpu, blocks, spec)
+        else:
+            self.ring = [_host_ring(fd, size) for fd, size in blocks]
+
+    def _map_gpu_ring(self, uuid: bytes, blocks: list[tuple[int, int]], spec: Spec) -> None:
+        from ringbatch.ring.memory.cuda import CudaMirror
+        from ringbatch.ring.memory.gpu import gpu_with_uuid
+
+        try:
+            gpu = gpu_with_uuid(uuid)
+            self.ring, self.gpu = [CudaMirror.imported(gpu, fd, size, writable=True) for fd, size in blocks], gpu
+            warm_up(spec, str(gpu.device))
+        except Error as error:
+            log.warning("a decoder can't reach its ring's GPU, so the CPU decodes: %s", error)
+
+    def fill(self, frame: Chunk, offsets: list[int] | None) -> None:
+        mirrors = self.ring if offsets else self._scratch
+        places = zip(mirrors, offsets or [0] * len(mirrors), self._fields, frame.bounds, strict=True)
+        slots = [at.array(offset, (rows[1] if rows else 1, *f.row_shape), f.carrier) for at, offset, f, rows in places]
+        assert frame.transform
+        try:
+            frame.transform.fill(frame, slots)
+        finally:
+            if self.gpu:
+                self.gpu.finish_torch_work()
+
+
+class WorkerJob:
+    def __init__(self, channel: Channel) -> None:
+        channel.expect(ToJob)
+        self._channel = channel
+        self._later: deque[Any] = deque()  # Packets that came while a picture was waiting for its places.
+        self._decoding_since: float | None = None  # On the thread's CPU clock.
+        self._own_seconds = 0.0
+        self.reading_seconds: Callable[[], float] = lambda: 0.0
+        self.thread = self._clock = 0
+        self.ended = self.tapped = False
+
+    @property
+    def cpu_seconds(self) -> float:
+        return self._own_seconds + self.reading_seconds()
+
+    def seconds_on_this_packet(self) -> float:
+        """From any thread."""
+        since = self._decoding_since
+        with contextlib.suppress(OSError):  # The thread has just ended.
+            if since is not None and (seconds := time.clock_gettime(self._clock) - since):
+                return seconds if since == self._decoding_since else 0.0
+        return 0.0
+
+    def run(self, name_thread: Callable[[], None]) -> None:
+        self.thread = threading.get_ident()
+        self._clock = time.pthread_getcpuclockid(self.thread)
+        with contextlib.suppress(Disconnected):
+            opening: Open = self._channel.receive(deadline.NEVER)
+            self._open(opening)
+            if opening.camera:
+                decode_camera(self, opening.source, CameraSettings(**opening.camera), name_thread)
+            while True:
+                message = self._later.popleft() if self._later else self._channel.receive(deadline.NEVER)
+                self.drain() if type(message) is Drain else self.decode(message)
+                self.say(Done(message.number))
+                self.flush()
+        self.ended = True
+        self._channel.close()
+
+    def say(self, message: Any) -> None:
+        """It goes with the next `flush`, so that the daemon wakes once for several."""
+        self._channel.unsent += encode(message)
+
+    def flush(self, listen: bool = False) -> None:
+        """Raises `Disconnected` once the daemon has closed the job, if there is something to send or it `listen`s."""
+        if listen:
+            self._channel.read()
+        while not self._channel.flush():
+            self._channel.wait(deadline.NEVER, select.POLLOUT)
+
+    def decode(self, packet: Coded, context: Any = None) -> None:
+        self._decoding_since = self._own_seconds = time.thread_time()
+        outcomes = self._decoder.decode(packet, context)
+        self._decoding_since = None
+        self._give(outcomes)
+
+    def drain(self) -> None:
+        self._give(self._decoder.drain())
+
+    def _open(self, opening: Open) -> None:
+        fds = Descriptors(self._channel.fds)
+        self._channel.takes_fds, self.tapped, remaining = False, opening.tapped, iter(fds)
+        self._streams = [_Stream(layout, remaining) for layout in opening.streams]
+        gpu = next((stream.gpu.index for stream in self._streams if stream.gpu), None)
+        self._decoder = Decoder([stream.target for stream in self._streams], gpu)
+
+    def _give(self, outcomes: list[Outcome]) -> None:
+        for outcome in outcomes:
+            if isinstance(outcome, Loss):
+                self.say(outcome)
+                continue
+            run = [picture.number for picture in outcome] if len(outcome) > 1 else []
+            for picture in outcome:
+                self._place(picture, run)
+                run = []
+
+    def _place(self, picture: Picture, run: list[int]) -> None:
+        frames: dict[int, Chunk] = {}
+        plans: list[Plan | str] = []
+        for index, stream in enumerate(self._streams):
+            try:
+                frames[index] = frame = stream.target.planned(picture.image, picture.reduction, Label("", None, 0))
+                plans.append(Plan(frame.label.meta, frame.bounds, bool(stream.ring)))
+            except Error as error:
+                plans.append(str(error))
+        self.say(Ready(picture.number, plans, run))
+        while frames:
+            message = self._channel.receive(deadline.NEVER)
+            if type(message) is Fill:
+                self.tapped = message.tapped
+                self.say(Filled(message.stream, self._filled(frames.pop(message.stream), message)))
+            elif type(message) is Skip:
+                del frames[message.stream]
+            else:
+                self._later.append(message)
+
+    def _filled(self, frame: Chunk, fill: Fill) -> str | None:
+        """Else what went wrong."""
+        try:
+            self._streams[fill.stream].fill(frame, fill.offsets)
+        except Exception as error:  # Such as a GPU with no memory left.
+            return repr(error)
+        return None
+
+
+def _host_ring(fd: int, size: int) -> HostMirror:
+    with _mapping:
+        if not (mirror := _host_rings.get(inode := os.fstat(fd).st_ino)):
+            mirror = _host_rings[inode] = HostMirror(fd, size, writable=True, populate=True)
+        return mirror

@@ -1,0 +1,1 @@
+"""From packets to images. Nothing here knows which process it runs in."""

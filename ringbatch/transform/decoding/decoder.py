@@ -1,0 +1,196 @@
+"""Decodes the packets of one source. A picture is whole or it is lost: none is patched from an older one."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from msgspec import Struct
+
+from ringbatch.errors import Error, import_extra
+from ringbatch.frames.chunk import Label
+from ringbatch.transform.decoding.jpeg import decode_jpeg
+from ringbatch.transform.decoding.nvdec import image_on_gpu, nvdec_context
+from ringbatch.transform.decoding.target import Target
+from ringbatch.transform.image import Image
+from ringbatch.transform.images import MAX_PIXELS
+from ringbatch.transform.video_frames import image_of
+
+log = logging.getLogger("ringbatch")
+
+NO_KEY_FRAME = "it is built on a picture that is missing, so decoding goes on at the next key frame"
+_FFMPEG_NAMES = {"h265": "hevc"}
+# Twice the longest run of B-frames that encoders make.
+_MAX_DELAY = 34
+
+
+class Coded(Struct, array_like=True, tag="coded"):
+    """A packet for a decoder. Numbers rise in decoding order."""
+
+    number: int
+    encoding: str
+    data: bytes
+    key: bool = True
+    shown: bool = True
+    follows: bool = True  # Whether the decoder has had every packet that this one may be built on.
+
+
+class Picture(NamedTuple):
+    number: int
+    image: Image
+    reduction: int = 1
+
+
+class Loss(Struct, array_like=True, tag="loss"):
+    number: int
+    cause: str
+
+
+# Each packet that is shown has one. A list is a run: B-frames and the picture that they lead up to, as they are shown.
+Outcome: TypeAlias = list[Picture] | Loss
+
+
+class Decoder:
+    """Without targets, pictures come at their full size. With `gpu`, NVDEC decodes video."""
+
+    def __init__(self, targets: Sequence[Target] = (), gpu: int | None = None) -> None:
+        self._targets, self._gpu = targets, gpu
+        self._max_pixels = max((target.max_pixels for target in targets), default=MAX_PIXELS)
+        self._context: Any = None
+        self._kind: object = None
+        self._started = False  # Whether it has had a key frame, and all packets since.
+        self._inside: dict[int, bool] = {}  # Packets whose pictures have yet to come out, and whether each is shown.
+        self._run: list[Any] = []
+        self._outcomes: list[Outcome] = []
+
+    def decode(self, packet: Coded, context: Any = None) -> list[Outcome]:
+        """`context` is FFmpeg's own decoder, for a file or a device with a codec that packets can't travel in."""
+        kind = context or packet.encoding
+        if not packet.follows or kind != self._kind:
+            self._stop(NO_KEY_FRAME)
+        if kind != self._kind:
+            self._kind, self._context = kind, context
+        try:
+            if kind == "jpeg":
+                if packet.shown:
+                    image, reduction = decode_jpeg(packet.data, self._max_pixels, self._reduction)
+                    self._outcomes.append([Picture(packet.number, image, reduction)])
+            elif packet.key or self._started:
+                self._decode_video(packet)
+            else:
+                self._lose(packet.number, packet.shown, NO_KEY_FRAME)
+        except Error as error:
+            self._lose(packet.number, packet.shown, str(error).rstrip("."))
+        return self._taken()
+
+    def drain(self) -> list[Outcome]:
+        """The pictures that it holds back to put them in order. After this it needs a key frame."""
+        self._stop(NO_KEY_FRAME)
+        return self._taken()
+
+    def _reduction(self, size: tuple[int, int]) -> int:
+        return min((target.reduction(size) for target in self._targets), default=1)
+
+    def _decode_video(self, packet: Coded) -> None:
+        av = import_extra("av", "video")
+        self._context = context = self._context or self._new_context(av, packet.encoding)
+        if not context.is_open:
+            # Threads would add a frame of delay each, and blame one packet for the damage of another.
+            context.thread_count, context.options = 1, {"max_pixels": str(self._max_pixels)}
+            if packet.encoding == "png":
+                context.options |= {"err_detect": "crccheck+explode"}
+        copy = packet_of(packet.data)
+        copy.pts, copy.is_keyframe = packet.number, packet.key
+        self._started, self._inside[packet.number] = True, packet.shown
+        try:
+            frames = _numbered(context.decode(copy))
+        except av.FFmpegError as error:
+            cause = f"a picture is damaged, or has over {self._max_pixels:,} pixels ({error.strerror})"
+            return self._stop(cause, packet.number)
+        self._run += frames
+        if damaged := [frame.pts for frame in frames if frame.is_corrupt]:
+            return self._stop("a picture is damaged", min(damaged))
+        self._release(packet.number, frames[-1] if frames else None)
+
+    def _new_context(self, av: Any, encoding: str) -> Any:
+        name = _FFMPEG_NAMES.get(encoding, encoding)
+        on_gpu = None if self._gpu is None or encoding == "png" else nvdec_context(name, self._gpu)
+        return on_gpu or av.CodecContext.create(name, "r")
+
+    def _release(self, newest: int, last: Any) -> None:
+        """B-frames come out before a picture that they are built on, so they wait until that has proved whole."""
+        out = {frame.pts for frame in self._run}
+        waiting, depth = [number for number in self._inside if number not in out], self._context.reorder_depth
+        dead = [number for number in waiting if number < newest - _MAX_DELAY]
+        if last and not depth:
+            dead = [number for number in waiting if number < last.pts]
+        elif last and last.key_frame:  # All that is shown before it has come out, if it ever will.
+            dead = waiting[:-depth]
+        for number in dead:
+            self._lose(number, self._inside.pop(number), NO_KEY_FRAME)
+        if out and (len(waiting) == len(dead) or waiting[len(dead)] > max(out)):
+            self._give_run(self._run)
+
+    def _stop(self, cause: str, first_damaged: float = float("inf")) -> None:
+        """The pictures from before the damage still come out."""
+        if not self._started:
+            return
+        frames, self._started = self._run, False
+        try:
+            frames += _numbered(self._context.decode(None))
+        except import_extra("av", "video").FFmpegError:
+            first_damaged = min([first_damaged, *(self._inside.keys() - {frame.pts for frame in frames})])
+        if self._context.is_open:
+            self._context.flush_buffers()
+        first_damaged = min([first_damaged, *(frame.pts for frame in frames if frame.is_corrupt)])
+        self._give_run([frame for frame in frames if frame.pts < first_damaged])
+        for number, shown in self._inside.items():
+            self._lose(number, shown, cause)
+        self._inside = {}
+
+    def _give_run(self, frames: list[Any]) -> None:
+        shown, self._run = [frame for frame in frames if self._inside.pop(frame.pts, False)], []
+        run = []
+        for frame in shown:
+            try:
+                run.append(Picture(frame.pts, self._image(frame)))
+            except (Error, ValueError) as error:
+                self._lose(frame.pts, True, f"its pixels can't be read: {error}".rstrip("."))
+        if run:
+            self._outcomes.append(run)
+
+    def _image(self, frame: Any) -> Image:
+        if self._context.is_hwaccel:
+            if frame.format.name == "cuda":
+                return image_on_gpu(frame)
+            if self._gpu is not None:
+                log.warning("NVDEC doesn't take this %s in %s, so the CPU decodes it.", self._kind, frame.format.name)
+                self._gpu = None
+        return image_of(frame)
+
+    def _lose(self, number: int, shown: bool, cause: str) -> None:
+        if shown:
+            self._outcomes.append(Loss(number, cause))
+
+    def _taken(self) -> list[Outcome]:
+        outcomes, self._outcomes = self._outcomes, []
+        return outcomes
+
+
+def _numbered(frames: list[Any]) -> list[Any]:
+    """A decoder may make up a frame that belongs to no packet."""
+    return [frame for frame in frames if frame.pts is not None]
+
+
+def packet_of(data: Any) -> Any:
+    """A copy, as decoders read a little past a packet's end. `av.Packet(data)` would lack the padding for that."""
+    packet = import_extra("av", "video").Packet(len(data))
+    if len(data):
+        packet.update(bytes(data))
+    return packet
+
+
+def put_in_shown_order(labels: Sequence[Label]) -> None:
+    """For the labels of a run. They were numbered in decoding order, and many senders stamp them so too."""
+    seqs, stamps = sorted(label.seq or 0 for label in labels), sorted(label.stamp(0) for label in labels)
+    for label, seq, stamp in zip(labels, seqs, stamps, strict=True):
+        label.seq, label.stamps = seq, stamp

@@ -1,0 +1,88 @@
+"""What a stream makes of decoded pictures."""
+
+import functools
+import math
+from dataclasses import replace
+
+import msgpack
+
+from ringbatch.frames.arrays import Array
+from ringbatch.frames.check import FrameCheck
+from ringbatch.frames.chunk import Chunk, Label, Transform
+from ringbatch.frames.labels import unpack_meta
+from ringbatch.frames.spec import Spec
+from ringbatch.transform.colors import FORMATS
+from ringbatch.transform.conversion import converting, recipe_of
+from ringbatch.transform.image import Image
+from ringbatch.transform.image_check import check_for
+from ringbatch.transform.images import MAX_PIXELS
+
+NEEDS = "Decoded pictures need a stream of one field, [3,H,W] or [1,H,W], which is uint8 or has a convert setting."
+# Decoders pad each side of a picture to whole blocks.
+_PADDING = 128
+
+
+@functools.lru_cache(64)
+def decoding_spec(spec: Spec) -> Spec | None:
+    """With the recipe by which pictures become its frames, which a stream of plain images needn't have stated."""
+    field, *others = spec.fields
+    if others or recipe_of(spec):
+        return None if others else spec
+    if field.ragged or len(field.shape) != 3 or field.shape[0] not in (1, 3) or field.dtype != "uint8":
+        return None
+    return converting(spec, {"max_bytes": 1 << 30})
+
+
+def check_takes_packets(check: FrameCheck, source: str, encoding: str, nbytes: int) -> None:
+    if not decoding_spec(check.spec):
+        raise check.refusal(source, f"a {encoding} packet. {NEEDS}")
+    if nbytes > check.sent_bytes[0]:
+        way_out = "Raise the stream's convert.max_bytes" if recipe_of(check.spec) else "Give the stream convert = {}"
+        raise check.refusal(source, f"a packet of {nbytes} bytes, over the limit of {check.sent_bytes[0]}. {way_out}.")
+
+
+class Planned:
+    """The transform of a frame that has its plan already. Without a conversion, another process fills it."""
+
+    def __init__(self, conversion: Transform | None) -> None:
+        self._conversion = conversion
+
+    def plan(self, frame: Chunk) -> Chunk:
+        return frame
+
+    def fill(self, frame: Chunk, slots: list[Array]) -> None:
+        assert self._conversion
+        self._conversion.fill(frame, slots)
+
+
+class Target:
+    def __init__(self, stream: str, spec: Spec) -> None:
+        decoding = decoding_spec(spec)
+        recipe = decoding and recipe_of(decoding)
+        assert decoding and recipe
+        self.recipe, self._frame_size = recipe, spec.fields[0].shape[1:]
+        self._check = check_for(stream, decoding, converts=True)
+        exact = math.prod(side + _PADDING for side in self._frame_size) if recipe.resize == "none" else MAX_PIXELS
+        self.max_pixels = min(exact, (math.isqrt(recipe.max_bytes) + 2 * _PADDING) ** 2, MAX_PIXELS)
+
+    def reduction(self, size: tuple[int, int]) -> int:
+        """By how much a picture of this size may shrink as it is decoded, and still have a pixel for each of ours."""
+        recipe = self.recipe
+        if recipe.originals or recipe.interpolation == "nearest" or FORMATS[recipe.color].packing == "mosaic":
+            return 1
+        source, target = recipe.geometry(size, self._frame_size)
+        most = 1 if recipe.resize == "none" else min(source[2] // target[2], source[3] // target[3])
+        return next((factor for factor in (8, 4, 2) if factor <= most), 1)
+
+    def planned(self, image: Image, reduction: int, label: Label) -> Chunk:
+        """A frame whose `meta` speaks of the picture at its full size, and not as it was reduced."""
+        if image.color == "grey" and FORMATS[self.recipe.color].packing == "mosaic":
+            image = replace(image, color=self.recipe.color)
+        assert self._check.transform
+        frame = self._check.transform.plan(self._check.frame(image, label))
+        frame.transform = Planned(frame.transform)
+        if reduction > 1:
+            meta = unpack_meta(frame.label.meta)
+            meta["resize"]["scale"] = [scale / reduction for scale in meta["resize"]["scale"]]
+            frame.label.meta = msgpack.packb(meta)
+        return frame
