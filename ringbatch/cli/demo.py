@@ -11,15 +11,18 @@ from rich.table import Table
 
 from ringbatch.cli import demo_roles as roles
 from ringbatch.cli.children import Children
+from ringbatch.cli.demo_cameras import demo_cameras
 from ringbatch.cli.options import SOURCES, Fields, Rate, Topic
 from ringbatch.cli.terminal import console, plain
 from ringbatch.errors import Error
 from ringbatch.files.pace import Pace
 from ringbatch.files.reading import open_source
 
+_HOW_MANY = "Without one, a test pattern is sent. Several videos, cameras or URLs are read at once, as cameras."
+
 
 def demo(
-    file: Annotated[str | None, typer.Argument(help=f"{SOURCES} Without one, a test pattern is sent.")] = None,
+    files: Annotated[list[str] | None, typer.Argument(help=f"{SOURCES} {_HOW_MANY}")] = None,
     seconds: Annotated[float, typer.Option(min=0, help="Stop after this long, or at the end of the file.")] = 5.0,
     rate: Rate = "recorded",
     topic: Topic = None,
@@ -28,6 +31,9 @@ def demo(
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
 ) -> None:
     """Run a daemon, a ZeroMQ publisher and a model, and check every frame that the model gets."""
+    if files and len(files) > 1:
+        return demo_cameras(files, seconds, device)
+    file = files[0] if files else None
     job = roles.Job(file, topic, fields, Pace(rate), seconds)
     source = open_source(file, topic, fields) if file else None
     spec = roles.spec_for(source.natural_spec() if source else None)

@@ -1,5 +1,6 @@
 """`ringbatch init`."""
 
+import json
 import shlex
 from typing import Annotated
 
@@ -9,6 +10,7 @@ from rich.filesize import decimal
 from ringbatch.cli.options import SOURCES, Fields, Topic
 from ringbatch.cli.terminal import plain
 from ringbatch.files.reading import open_source
+from ringbatch.ingest.cameras.urls import HIDDEN, without_secrets
 from ringbatch.ring.settings import DEFAULT_CAPACITY
 
 _RING_BYTES = 512 << 20
@@ -33,15 +35,25 @@ _CONVERSION = """
 # convert.mean = [0.485, 0.456, 0.406]
 # convert.std = [0.229, 0.224, 0.225]
 """
+_CAMERA = """
+# With these lines, the daemon opens the camera itself, and no publish is needed.
+# [cameras.camera]
+# url = {url}
+"""
 
 
 def init(file: Annotated[str, typer.Argument(help=SOURCES)], topic: Topic = None, fields: Fields = None) -> None:
     """Print a commented config that fits a file."""
-    spec = open_source(file, topic, fields).natural_spec()
+    source = open_source(file, topic, fields)
+    spec = source.natural_spec()
     stream = "lidar" if spec.ragged else "cam" if len(spec.fields[0].shape) == 3 else "imu"
     options = [word for flag, value in (("--topic", topic), ("--fields", fields)) if value for word in (flag, value)]
     capacity = max(8, min(DEFAULT_CAPACITY, _RING_BYTES // spec.max_bytes // 32 * 32))
-    publish = plain(shlex.join(["ringbatch", "publish", "robot", stream, file, *options]))
+    shown = without_secrets(file)
+    shown = shown.replace(HIDDEN, "${CAMERA_PASSWORD}") if shown.count(HIDDEN) == 1 else shown
+    publish = plain(shlex.join(["ringbatch", "publish", "robot", stream, shown, *options]))
     memory = decimal(2 * capacity * spec.max_bytes)
     text = _CONFIG.format(publish=publish, stream=stream, spec=spec, capacity=capacity, memory=memory)
-    print(text + _CONVERSION * (stream == "cam" and spec.fields[0].dtype == "uint8"), end="")
+    if stream == "cam" and spec.fields[0].dtype == "uint8":
+        text += _CONVERSION + _CAMERA.format(url=json.dumps(shown)) * source.live
+    print(text, end="")

@@ -32,6 +32,7 @@ class Feed(Sender):
         self.published, self.ended_seq, self._frames = self.session.next_seq, -1, 0
         self.connections: dict[Connection, None] = {}
         self.listeners: dict[Connection, None] = {}  # Also those that have closed, but whose frames are still here.
+        self._sent_packets = False
         self._key = hello.source, hello.session
         queue.producers[self._key] = self
 
@@ -64,6 +65,12 @@ class Feed(Sender):
         repeated = max(0, self.session.next_seq - (chunk.label.seq or 0))
         if not 0 < chunk.count <= min(depth, 2 * depth - self.in_flight + repeated):
             raise FrameError(f"a producer may have 1 to {depth} frames in flight, but sent {chunk.count} more.")
+        if type(chunk) is Encoded:
+            self._sent_packets = True
+        elif self._sent_packets and self.queue.decoders and self.queue.decoders.holds_packets(self._key):
+            if (fresh := self.queue.tracker.fresh(chunk, self.session)).count:
+                self._drain_decoder(lambda: self.queue.enqueue(self, fresh))
+            return fresh.count
         return self.queue.add(self, chunk, self.session)
 
     def end(self, seq: int) -> None:
@@ -75,7 +82,7 @@ class Feed(Sender):
 
     def settled(self, piece: Chunk, failed: bool) -> None:
         if piece.count:
-            self.published = max(self.published, (piece.label.seq or 0) + piece.count)
+            self.published = (piece.label.seq or 0) + piece.count
             self._frames += 0 if failed else piece.count
             self.session.failed += piece.count if failed else 0
         for listener in tuple(self.listeners):

@@ -195,9 +195,7 @@ class LaneLink(Link):
     def _announce_packet(self, lane: Lane, packet: Encoded) -> bool:
         """The daemon copies a packet as it reads its note, so the room is free again before the packet is decoded."""
         assert self.check
-        unread = self._progress.received
-        busy = sum(sent.count for _, sent in self.flying if sent.arrays or (sent.label.seq or 0) >= unread)
-        if self.in_flight >= lane.depth and (busy > lane.depth or any(sent.arrays for _, sent in self.flying)):
+        if sum(sent.count for _, sent in self.flying if not self._reached(sent, self._progress.received)) > lane.depth:
             return False
         arrays = lane.next_arrays(lane.own, [(self.check.sent_bytes[0],)], [np.dtype("uint8")])
         arrays[0][: len(packet.data)] = np.frombuffer(packet.data, "uint8")

@@ -187,6 +187,8 @@ class Link(ABC):
             return 0
         if type(chunk) is Encoded:
             return self._transmit_packet(lane, chunk, seq)
+        if self._first_packet is not None and self._has_other_kind_in_flight(chunk):
+            return 0
         if self.in_flight + chunk.count - start > lane.depth:
             self._refresh()
             if self.in_flight >= lane.depth:
@@ -210,9 +212,13 @@ class Link(ABC):
         self.in_flight += chunk.count
         return chunk.count
 
-    def _transmit_packet(self, lane: Lane, packet: Encoded, seq: int) -> int:
+    def _has_other_kind_in_flight(self, chunk: Chunk) -> bool:
+        """Packets and raw frames take different ways through the daemon, where one could overtake the other."""
         self._refresh()
-        if self.in_flight >= max(lane.depth, PACKETS_IN_FLIGHT):
+        return any(sent.count and type(sent) is not type(chunk) for _, sent in self.flying)
+
+    def _transmit_packet(self, lane: Lane, packet: Encoded, seq: int) -> int:
+        if self._has_other_kind_in_flight(packet) or self.in_flight >= max(lane.depth, PACKETS_IN_FLIGHT):
             return 0
         label = packet.label.part(0, 1)
         label.seq = seq

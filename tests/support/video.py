@@ -16,7 +16,7 @@ SPEC, CONVERT = "uint8[3,48,80]", {"resize": "stretch"}
 def picture(number, size=SIZE):
     """Its left quarter is as bright as its number, modulo 50. The rest is noise that slides, so damage would show."""
     noise = np.random.default_rng(0).integers(0, 256, (size[0] // 4, size[1] // 4, 3), np.uint8)
-    pixels = np.roll(noise.repeat(4, 0).repeat(4, 1), 2 * number, 1)
+    pixels = np.roll(noise.repeat(4, 0).repeat(4, 1), 2 * (number % 50), 1)
     pixels[:, : size[1] // 4] = 5 * (number % 50)
     return pixels
 

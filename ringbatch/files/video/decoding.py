@@ -31,6 +31,8 @@ class Decoder:
     def __init__(self, codec: Any, name: str) -> None:
         self._av, self._codec, self._name = import_extra("av", "video"), codec, name
         codec.options = {"max_pixels": str(MAX_PIXELS)}
+        if codec.name == "mjpeg":  # Else what is missing from a picture is left as it was in an older one.
+            codec.options |= {"err_detect": "explode"}
         self._run: list[Any] = []
         self._damage: str | None = None
         self._started = self._warned = False

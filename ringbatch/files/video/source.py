@@ -1,26 +1,22 @@
-"""A video file, and a live camera or stream."""
+"""A video file."""
 
-import logging
-import time
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from ringbatch.errors import Error, FrameError, import_extra
+from ringbatch.errors import FrameError, ResourceError, import_extra
 from ringbatch.files.picture import Picture, natural_spec
 from ringbatch.files.source import OnError, Reading, Source, unreadable
 from ringbatch.files.video.containers import CUT_OFF, flaw, mp4_cut_at
 from ringbatch.files.video.decoding import Decoder, Gap, gap_text
+from ringbatch.files.video.live import LiveVideo as LiveVideo
+from ringbatch.files.video.packets import packets_of
 from ringbatch.frames.spec import Spec
-from ringbatch.transform.images import MAX_PIXELS
+from ringbatch.ingest.cameras.demuxing import video_of
 from ringbatch.transform.video_frames import image_of
 
-log = logging.getLogger("ringbatch")
-
 _FALLBACK_RATE = 30
-_SILENCE = 5.0
-_RETRY = 0.5
 
 
 class VideoFile(Source):
@@ -39,7 +35,12 @@ class VideoFile(Source):
             errors.append(decoded)
         raise errors[0]
 
-    def read(self, spec: Spec, on_error: OnError) -> Iterator[Reading]:
+    def read(self, spec: Spec, on_error: OnError, as_packets: bool = False) -> Iterator[Reading]:
+        """With `as_packets`, each frame is a `Packet`, if the file allows."""
+        packets = packets_of(self._path, on_error) if as_packets else None
+        return packets or self._fitted(spec, on_error)
+
+    def _fitted(self, spec: Spec, on_error: OnError) -> Iterator[Reading]:
         picture, refusal = Picture(spec), None
         for decoded in self._frames():
             if isinstance(decoded, FrameError):
@@ -107,53 +108,6 @@ class VideoFile(Source):
             raise unreadable(self.name, "it is cut off before its index, without which no frame is found") from None
 
 
-class LiveVideo(Source):
-    """A camera or a URL. If it drops, it is opened again for as long as it is read."""
-
-    live = True
-
-    def __init__(self, where: str) -> None:
-        self._av, self._where = import_extra("av", "video"), where
-        url = "://" in where
-        # Without a URL's password, or anything else before its host.
-        super().__init__(where.rpartition("@")[2] if url else Path(where).name)
-        self._options: dict[str, Any] = {"format": "v4l2"}
-        if url:
-            self._options = {"timeout": _SILENCE, "options": {"rtsp_transport": "tcp"}}
-
-    def natural_spec(self) -> Spec:
-        return natural_spec(image_of(next(self._frames())))
-
-    def read(self, spec: Spec, on_error: OnError) -> Iterator[Reading]:
-        picture, warned = Picture(spec), False
-        while True:
-            try:
-                for frame in self._frames():
-                    reading, warned = Reading(picture.fit(image_of(frame)), time.time_ns()), False
-                    yield reading
-                cause = f"{self.name} has ended."
-            except Error as error:
-                cause = str(error)
-            if not warned:
-                log.warning("%s Trying again until it is back.", cause)
-            warned = True
-            time.sleep(_RETRY)
-
-    def _frames(self) -> Iterator[Any]:
-        container, stream = _open(self._where, self.name, **self._options)
-        count = 0
-        with container:
-            try:
-                for frame in container.decode(stream):
-                    if not frame.is_corrupt:
-                        count += 1
-                        yield frame
-            except self._av.FFmpegError as error:
-                raise unreadable(self.name, f"{error.strerror}, after {count} frames") from error
-        if not count:
-            raise unreadable(self.name, "it sent no whole frame")
-
-
 class _Clock:
     """Stamps that never go back."""
 
@@ -183,11 +137,8 @@ def _open(where: str, name: str, **options: Any) -> tuple[Any, Any]:
         container = av.open(where, metadata_errors="replace", **options)
     except (av.FFmpegError, OSError) as error:
         raise unreadable(name, f"{error.strerror}, as a video") from None
-    videos = sorted(
-        container.streams.video, key=lambda each: bool(each.disposition & av.stream.Disposition.attached_pic)
-    )
-    codec = videos[0].codec_context if videos else None
-    if not codec or codec.width * codec.height > MAX_PIXELS:
+    try:
+        return container, video_of(container)
+    except ResourceError as error:
         container.close()
-        raise unreadable(name, f"it has no video stream of up to {MAX_PIXELS:,} pixels that FFmpeg decodes")
-    return container, videos[0]
+        raise unreadable(name, error) from None

@@ -1,9 +1,10 @@
 """Opens a camera, a device or a video file, and gives its packets in the form in which they travel."""
 
 import contextlib
+import logging
 import struct
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -20,9 +21,12 @@ _ENCODINGS = {"h264": "h264", "hevc": "h265", "mjpeg": "jpeg", "png": "png"}
 # These carry no times, and FFmpeg makes some up.
 _TIMELESS = "mpjpeg", "mjpeg", "jpeg_pipe", "h264", "hevc"
 _FALLBACK_RATE = 30
+_MAX_REORDERING = 20_000_000_000
 # Left alone, FFmpeg reads a second or more before it gives the first packet.
 _QUICK_START = {"analyzeduration": "1", "fpsprobesize": "0"}
-_RTSP = {"probesize": "32", "allowed_media_types": "video", "buffer_size": str(4 << 20), "max_delay": "100000"}
+_RTSP = {"probesize": "32", "allowed_media_types": "video", "buffer_size": str(4 << 20)}
+# A queue makes FFmpeg tell of a missing packet, also one that a relay has lost before it sends the rest over TCP.
+_RTSP |= {"reorder_queue_size": "64", "max_delay": "100000"}
 
 
 @dataclass(slots=True)
@@ -124,15 +128,7 @@ class Demuxer:
 
     @contextlib.contextmanager
     def _missed_rtp_packets(self) -> Iterator[Any]:
-        """Only FFmpeg's log tells of them, and a picture of H.265 that lacks a piece decodes without complaint."""
-        if self.format != "rtsp":
-            yield lambda: False
-            return
-        logging = self._av.logging
-        if (logging.get_level() or 0) < logging.WARNING:
-            logging.set_level(logging.WARNING)
-        logging.set_skip_repeated(False)
-        with logging.Capture() as lines:
+        with self._av.logging.Capture() if self.format == "rtsp" else contextlib.nullcontext([]) as lines:
 
             def has_missed() -> bool:
                 found = any("RTP: missed" in text for _, _, text in lines)
@@ -149,6 +145,30 @@ class Demuxer:
             raise ResourceError(f"it has been silent for {self._timeout:g} s") from None
         except (self._av.FFmpegError, OSError) as error:
             raise ResourceError(str(error.strerror)) from None
+
+
+def notice_lost_rtp_packets() -> None:
+    """Only FFmpeg's log tells of them, and a picture of H.265 that lacks a piece decodes without complaint.
+
+    That log belongs to the whole process, so this is for processes of ringbatch's own. It stays unprinted.
+    """
+    av = import_extra("av", "video")
+    av.logging.set_level(av.logging.WARNING)
+    av.logging.set_skip_repeated(False)
+    logging.getLogger("libav").propagate = False
+    logging.getLogger("libav").addHandler(logging.NullHandler())
+
+
+def on_one_timeline(packets: Iterable[Demuxed]) -> Iterator[tuple[Demuxed, int, int]]:
+    """A file's packets, each with its time and the latest time so far. Where times jump, recordings were joined."""
+    shift, latest = 0, None
+    for packet in packets:
+        following = 0 if latest is None else latest + packet.duration
+        time = following if packet.pts is None else packet.pts + shift
+        if latest is not None and time < latest - (0 if packet.key else _MAX_REORDERING):
+            shift, time = shift + following - time, following
+        latest = time if latest is None else max(latest, time)
+        yield packet, time, latest
 
 
 def video_of(container: Any) -> Any:

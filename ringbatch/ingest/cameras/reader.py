@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ringbatch.errors import Error, ResourceError
-from ringbatch.ingest.cameras.demuxing import Demuxed, Demuxer
+from ringbatch.ingest.cameras.demuxing import Demuxed, Demuxer, on_one_timeline
 from ringbatch.ingest.cameras.settings import CameraSettings
 from ringbatch.ingest.cameras.stamps import Stamps
 from ringbatch.ingest.cameras.thinning import Thinning
@@ -20,6 +20,8 @@ FIRST_PAUSE, LONGEST_PAUSE, _REFUSED_PAUSE = 0.25, 5.0, 30.0
 _MAX_WAITING, _MAX_WAITING_BYTES = 1024, 64 << 20
 # Many servers begin with a burst of old packets. No stamp is set until that is over, or has taken this long.
 _SETTLING_NS, _SETTLING_PACKETS = 500_000_000, 5
+_SECOND = 1_000_000_000
+_LONGEST_BURST = 30 * _SECOND
 
 
 class Stamped(NamedTuple):
@@ -42,6 +44,7 @@ class CameraReader:
         self._overflowed = False
         self._changed = threading.Condition(threading.Lock())
         self._closed = threading.Event()
+        self._last_stamp = 0
         self._file_time = 0  # The stamp at which a file's next lap begins.
         self.cpu_seconds = 0.0
         threading.Thread(target=self._run, name="ringbatch camera", daemon=True).start()
@@ -84,11 +87,14 @@ class CameraReader:
 
     def _read(self, thinning: Thinning) -> None:
         """Returns only at the end of a file, or once it is closed."""
-        count = 0
+        count, floor = 0, self._last_stamp
         with contextlib.closing(Demuxer(self._settings)) as demuxer, contextlib.closing(demuxer.packets()) as packets:
             for packet, stamp, clock in self._paced(packets) if demuxer.is_file else self._stamped(packets):
                 if self._closed.is_set():
                     return
+                # A burst of old packets after a reconnection must not take the stamps back.
+                floor = floor if 0 <= floor - stamp < _LONGEST_BURST else 0
+                self._last_stamp = stamp = max(stamp, floor and floor + count + 1)
                 needed, packet.follows = True, packet.follows and count > 0
                 if packet.shown:
                     packet.shown, needed = thinning.choose(stamp, packet.key, packet.disposable)
@@ -99,19 +105,15 @@ class CameraReader:
 
     def _paced(self, packets: Iterator[Demuxed]) -> Iterator[tuple[Demuxed, int, str]]:
         """A file's packets, each at the time at which a camera would have sent it."""
-        offset, latest = None, 0
-        for packet in packets:
-            pts = latest + packet.duration if packet.pts is None else packet.pts
-            now, late = time.time_ns(), 1_000_000_000
+        offset = None
+        for packet, pts, latest in on_one_timeline(packets):
+            now = time.time_ns()
             if offset is None:
-                offset, latest = (self._file_time if abs(self._file_time - now) < late else now) - pts, pts
-            elif not -2 * late < pts - latest < 60 * late:  # Recordings were joined.
-                offset, latest = offset + latest + packet.duration - pts, pts
-            elif not -late < latest + offset - now < late:  # The process was stopped, or the clock was set.
+                offset = (self._file_time if abs(self._file_time - now) < _SECOND else now) - pts
+            elif not -_SECOND < latest + offset - now < 60 * _SECOND:  # The process was stopped, or a clock was set.
                 offset = now - latest
-            latest = max(latest, pts)
-            self._file_time = latest + offset + max(packet.duration, 1_000_000)
-            self._closed.wait((latest + offset - now) / 1e9)
+            self._file_time = latest + offset + max(packet.duration, _SECOND // 1000)
+            self._closed.wait((latest + offset - now) / _SECOND)
             yield packet, pts + offset, "file"
 
     def _stamped(self, packets: Iterator[Demuxed]) -> Iterator[tuple[Demuxed, int, str]]:

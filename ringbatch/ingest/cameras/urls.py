@@ -13,7 +13,7 @@ _HARMLESS_KEYS = "action", "cam", "camera", "ch", "channel", "chn", "fps", "prof
 _PLAIN_VALUE = re.compile(r"\w{1,16}")
 # Some recorders have their query in the path, as in /user=admin&password=x&channel=1.
 _SECRET_IN_PATH = re.compile(r"((?:pass|pw|token|secret|key|auth|sig)[a-z]*=).*", re.I | re.S)
-_HOST = re.compile(r"(\[[0-9a-fA-F:.%\w]+\]|[\w.${}-]*)(:(\d+|\$\{\w+\}))?")
+_HOST = re.compile(r"([\w.-]+)(:\d+)?/")
 
 
 def is_url(where: str) -> bool:
@@ -39,17 +39,16 @@ def without_secrets(where: str) -> str:
     if not is_url(where):
         return where
     scheme, _, rest = where.partition("://")
-    address, mark, query = rest.partition("?")
-    if not _HOST.fullmatch(address.rpartition("@")[2].partition("/")[0]):  # The password has a "?" in it.
-        address, mark, query = rest.rpartition("@")[2].partition("?")
-        address = f"@{address}"
-    user, at, address = address.rpartition("@")
-    if "=" in user.partition("/")[2]:  # The "@" may be in a password that is in the path.
-        address = user.partition("/")[0].rpartition("@")[2].partition(":")[0] + "/" + HIDDEN
+    user, at, address = rest.rpartition("@")
+    if re.search(r"[/?].*=|/.*\?", user):  # The "@" may be in a password in the path or the query, or may end one.
+        host = _HOST.match(rest)
+        return f"{scheme}://{host[1]}/{HIDDEN}" if host else f"{scheme}://{HIDDEN}"
+    address, mark, query = address.partition("?")
     name, colon, password = user.partition(":")
     user = f"{name}:{_shown(password)}" if colon and _PLAIN_VALUE.fullmatch(name) else _shown(user)
     address = _SECRET_IN_PATH.sub(lambda found: found[1] + _shown(found[0][len(found[1]) :]), address)
-    return f"{scheme}://{user * bool(at)}{at}{address}{mark}{'&'.join(map(_shown_item, query.split('&'))) * bool(mark)}"
+    query = "&".join(map(_shown_item, query.split("&"))) if mark else ""
+    return f"{scheme}://{user if at else ''}{at}{address}{mark}{query}"
 
 
 def source_name(url: str) -> str:

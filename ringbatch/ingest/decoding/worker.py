@@ -14,7 +14,8 @@ import time
 from collections import deque
 
 from ringbatch import deadline
-from ringbatch.errors import Error, import_extra
+from ringbatch.errors import Error
+from ringbatch.ingest.cameras.demuxing import notice_lost_rtp_packets
 from ringbatch.ingest.decoding.worker_job import WorkerJob
 from ringbatch.protocol.channel import Channel, Disconnected
 from ringbatch.protocol.decoding import Beat, NewJob
@@ -42,8 +43,8 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     libc = ctypes.CDLL(None)  # Else each JPEG's pixels would be new pages from the kernel.
     libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20), libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
-    with contextlib.suppress(Error):  # Now, while the daemon expects no beat. A job that needs it says so.
-        import_extra("av", "video")
+    with contextlib.suppress(Error):  # PyAV is missing. A job that needs it says so.
+        notice_lost_rtp_packets()
     jobs: dict[int, WorkerJob] = {}
     with contextlib.suppress(Disconnected):
         while True:

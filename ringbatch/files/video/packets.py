@@ -1,0 +1,54 @@
+"""A video's packets as they are, for a daemon to decode."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from ringbatch.errors import ResourceError
+from ringbatch.files.source import OnError, Reading, unreadable
+from ringbatch.files.video.containers import flaw
+from ringbatch.frames.chunk import Label
+from ringbatch.frames.packet import Packet
+from ringbatch.frames.spec import Spec
+from ringbatch.ingest.cameras.demuxing import Demuxer, on_one_timeline
+from ringbatch.ingest.cameras.settings import CameraSettings
+from ringbatch.transform.conversion import recipe_of
+
+SENT_AS_THEY_ARE = "h264", "h265", "jpeg"
+
+
+def wants_packets(spec: Spec) -> bool:
+    """Any other stream needs its frames fitted by their sender."""
+    recipe = recipe_of(spec)
+    return bool(recipe and recipe.resize != "none" and len(spec.fields) == 1)
+
+
+def packets_of(path: Path, on_error: OnError) -> Iterator[Reading] | None:
+    """None for a file that must be decoded here, because of its codec, its rotation, or a flaw that needs a report.
+
+    A reading's own stamp says when to send it. That of its frame is in the packet.
+    """
+    try:
+        demuxer = Demuxer(CameraSettings(str(path)))
+    except ResourceError:
+        return None
+    if demuxer.encoding not in SENT_AS_THEY_ARE or flaw(path, demuxer.format):
+        demuxer.close()
+        return None
+    return _readings(demuxer, path.name, on_error)
+
+
+def _readings(demuxer: Demuxer, name: str, on_error: OnError) -> Iterator[Reading]:
+    count, whole = 0, True
+    with contextlib.closing(demuxer):
+        try:
+            for packet, stamp, latest in on_one_timeline(demuxer.packets()):
+                if whole and not packet.follows:
+                    on_error(unreadable(name, f"it is damaged after {count} frames. It goes on at the next key frame"))
+                if whole := packet.key or (whole and packet.follows):
+                    label, count = Label("", None, stamp), count + packet.shown
+                    yield Reading(Packet(packet.encoding, packet.data, label, packet.key, packet.shown), latest)
+        except ResourceError as error:
+            on_error(unreadable(name, f"it is damaged after {count} frames ({error})"))
+    if not count:
+        on_error(unreadable(name, "it has no whole frame"))

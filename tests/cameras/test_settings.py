@@ -1,0 +1,134 @@
+"""Camera configs as users type them, URLs with secrets, stamps and thinning."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ringbatch as rb
+from ringbatch.daemon.config import Config
+from ringbatch.ingest.cameras.demuxing import _how_to_open
+from ringbatch.ingest.cameras.stamps import Stamps
+from ringbatch.ingest.cameras.thinning import Thinning
+from ringbatch.ingest.cameras.urls import expanded, source_name, without_secrets
+
+STREAMS = {"cam": "uint8[3,8,8]", "lidar": "float32[<=9,3]", "small": {"spec": "uint8[3,8,8]", "from": "cam"}}
+MS = 1_000_000
+
+
+def camera(**entry):
+    return Config.load({"streams": STREAMS, "cameras": {"door": {"streams": "cam"} | entry}}).cameras["door"]
+
+
+def test_a_camera_typed_loosely_is_the_same_camera(tmp_path):
+    text = '\ufeff[streams.cam]\r\nspec = "uint8[3,8,8]"\r\n[Cameras.door]\r\nURL = " /dev/video0 "\r\nFPS = "5"\r\n'
+    text += (
+        'size = "1280 X 720"\r\nformat = "MJPG"\r\nrate = 30\r\n[Cameras.file]\r\nurl = "a.mp4"\r\ninfo = { K = [1] }'
+    )
+    (path := tmp_path / "site.toml").write_bytes(text.encode())
+    cameras = Config.load(path).cameras
+    assert cameras["door"] == camera(url="/dev/video0", fps=5, size=[1280, 720], format="mjpeg", rate=30.0)
+    assert cameras["file"].url == str(tmp_path / "a.mp4") and camera(**cameras["file"].table()) == cameras["file"]
+    options = _how_to_open("/dev/video0", cameras["door"], is_device=True)[1]["options"]
+    assert (options["video_size"], options["framerate"], options["input_format"]) == ("1280x720", "30.0", "mjpeg")
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({"url": ["rtsp://a:made-up@h"]}, "needs a url"),
+        ({"url": "a:made-up@host/main"}, "has no scheme"),
+        ({"url": "rtsp://a:${made-up@h"}, "doesn't start a variable"),
+        ({"fps": 0}, "fps must be a number"),
+        ({"fps": "nan"}, "fps must be a number"),
+        ({"size": "1280x720"}, "is for a V4L2 device"),
+        ({"streams": ["lidar"]}, "need a stream of one field"),
+        ({"streams": ["small"]}, "streams must list some of"),
+        ({"transport": "http"}, "transport must be"),
+        ({"info": 3}, "info must be a dict"),
+        ({"password": "made-up"}, "is not a key here"),
+    ],
+)
+def test_a_wrong_camera_is_refused_with_its_cause_and_without_its_password(entry, message):
+    with pytest.raises(rb.ConfigError, match=f'camera "door": .*{message}') as raised:
+        camera(**{"url": "rtsp://a:made-up@h"} | entry)
+    assert "made-up" not in str(raised.value)
+
+
+def test_a_variable_is_needed_only_by_the_daemon_that_opens_the_camera(monkeypatch):
+    monkeypatch.delenv("DOOR", raising=False)
+    config = {"device": "cpu", "streams": {"cam": "uint8[3,8,8]"}, "cameras": {"door": "rtsp://a:${DOOR}@127.0.0.1"}}
+    loaded = Config.load(config)
+    with pytest.raises(rb.ConfigError, match=r'camera "door".*\$\{DOOR\}'):
+        rb.Server(loaded)
+    monkeypatch.setenv("DOOR", "p@ss/#&")
+    assert expanded("rtsp://a:${DOOR}@h/x?k=${DOOR}") == "rtsp://a:p%40ss%2F%23%26@h/x?k=p%40ss%2F%23%26"
+    assert expanded("${DOOR}") == "p@ss/#&"
+    assert "made-up" not in repr(camera(url="rtsp://a:made-up@h")) and Path(camera(url="a.mp4").url).is_absolute()
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "rtsp://admin:{}@192.0.2.7:554/main",
+        "rtsp://admin:{}@[2001:db8::1]/main",
+        "http://192.0.2.7/video.cgi?user=a&anything={}&channel=1",
+        "http://192.0.2.7/video.cgi?auth={}",
+        "rtsp://192.0.2.7/user=admin&password={}&channel=1",
+        "rtsp://192.0.2.7:554/user=admin_password={}_channel=1.sdp?real_stream",
+    ],
+)
+def test_no_part_of_a_password_is_shown(template):
+    for password in ("SEC", *(f"SEC{sign}RET" for sign in "@:/?#&=%! "), "SEC@RET/SEC?RET", "SEC/RET@SEC"):
+        shown = without_secrets(template.format(password)) + source_name(template.format(password))
+        assert "SEC" not in shown and "RET" not in shown, (password, shown)
+
+
+def test_a_url_without_secrets_still_says_which_camera_it_is():
+    assert without_secrets("rtsp://a:${P}@h:554/x?channel=2&token=t") == "rtsp://a:${P}@h:554/x?channel=2&token=***"
+    assert source_name("rtsp://a:b@h/x") == "h/x" and source_name("rtsp://h/x") == "rtsp://h/x"
+
+
+def stamped(stamps, pts, delays, camera_offset=None):
+    """A stream whose frames are taken at an hour past their presentation times."""
+    found = []
+    for time, delay in zip(pts, delays, strict=True):
+        taken = time + 3600_000 * MS
+        stamps.observe(time, taken + delay, None if camera_offset is None else taken + camera_offset)
+        found.append(stamps.stamp(time) - taken)
+    return np.array(found) / MS
+
+
+def test_stamps_stay_a_period_apart_through_jitter_and_a_stall():
+    jitter, pts = random.Random(0), range(0, 30_000 * MS, 40 * MS)
+    delays = [max(20 * MS + jitter.randrange(30 * MS), (13_000 * MS - time) * (time > 10_000 * MS)) for time in pts]
+    errors = stamped(Stamps("auto", "c"), pts, delays)
+    assert np.abs(np.diff(errors)).max() < 0.41 and 20 <= errors[100:].min() <= errors[100:].max() < 22
+
+
+def test_stamps_follow_a_camera_s_clock_unless_it_is_not_set(caplog):
+    pts = range(0, 30_000 * MS, 40 * MS)
+    delays, hour = [200 * MS] * len(pts), 3600_000
+    assert stamped(Stamps("auto", "c"), pts, delays, 0)[-1] == 0
+    assert stamped(Stamps("arrival", "c"), pts, delays, 0)[-1] == 200
+    assert stamped(Stamps("camera", "c"), pts, delays, hour * MS)[-1] == hour
+    assert not caplog.text
+    assert stamped(Stamps("auto", "c"), pts, delays, hour * MS)[-1] == 200 and caplog.text.count("is off by") == 1
+
+
+def test_stamps_go_on_when_presentation_times_start_again():
+    stamps, found = Stamps("auto", "c"), []
+    for index in range(400):
+        stamps.observe(index % 200 * 40 * MS, index * 40 * MS, None)
+        found.append(stamps.stamp(index % 200 * 40 * MS))
+    assert set(np.diff(found)) == {40 * MS}
+
+
+@pytest.mark.parametrize(
+    ("fps", "gop", "shown", "decoded"), [(5, 1, 20, 21), (5, 50, 20, 60), (1, 10, 4, 8), (100, 10, 100, 100)]
+)
+def test_fps_thins_frames_and_decodes_only_what_they_need(fps, gop, shown, decoded):
+    thinning = Thinning(fps)  # Four seconds at 25 a second, in which no frame is built on an odd one.
+    choices = [thinning.choose(n * 40 * MS, n % gop == 0, gop > 1 and n % 2 == 1) for n in range(100)]
+    assert sum(choice[0] for choice in choices) == shown and shown <= sum(choice[1] for choice in choices) <= decoded
