@@ -47,6 +47,7 @@ def without_secrets(where: str) -> str:
     name, colon, password = user.partition(":")
     user = f"{name}:{_shown(password)}" if colon and _PLAIN_VALUE.fullmatch(name) else _shown(user)
     address = _SECRET_IN_PATH.sub(lambda found: found[1] + _shown(found[0][len(found[1]) :]), address)
+    mark = "" if _SECRET_IN_PATH.search(address) else mark  # What follows may be the rest of that password.
     query = "&".join(map(_shown_item, query.split("&"))) if mark else ""
     return f"{scheme}://{user if at else ''}{at}{address}{mark}{query}"
 
