@@ -38,15 +38,17 @@ _WHOLE_NAMES = {
 }
 
 
-def image_of(frame: Any) -> Image:
-    """The Image views the frame's memory, and keeps it alive.
+def image_of(frame: Any, as_rgb: bool = False) -> Image:
+    """The Image views the frame's memory, and keeps it alive. With `as_rgb`, FFmpeg converts it first.
 
     Grey of over 8 bits, RGB of 16 and floats have no `bits`: they may be depths or temperatures, and keep their values.
     """
     transposed, rows, columns = turn = _orientation(frame)
     upright = turn == (False, 1, 1)
     matrix, full_range = levels_of(frame)
-    if not _color(frame) or (frame.format.is_bayer and not upright):
+    if as_rgb:
+        frame = frame.reformat(format="rgb24")
+    elif not _color(frame) or (frame.format.is_bayer and not upright):
         frame = _unpacked(frame, full_range)
     image = _viewed(frame, matrix, full_range)
     if upright:

@@ -16,8 +16,7 @@ from ringbatch.ingest.cameras.backlog import Backlog
 from ringbatch.ingest.cameras.reader import CameraReader, Failure
 from ringbatch.ingest.cameras.settings import CameraSettings
 from ringbatch.ingest.cameras.urls import expanded, is_url, source_name
-from ringbatch.transform.decoding.decoder import Decoder, Loss
-from ringbatch.transform.image import Image
+from ringbatch.transform.decoding import decoder as decoding
 
 log = logging.getLogger("ringbatch")
 
@@ -40,9 +39,9 @@ class LiveVideo(Source):
 
     def natural_spec(self) -> Spec:
         first, _ = next(self._pictures(as_packets=False))
-        if not isinstance(first, Image):
+        if not isinstance(first, decoding.Picture):
             raise unreadable(self.name, first)
-        return natural_spec(first)
+        return natural_spec(first.image)
 
     def read(self, spec: Spec, on_error: OnError, as_packets: bool = False) -> Iterator[Reading]:
         """With `as_packets`, a frame whose codec can travel is a `Packet`."""
@@ -51,7 +50,10 @@ class LiveVideo(Source):
             try:
                 if isinstance(found, str):
                     raise unreadable(self.name, found)
-                reading, warned = Reading(found if isinstance(found, Packet) else picture.fit(found), stamp), False
+                frame: object = found
+                if isinstance(found, decoding.Picture):
+                    frame = picture.fit_video(found.frame) if found.frame else picture.fit(found.image)
+                reading, warned = Reading(frame, stamp), False
             except FrameError as error:
                 if not warned:
                     log.warning("%s Trying again until it is back.", error)
@@ -59,10 +61,10 @@ class LiveVideo(Source):
             else:
                 yield reading
 
-    def _pictures(self, as_packets: bool) -> Iterator[tuple[Image | Packet | str, int]]:
+    def _pictures(self, as_packets: bool) -> Iterator[tuple[decoding.Picture | Packet | str, int]]:
         """Or else what has gone wrong."""
         with contextlib.closing(CameraReader(self._settings, self.name)) as reader:
-            backlog, decoder, stamps, fruitless = Backlog(reader), Decoder(), dict[int, int](), 0
+            backlog, decoder, stamps, fruitless = Backlog(reader), decoding.Decoder(), dict[int, int](), 0
             while True:
                 if not (event := reader.take(1.0)[0]):
                     continue
@@ -78,10 +80,10 @@ class LiveVideo(Source):
                 if coded.shown:
                     stamps[coded.number] = event.stamp
                 for outcome in decoder.decode(coded, event.packet.context):
-                    if isinstance(outcome, Loss):
+                    if isinstance(outcome, decoding.Loss):
                         del stamps[outcome.number]
                         if not (fruitless := (fruitless + 1) % _HOPELESS):
                             yield f"it sends no whole frame: {outcome.cause}", 0
                     else:
                         in_order, fruitless = sorted(stamps.pop(picture.number) for picture in outcome), 0
-                        yield from zip((picture.image for picture in outcome), in_order, strict=True)
+                        yield from zip(outcome, in_order, strict=True)

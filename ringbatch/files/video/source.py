@@ -47,7 +47,7 @@ class VideoFile(Source):
                 on_error(decoded)
                 continue
             try:
-                reading = Reading(picture.fit(image_of(decoded[0])), decoded[1])
+                reading = Reading(picture.fit_video(decoded[0]), decoded[1])
             except FrameError as error:
                 if str(error) != refusal:  # Most causes hold for every frame.
                     on_error(unreadable(self.name, error))

@@ -38,6 +38,7 @@ class Picture(NamedTuple):
     number: int
     image: Image
     reduction: int = 1
+    frame: Any = None  # PyAV's, which the image views.
 
 
 class Loss(Struct, array_like=True, tag="loss"):
@@ -152,7 +153,7 @@ class Decoder:
         run = []
         for frame in shown:
             try:
-                run.append(Picture(frame.pts, self._image(frame)))
+                run.append(Picture(frame.pts, self._image(frame), 1, frame))
             except (Error, ValueError) as error:
                 self._lose(frame.pts, True, f"its pixels can't be read: {error}".rstrip("."))
         if run:
