@@ -1,0 +1,187 @@
+"""Cameras to a detector's batches: through a daemon, as detectors' own loaders do it, and decoding alone."""
+
+import contextlib
+import itertools
+import json
+import math
+import subprocess
+import threading
+import time
+from fractions import Fraction
+
+import av
+import cv2
+import numpy as np
+import psutil
+import torch
+
+import ringbatch as rb
+from ringbatch.cli.benchmark.harness import Trial
+from tests.support.helpers import COMMAND, PATIENCE, wait_until
+
+RATE, SIDE = 30, 640
+DETECTOR = {"spec": f"float32[3,{SIDE},{SIDE}]", "convert": {"resize": "letterbox", "scale": 1 / 255, "fill": 114}}
+SMALL = {"spec": "uint8[3,128,128]", "convert": {"resize": "letterbox"}}
+
+
+def write_camera_clip(source, path, codec, size, frames=60):
+    """A real video at a camera's size, coded as cameras do: no B-frames, a key frame a second, 2 bits a pixel a second."""
+    with av.open(str(source)) as given, av.open(str(path), "w") as output:
+        options = {"preset": "veryfast", "bf": "0", "g": str(RATE)} if codec == "libx264" else {"qmin": "4", "qmax": "4"}
+        stream = output.add_stream(codec, RATE, options=options)
+        (stream.width, stream.height), stream.bit_rate = size, 2 * math.prod(size)
+        stream.pix_fmt = "yuv420p" if codec == "libx264" else "yuvj420p"
+        for index, frame in enumerate(itertools.islice(given.decode(video=0), frames)):
+            frame = frame.reformat(*size, stream.pix_fmt, interpolation="BICUBIC")
+            frame.pts, frame.time_base, frame.pict_type = index, Fraction(1, RATE), 0
+            output.mux(stream.encode(frame))
+        output.mux(stream.encode())
+    return path
+
+
+def packets_in(path):
+    with av.open(str(path)) as container:
+        return [bytes(packet) for packet in container.demux(video=0) if packet.size]
+
+
+class Meter:
+    """CPU seconds of this process and of some others, with their children."""
+
+    def __init__(self, *pids):
+        self._processes = [each for pid in pids for each in (psutil.Process(pid), *psutil.Process(pid).children(True))]
+        self._began, self._cpu = time.perf_counter(), self._cpu_seconds()
+
+    def trial(self, frames):
+        return Trial(frames / (time.perf_counter() - self._began), (self._cpu_seconds() - self._cpu) / frames, 0, [])
+
+    def memory(self):
+        """Pages that several of the other processes share count once."""
+        return sum(process.memory_full_info().pss for process in self._processes)
+
+    def _cpu_seconds(self):
+        clocks = [~process.pid << 3 | 2 for process in self._processes]  # As clock_getcpuclockid gives them.
+        return time.process_time() + sum(map(time.clock_gettime, clocks))
+
+
+@contextlib.contextmanager
+def daemon(folder, stream, cameras=(), **settings):
+    lines = ['name = "bench"', 'device = "cpu"', *(f"{key} = {json.dumps(value)}" for key, value in settings.items())]
+    lines += [f'streams.cam.spec = "{stream["spec"]}"']
+    lines += [f"streams.cam.convert.{key} = {json.dumps(value)}" for key, value in stream.get("convert", {}).items()]
+    lines += [f'cameras.cam{index}.url = "{url}"' for index, url in enumerate(cameras)]
+    (config := folder / "bench.toml").write_text("\n".join(lines))
+    with subprocess.Popen([*COMMAND, "serve", config], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            while "ready" not in (line := process.stdout.readline()):
+                assert line
+            yield process.pid
+        finally:
+            process.terminate()
+
+
+def pushed(folder, packets, encoding, laps=4):
+    """One source, as fast as it goes."""
+    with (
+        daemon(folder, DETECTOR, capacity=16, overflow="block") as pid,
+        rb.Producer("bench", "cam") as producer,
+        rb.Consumer("bench", "cam", 4) as consumer,
+    ):
+
+        def push():
+            for packet in packets * (laps + 1):
+                producer.push_encoded(packet, encoding)
+
+        (pusher := threading.Thread(target=push)).start()
+        for _ in range(len(packets) // 4):
+            consumer.get(PATIENCE)
+        meter = Meter(pid)
+        frames = sum(len(consumer.get(PATIENCE).tensor) for _ in range(laps * len(packets) // 4))
+        trial = meter.trial(frames)
+        pusher.join()
+    return trial
+
+
+def decoding_alone(packets, laps=4):
+    decoder = av.CodecContext.create("h264", "r")
+    decoder.thread_count, meter = 1, Meter()
+    padded = [av.Packet(len(data)) for data in packets]
+    for packet, data in zip(padded, packets, strict=True):
+        packet.update(data)
+    return meter.trial(sum(len(decoder.decode(packet)) for packet in padded * laps))
+
+
+def configured_cameras(folder, path, count, stream=DETECTOR, seconds=2.0):
+    """Each at its own pace. The trial's bytes are those of the daemon and its decoders, without the ring."""
+    with (
+        daemon(folder, stream, [path] * count, capacity=4 * count) as pid,
+        rb.Consumer("bench", "cam", count, start="now") as consumer,
+    ):
+        wait_until(lambda: all(row["frames"] > 3 * RATE // 2 for row in rb.status("bench")["cameras"].values()))
+        consumer.get(PATIENCE)
+        lost, meter = rb.status("bench")["streams"]["cam"]["gaps"], Meter(pid)
+        trial = meter.trial(sum(len(consumer.get(PATIENCE).tensor) for _ in range(round(seconds * RATE))))
+        report = rb.status("bench")["streams"]["cam"]
+        assert report["gaps"] == lost, "this machine is too slow or too busy for so many cameras"
+        return trial._replace(peak_bytes=meter.memory() - report["memory_bytes"] // 2)  # This process has the rest.
+
+
+def publish_processes(folder, path, count):
+    """The trial's bytes are those of the publishers alone."""
+    with daemon(folder, {"spec": SMALL["spec"]}), contextlib.ExitStack() as stack:
+        command = [*COMMAND, "publish", "bench", "cam", path, "--loop", "--source"]
+        children = [subprocess.Popen([*command, str(index)], stderr=subprocess.DEVNULL) for index in range(count)]
+        for child in children:
+            stack.enter_context(child)
+            stack.callback(child.kill)
+        wait_until(lambda: sum(row["frames"] > RATE for row in rb.status("bench")["streams"]["cam"]["sources"]) == count)
+        return Trial(0, 0, Meter(*(child.pid for child in children)).memory(), [])
+
+
+def video_capture(path):
+    """OpenCV's reader with its defaults, which loops the file."""
+    capture = cv2.VideoCapture(str(path))
+    while True:
+        found, frame = capture.read()
+        if found:
+            yield frame
+        else:
+            capture.set(cv2.CAP_PROP_POS_FRAMES, 0)
+
+
+def imdecode(packets):
+    return (cv2.imdecode(np.frombuffer(packet, np.uint8), cv2.IMREAD_COLOR) for packet in itertools.cycle(packets))
+
+
+def thread_for_each_camera(readers, seconds=2.0):
+    """Each thread keeps its camera's newest frame. The model's thread letterboxes and stacks them."""
+    cv2.setNumThreads(0)
+    torch.set_num_threads(1)
+    count, newest, warm_up = round(seconds * RATE), [None] * len(readers), RATE // 2
+    all_have_one, began = threading.Barrier(len(readers) + 1), time.monotonic()
+
+    def read(index):
+        for tick in range(warm_up + count):
+            time.sleep(max(0, began + tick / RATE - time.monotonic()))
+            newest[index] = next(readers[index])
+            all_have_one.wait()
+
+    threads = [threading.Thread(target=read, args=(index,)) for index in range(len(readers))]
+    for thread in threads:
+        thread.start()
+    for tick in range(warm_up + count):
+        if tick == warm_up:
+            meter = Meter()
+        all_have_one.wait()
+        images = np.stack([letterbox(frame) for frame in list(newest)])
+        batch = torch.from_numpy(np.ascontiguousarray(images[..., ::-1].transpose(0, 3, 1, 2))).float().div_(255)
+    assert batch.shape == (len(readers), 3, SIDE, SIDE)
+    trial = meter.trial(count * len(readers))
+    for thread in threads:
+        thread.join()
+    return trial
+
+
+def letterbox(frame):
+    height = round(frame.shape[0] * SIDE / frame.shape[1])
+    top, small = (SIDE - height) // 2, cv2.resize(frame, (SIDE, height))
+    return cv2.copyMakeBorder(small, top, SIDE - height - top, 0, 0, cv2.BORDER_CONSTANT, value=(114,) * 3)
