@@ -1,6 +1,8 @@
 """The daemon's end of a lane. Nothing that the producer says is trusted."""
 
 import math
+import select
+import socket
 import time
 from typing import Any
 
@@ -10,6 +12,7 @@ from ringbatch.errors import Error, FrameError, ResourceError, quoted
 from ringbatch.frames import labels
 from ringbatch.frames.check import Offer
 from ringbatch.frames.chunk import Chunk, Label
+from ringbatch.frames.packet import Encoded, encoding_named
 from ringbatch.frames.spec import CARRIERS
 from ringbatch.ingest.feed import Feed, check_of
 from ringbatch.ingest.peer import Peer
@@ -26,10 +29,12 @@ from ringbatch.protocol.messages import (
     NoteDetails,
     OpenGpuLane,
     Produce,
+    Refusal,
     Wake,
     WakeAt,
 )
 from ringbatch.ring.memory.host import HostBlock
+from ringbatch.transform.decoding.target import check_takes_packets
 
 _decode_details = msgspec.msgpack.Decoder(NoteDetails).decode
 _NO_DETAILS = NoteDetails()
@@ -86,7 +91,7 @@ class LanePeer(Peer):
         self._queue.pump()
         if self._awaited < math.inf:
             self.report()
-        if messages and now - self._read_at < _NAP / 2 * (session.next_seq - before):
+        if messages and not self._broken and now - self._read_at < _NAP / 2 * (session.next_seq - before):
             words[WAKE_SEQ] = session.next_seq + self._queue.frames_worth_a_wake() - 1
             self._queue.napping[self.catch_up] = None
             self.loop.no_later_than(now + _NAP, self.catch_up)
@@ -94,8 +99,11 @@ class LanePeer(Peer):
 
     def catch_up(self) -> None:
         self._queue.napping.pop(self.catch_up, None)
-        if not self._broken:
+        try:
             self.handle([])
+        except Exception as error:
+            self._queue.refusals.add_any(error)
+            self.drop()
 
     def report(self) -> None:
         feed, words = self._feed, self._state.words
@@ -109,6 +117,10 @@ class LanePeer(Peer):
             self.send(Wake())
 
     def drop(self) -> None:
+        if self.channel.socket.fileno() < 0:
+            return
+        if self._slots and self._slots.close_to_writer():
+            self._end_slots_on_hang_up(self._slots)
         super().drop()
         self._read_notes()
         self._broken = True
@@ -119,6 +131,20 @@ class LanePeer(Peer):
         self._feed.disconnect(self)
 
     hang_up = drop
+
+    def _end_slots_on_hang_up(self, slots: RingSlots) -> None:
+        """The producer is in mid-frame. Its slots stay its own until it has hung up too: it may send from them again."""
+        sock, slots.writer_may_live = self.channel.socket.dup(), True
+        sock.shutdown(socket.SHUT_WR)
+
+        def finish() -> None:
+            self.loop.unwatch(sock.fileno())
+            sock.close()
+            slots.writer_may_live = False
+            slots.tend()
+            self._queue.wake()
+
+        self.loop.watch(sock.fileno(), finish, select.EPOLLRDHUP)
 
     def _read_notes(self) -> None:
         state = self._state
@@ -136,7 +162,8 @@ class LanePeer(Peer):
             clear = error if isinstance(error, Error) else FrameError(f"source {source} sent a bad note: {error}.")
             self._queue.refusals.add(clear)
             self._broken = True
-            self.channel.interrupt()
+            self.send(Refusal.of(clear))
+            self.loop.soon(self.drop)
         state.words[READ] = self._read = self._read + unread
 
     def _take_notes(self, notes: bytes) -> None:
@@ -162,7 +189,9 @@ class LanePeer(Peer):
         if not count:
             return feed.end(seq)
         label = Label(feed.source, seq, stamps, None, bool(flags & lane.REDELIVERED))
-        if details is _NO_DETAILS and self._usual:
+        if details.encoding is not None:
+            arrays, chunk = self._packet(area, count, label, details)
+        elif details is _NO_DETAILS and self._usual:
             shapes = []
             for field in self._fields:
                 shapes.append((count, *field.shape))
@@ -176,7 +205,7 @@ class LanePeer(Peer):
         if self._slots:
             if area is self._slots.area:
                 self._slots.needed_until = seq + count
-            if fresh < count:
+            if fresh < count or not chunk.arrays:
                 self._slots.fall_out_of_step()
 
     def _described(self, area: Area, count: int, label: Label, details: NoteDetails) -> tuple[list[Any], Chunk]:
@@ -200,6 +229,21 @@ class LanePeer(Peer):
         arrays = self._lane.next_arrays(area, shapes, [CARRIERS[name] for name in names])
         offers = [Offer(*offer) for offer in zip(names, arrays, lengths, strict=True)]
         return arrays, check.admit(offers, label, stacked=check.takes_other_shapes)
+
+    def _packet(self, area: Area, count: int, label: Label, details: NoteDetails) -> tuple[list[Any], Chunk]:
+        """It takes the room of one whole frame, and is copied out of that at once."""
+        encoding = encoding_named(details.encoding)
+        check_takes_packets(self._check, label.source, encoding, details.packet_bytes)
+        if count != 1 or area is not self._lane.own:
+            raise ValueError("a packet must be one frame in the lane's own memory")
+        label.meta = details.meta and labels.packed_meta(details.meta)
+        label.info = details.info and labels.packed_meta(details.info, "info")
+        arrays = self._lane.next_arrays(area, [(self._check.sent_bytes[0],)], [CARRIERS["uint8"]])
+        data = arrays[0][: details.packet_bytes].tobytes()
+        self.loop.soon(self.report)
+        return arrays, Encoded(
+            1, [], (), label, encoding=encoding, data=data, shown=details.shown, frame_seq=details.frame_seq
+        )
 
     def _open_gpu_lane(self) -> None:
         blocks = []

@@ -14,7 +14,6 @@ import ringbatch as rb
 from ringbatch.ingest.lane import LanePeer
 from ringbatch.ingest.queue import IngestQueue
 from ringbatch.protocol.lane import IN_RING
-from ringbatch.protocol.messages import Refusal
 from ringbatch.transform.conversion import Conversion
 from tests.c.programs import BAD_FRAME, DROPPED, MISUSE, NOW, OK, REFUSED, SYSTEM, TIMEOUT, numbers_of, pattern
 from tests.support import roles

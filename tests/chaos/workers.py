@@ -3,7 +3,10 @@
 import itertools
 import logging
 import random
+import signal
+import threading
 import time
+import traceback
 import zlib
 from collections import deque
 from dataclasses import dataclass, field
@@ -12,8 +15,10 @@ import numpy as np
 import torch
 
 import ringbatch as rb
+from ringbatch.turn import Turn
+from tests.support import video
 
-WORDS = 2048
+WORDS = 4200  # Large enough to be written into the ring directly.
 LONGEST_CALL = 5
 SPEC = f"int64[{WORDS}]"
 _STEPS = np.arange(WORDS) * 2654435761
@@ -25,13 +30,45 @@ def frame(source, seq, dropped):
     return words
 
 
+def serve(pipe, config):
+    """Each reload adds, changes or removes a stream and its camera, beside those that are checked."""
+    logging.disable()
+    with rb.Server(config) as server:
+        while True:
+            streams, cameras = dict(config["streams"]), dict(config["cameras"])
+            if size := pipe.recv():
+                streams["extra"] = {"spec": f"uint8[3,{8 * size},8]", "convert": video.CONVERT}
+                cameras["extra"] = cameras["0.camera"] | {"streams": ["extra"]}
+            server.reload(config | {"streams": streams, "cameras": cameras})
+
+
+def interrupt_when_told(pipe):
+    """Each message brings a Ctrl-C, at a moment when the main thread is at work inside ringbatch."""
+
+    def handler(_, frame):
+        if any(outer.f_code is Turn.run.__code__ for outer, _ in traceback.walk_stack(frame)):
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise KeyboardInterrupt
+
+    def listen():
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
+        while True:
+            signal.setitimer(signal.ITIMER_REAL, 0.001 + pipe.recv() / 100, 0.0005)
+
+    signal.signal(signal.SIGALRM, handler)
+    threading.Thread(target=listen, daemon=True).start()
+
+
 def produce(pipe, address, stream, source):
     logging.disable()
-    dice = random.Random(source)
-    with rb.Producer(address, stream, source=source) as producer:
-        producer.connect()
-        seq = 0
-        while True:
+    dice, seq = random.Random(source), None
+    producer = rb.Producer(address, stream, source=source)
+    interrupt_when_told(pipe)
+    while True:
+        try:
+            if seq is None:
+                producer.connect()
+                seq = producer._link.seq  # An interrupted call may have sent some of its frames.
             count = dice.choice([0, 1, 1, 1, LONGEST_CALL])
             frames = [frame(source, seq + n, producer.dropped) for n in range(count or 1)]
             if count == 0:
@@ -42,7 +79,9 @@ def produce(pipe, address, stream, source):
             else:
                 producer.extend(np.stack(frames))
             seq += len(frames)
-            time.sleep(0.015)
+        except KeyboardInterrupt:
+            seq = None
+        time.sleep(0.02)
 
 
 @dataclass
@@ -93,17 +132,25 @@ def consume(pipe, stream, batch_size, heard, first_slot):
     """Counts in `heard` the frames of each producer, whose source starts with its number."""
     logging.disable()
     torch.set_num_threads(1)
-    auditor, kept = Auditor(stream == "block"), deque(maxlen=1)
+    auditor, kept = Auditor(stream.startswith("block")), deque(maxlen=1)
     try:
-        with rb.Consumer("chaos", stream, batch_size, max_wait=0.05) as consumer:
-            for number, batch in zip(itertools.count(), consumer):
+        consumer = rb.Consumer("chaos", stream, batch_size, max_wait=0.05)
+        interrupt_when_told(pipe)
+        for number in itertools.count():
+            try:
+                batch = consumer.get()
+            except KeyboardInterrupt:
+                continue
+            if stream == "camera":
+                assert all(map(video.is_whole, batch.tensor)), "a camera's frame is torn"
+            else:
                 auditor.check(batch)
-                for source in batch.sources:
-                    heard[first_slot + int(source.partition(".")[0])] += 1
-                if number % 50 == 0:
-                    for old in kept:  # It has outlived some laps, and maybe its daemon.
-                        list(verified(old))
-                    kept.append(batch)
+            for source in batch.sources:
+                heard[first_slot + int(source.partition(".")[0])] += 1
+            if number % 50 == 0 and stream != "camera":
+                for old in kept:  # It has outlived some laps, and maybe its daemon.
+                    list(verified(old))
+                kept.append(batch)
     except Exception as error:
         pipe.send(repr(error))
         raise
