@@ -1,0 +1,1 @@
+"""A ROS 2 node that sends topics to the streams of a ringbatch daemon. See docs/ros.md."""

@@ -1,0 +1,117 @@
+"""A subscription whose type and QoS follow the topic's publishers, and which tells of messages that it never got."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from rclpy.node import Node
+from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy
+from rclpy.subscription import Subscription
+
+try:
+    from rclpy.event_handler import SubscriptionEventCallbacks, UnsupportedEventTypeError
+except ImportError:  # Humble
+    from rclpy.qos_event import SubscriptionEventCallbacks, UnsupportedEventTypeError
+
+# Publishers whose last sequence number is remembered. A driver that restarts is a new one each time.
+MAX_PUBLISHERS = 1024
+
+
+class Terms(NamedTuple):
+    kind: type
+    reliable: bool
+    latched: bool
+
+
+class LossCounter:
+    """The middleware's event misses what its own queue overwrote, and sequence numbers miss what precedes the first.
+
+    They overlap, so the larger count is what was certainly lost.
+    """
+
+    def __init__(self, tell: Callable[[int], None]) -> None:
+        self._tell = tell
+        self._in_events = self._in_gaps = self._told = 0
+        self._last: dict[bytes, int] = {}
+
+    def event(self, count: int) -> None:
+        self._in_events += count
+        self._tell_more()
+
+    def number(self, publisher: bytes, number: int) -> None:
+        self._in_gaps += max(0, number - self._last.pop(publisher, number) - 1)
+        self._last[publisher] = number
+        if len(self._last) > MAX_PUBLISHERS:
+            del self._last[next(iter(self._last))]
+        self._tell_more()
+
+    def _tell_more(self) -> None:
+        if (more := max(self._in_events, self._in_gaps) - self._told) > 0:
+            self._told += more
+            self._tell(more)
+
+
+class Listener:
+    """`depths` has the message types that it takes, and how many of each may wait."""
+
+    def __init__(
+        self,
+        node: Node,
+        topic: str,
+        depths: Mapping[type, int],
+        take: Callable[[Any], None],
+        lose: Callable[[int], None] = lambda count: None,
+        *,
+        reliable: bool | None = None,
+        takes_latched: bool = False,
+    ) -> None:
+        self.terms: Terms | None = None
+        self.publishers = 0
+        self.mismatch = ""
+        self._node, self._topic, self._depths, self._take = node, topic, depths, take
+        self._kinds = {f"sensor_msgs/msg/{kind.__name__}": kind for kind in depths}
+        self._reliable, self._takes_latched = reliable, takes_latched
+        self._counter = LossCounter(lose)
+        self._subscription: Any = None
+
+    def follow(self) -> None:
+        """Subscribes, or subscribes anew, if the publishers have changed. Only they can tell a topic's type."""
+        found = self._node.get_publishers_info_by_topic(self._topic)
+        names = sorted({publisher.topic_type for publisher in found})
+        self.publishers, self.mismatch = len(found), ""
+        if not (name := next((name for name in names if name in self._kinds), None)):
+            if names:
+                self.mismatch = f"it is {names[0]}, not one of {', '.join(kind.__name__ for kind in self._depths)}."
+            return
+        terms = self._terms_for(self._kinds[name], [one.qos_profile for one in found if one.topic_type == name])
+        if terms != self.terms:
+            self._subscribe(terms)
+
+    def _terms_for(self, kind: type, offers: list[QoSProfile]) -> Terms:
+        reliable = all(offer.reliability == ReliabilityPolicy.RELIABLE for offer in offers)
+        latched = all(offer.durability == DurabilityPolicy.TRANSIENT_LOCAL for offer in offers)
+        if self._reliable and not reliable:
+            self.mismatch = "a publisher is best effort, so it sends nothing to this reliable subscription."
+        return Terms(kind, reliable if self._reliable is None else self._reliable, latched and self._takes_latched)
+
+    def _subscribe(self, terms: Terms) -> None:
+        if self._subscription:
+            self._node.destroy_subscription(self._subscription)
+        qos = QoSProfile(
+            depth=self._depths[terms.kind],
+            reliability=ReliabilityPolicy.RELIABLE if terms.reliable else ReliabilityPolicy.BEST_EFFORT,
+            durability=DurabilityPolicy.TRANSIENT_LOCAL if terms.latched else DurabilityPolicy.VOLATILE,
+        )
+        # Humble's callbacks get no sequence numbers.
+        take = self._take_numbered if hasattr(Subscription, "CallbackType") else self._take
+        events = SubscriptionEventCallbacks(message_lost=lambda event: self._counter.event(event.total_count_change))
+        try:
+            made = self._node.create_subscription(terms.kind, self._topic, take, qos, event_callbacks=events)
+        except UnsupportedEventTypeError:
+            made = self._node.create_subscription(terms.kind, self._topic, take, qos)
+        self._subscription, self.terms = made, terms
+
+    def _take_numbered(self, message: Any, info: Mapping[str, Any]) -> None:
+        number, publisher = info.get("publication_sequence_number"), info.get("publisher_gid")
+        if number is not None and publisher:
+            self._counter.number(bytes(publisher["data"]), number)
+        self._take(message)

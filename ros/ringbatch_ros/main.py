@@ -1,0 +1,33 @@
+"""The bridge as a program."""
+
+import contextlib
+import os
+
+import rclpy
+from rclpy.exceptions import ParameterException
+from rclpy.executors import ExternalShutdownException
+
+import ringbatch as rb
+from ringbatch_ros import dds
+from ringbatch_ros.bridge import Bridge
+
+
+def main() -> None:
+    variables, choice = dds.choose(os.environ, dds.socket_limit())
+    os.environ.update(variables)
+    rclpy.init()
+    try:
+        bridge = Bridge()
+    except (rb.Error, ParameterException) as error:
+        raise SystemExit(f"error: {error}") from None
+    bridge.get_logger().info(choice)
+    try:
+        rclpy.spin(bridge)
+    except (KeyboardInterrupt, ExternalShutdownException):
+        pass
+    except Exception:
+        if rclpy.ok():  # Else a signal shut ROS down in the middle of a call.
+            raise
+    finally:
+        with contextlib.suppress(KeyboardInterrupt):  # In a terminal, `ros2 launch` passes on a second Ctrl-C.
+            bridge.destroy_node()

@@ -1,0 +1,86 @@
+"""Turns one topic's messages into frames, on a thread of its own, so that a slow stream holds up no other topic."""
+
+import collections
+import contextlib
+import threading
+from typing import Any, NamedTuple
+
+import ringbatch as rb
+from ringbatch_ros.losses import Losses
+from ringbatch_ros.parameters import RouteSettings
+
+# Seconds that one frame waits for room in its stream.
+PATIENCE = 1.0
+
+
+class Waiting(NamedTuple):
+    message: Any
+    info: dict[str, Any] | None  # The calibration that held when it came.
+
+
+class Sender:
+    def __init__(self, settings: RouteSettings, losses: Losses) -> None:
+        self.sent = 0
+        self._fields, self._losses = settings.fields, losses
+        self._producer = rb.Producer(
+            settings.daemon, settings.stream, source=settings.topic, key=settings.key, server_key=settings.server_key
+        )
+        self._info: dict[str, Any] | None = None
+        self._dropped = 0
+        self._queue: collections.deque[Waiting] = collections.deque()
+        self._changed, self._finishing = threading.Condition(), False
+        self._thread = threading.Thread(target=self._run, name=f"ringbatch {settings.topic}", daemon=True)
+        self._thread.start()
+
+    def put(self, message: Any, info: dict[str, Any] | None, depth: int) -> None:
+        """It never waits. If `depth` messages are waiting already, the oldest is left out."""
+        with self._changed:
+            self._queue.append(Waiting(message, info))
+            if len(self._queue) > depth:
+                self._queue.popleft()
+                self._losses.add("lost_in_queue", "they came faster than the bridge or the stream could take them.")
+            self._changed.notify()
+
+    def count_dropped(self) -> None:
+        before, self._dropped = self._dropped, self._producer.dropped
+        reason = "the daemon was too slow for them, or couldn't write them. `ringbatch status` says more."
+        self._losses.add("dropped_by_daemon", reason, self._dropped - before)
+
+    def finish(self) -> None:
+        """Lets the thread end once it has sent what is waiting."""
+        with self._changed:
+            self._finishing = True
+            self._changed.notify()
+
+    def close(self, timeout: float) -> None:
+        self._thread.join(timeout)
+        with self._changed:
+            self._losses.add("undelivered", "the bridge stopped before the stream took them.", len(self._queue))
+            self._queue.clear()
+        with contextlib.suppress(rb.Error):
+            self._producer.close(timeout=timeout)
+        self._thread.join()
+        self.count_dropped()
+
+    def _run(self) -> None:
+        while waiting := self._next():
+            try:
+                self._send(waiting)
+                self.sent += 1
+            except (rb.Timeout, rb.ClosedError, rb.ResourceError) as error:
+                self._losses.add("undelivered", str(error))
+            except Exception as error:  # Whatever one message holds, the next must still be sent.
+                self._losses.add("refused", str(error) if isinstance(error, rb.Error) else repr(error))
+
+    def _next(self) -> Waiting | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._queue or self._finishing)
+            return self._queue.popleft() if self._queue else None
+
+    def _send(self, waiting: Waiting) -> None:
+        message, producer = waiting.message, self._producer
+        spec = producer.connect(timeout=0)  # Each time, as a daemon may come back with another.
+        if waiting.info is not self._info:
+            self._info = producer.info = waiting.info
+        frame, stamp = rb.from_ros(message, spec, fields=self._fields)
+        producer.push(frame, stamp=stamp, meta={"frame_id": message.header.frame_id}, timeout=PATIENCE)
