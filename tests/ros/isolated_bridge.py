@@ -1,0 +1,184 @@
+"""The bridge, as a checkout runs it. Run by test_ros.py, in a network of its own."""
+
+import signal
+
+import numpy as np
+import pytest
+from rclpy.parameter import Parameter
+from rclpy.qos import DurabilityPolicy, QoSProfile, qos_profile_sensor_data
+from sensor_msgs.msg import CameraInfo, Image, Imu, Range
+
+import ringbatch as rb
+from producers.ros2_bridge import Bridge
+from tests.ros.messages import PIXELS, STAMP, camera_info, cloud, encoded, image, imu, packet, scan
+from tests.ros.robot import BRIDGE
+from tests.support.helpers import PATIENCE, freeze, wait_until
+
+DEPTHS = np.tile(np.uint16([1000, 5000]), (4, 4))
+
+
+@pytest.fixture
+def start(launch, cleanup):
+    """Starts a daemon and the bridge. Each stream gets the topic of its own name, unless `topics` is given."""
+
+    def start(streams, *arguments, topics=None):
+        cleanup.enter_context(rb.Server({"streams": streams, "device": "cpu"}))
+        bridge = launch(*BRIDGE, "-p", f"topics:={topics or [f'/{name}:{name}' for name in streams]}", *arguments)
+        return bridge, {name: cleanup.enter_context(rb.Consumer("robot", name, copy=True)) for name in streams}
+
+    return start
+
+
+def test_each_kind_of_message_arrives_with_its_stamp_and_a_bad_one_costs_only_itself(ros, start):
+    samples = {
+        "raw": (image(), "uint8[3,48,64]", PIXELS.transpose(2, 0, 1)),
+        "png": (packet(encoded(PIXELS), "png"), "uint8[48,64,3]", PIXELS),
+        "points": (cloud(), "float32[<=9,2]", [[3, 9], [6, 8]]),
+        "scan": (scan(), "float32[<=9,2]", [[2, 0], [0, 3]]),
+        "imu": (imu(), "float32[10]", [0, 0, 0, 1, 0.5, 0, 0, 0, 0, 9.75]),
+    }
+    topics = [f"/{name}:{name}" + ":z,intensity" * (name == "points") for name in samples]
+    bridge, consumers = start({name: spec for name, (_, spec, _) in samples.items()}, topics=topics)
+    drivers = ros.drivers({f"/{name}": type(message) for name, (message, _, _) in samples.items()})
+    drivers["/raw"].publish(image(encoding="cmyk8"))
+    for name, (message, _, expected) in samples.items():
+        drivers[f"/{name}"].publish(message)
+        batch = consumers[name].get(PATIENCE)
+        assert np.allclose(batch.tensor[0], expected, rtol=0, atol=1e-6)
+        assert (batch.sources, batch.stamps.tolist(), batch.meta) == ([f"/{name}"], [STAMP], [{"frame_id": "base"}])
+    report = ros.report("/raw", lambda report: report["sent"])
+    assert (report["level"], report["received"], report["refused"]) == ("WARN", 2, 1) and "cmyk8" in report["message"]
+    assert ros.report("/imu", lambda report: report["sent"])["level"] == "OK"
+    bridge.send_signal(signal.SIGTERM)
+    assert bridge.wait(PATIENCE) == 0
+    assert '/raw has lost 1 messages: can\'t use this Image: its encoding is "cmyk8"' in bridge.stderr.read()
+
+
+def test_depth_is_never_blended(ros, start):
+    messages = {
+        "millimetres": image(DEPTHS, encoding="16UC1"),
+        "floats": image(DEPTHS.astype(np.float32), encoding="32FC1"),
+        "png": packet(encoded(DEPTHS), "png"),
+        "transport": packet(bytes(12) + encoded(DEPTHS), "16UC1; compressedDepth png"),
+    }
+    linear = {"color": "grey", "resize": "stretch", "max_bytes": 1024}
+    recipes = {"nearest": linear | {"interpolation": "nearest"}, "linear": linear}
+    streams = {name: {"spec": "float32[1,2,4]", "convert": recipe} for name, recipe in recipes.items()}
+    topics = [f"/{name}:{stream}" for name in messages for stream in ("nearest", "plain", "linear")]
+    _, consumers = start(streams | {"plain": "float32[1,2,4]"}, topics=topics)
+    drivers = ros.drivers({f"/{name}": type(message) for name, message in messages.items()})
+    for name, message in messages.items():
+        drivers[f"/{name}"].publish(message)
+        for stream in ("nearest", "plain"):
+            assert set(consumers[stream].get(PATIENCE).tensor.unique().tolist()) <= {1000, 5000}
+    for topic in drivers:  # The last of a topic's reports is of the linear stream.
+        report = ros.report(topic, lambda report: report["refused"])
+        assert report["level"] == "ERROR" and 'interpolation = "nearest"' in report["message"]
+    assert rb.status("robot")["streams"]["linear"]["frames"] == 0
+
+
+def test_calibration_reaches_batches_whether_latched_or_repeated_and_may_change(ros, start):
+    latched = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
+    ros.create_publisher(CameraInfo, "/front/camera_info", latched).publish(camera_info(500))
+    topics = ["/front/image_raw/compressed:cam", "/rear/image_raw:cam"]
+    _, consumers = start({"cam": "uint8[48,64,3]"}, "-r", "/rear/camera_info:=/elsewhere", topics=topics)
+    front, rear = packet(encoded(PIXELS), "png"), image()
+    drivers = ros.drivers({"/front/image_raw/compressed": type(front), "/rear/image_raw": Image})
+
+    def info_of(topic, message):
+        drivers[topic].publish(message)
+        return consumers["cam"].get(PATIENCE).info[0]
+
+    info = wait_until(lambda: info_of("/front/image_raw/compressed", front))
+    assert (info["K"], info["D"][0], info["width"]) == ([500, 0, 32, 0, 500, 24, 0, 0, 1], 0.25, 64)
+    assert info_of("/rear/image_raw", rear) == {}
+    repeated = ros.create_publisher(CameraInfo, "/elsewhere", qos_profile_sensor_data)
+    for focal in (600, 700):
+
+        def arrived(focal=focal):
+            repeated.publish(camera_info(focal))
+            return info_of("/rear/image_raw", rear).get("K", [0])[0] == focal
+
+        wait_until(arrived)
+    assert info_of("/front/image_raw/compressed", front) == info
+
+
+def test_reliability_follows_the_publishers_unless_it_is_set(ros, start):
+    early = ros.create_publisher(Imu, "/auto", 10)
+    for _ in range(5):
+        early.publish(imu())
+    streams = dict.fromkeys(["auto", "forced", "relaxed", "other", "absent"], "float32[10]")
+    overrides = {"forced": "reliable", "relaxed": "best_effort"}
+    flags = [f"qos_overrides./{name}.subscription.reliability:={value}" for name, value in overrides.items()]
+    _, consumers = start(streams, "-p", flags[0], "-p", flags[1], "-p", "use_sim_time:=true")
+    ros.create_publisher(Imu, "/forced", qos_profile_sensor_data)
+    ros.create_publisher(Range, "/other", 10)
+    ros.driver(Imu, "/relaxed", 10)
+    ros.report("/relaxed", lambda report: report["reliability"] == "best_effort")
+    ros.report("/auto", lambda report: report["reliability"] == "reliable")
+    ros.report("/forced", lambda report: report["level"] == "ERROR" and "is best effort" in report["message"])
+    ros.report("/other", lambda report: report["level"] == "ERROR" and "sensor_msgs/msg/Range" in report["message"])
+    assert ros.report("/absent")["message"] == "nothing publishes this topic."
+    for n, publisher in enumerate([early, ros.driver(Imu, "/auto")]):
+        publisher.publish(imu(STAMP + n))
+        assert consumers["auto"].get(PATIENCE).stamps.tolist() == [STAMP + n]
+    report = ros.report("/auto", lambda report: report["sent"] == 2)
+    assert (report["reliability"], report["publishers"], report["level"]) == ("best_effort", 2, "OK")
+
+
+def test_a_full_stream_holds_up_no_other_and_every_message_is_accounted_for(ros, start):
+    streams = {"full": {"spec": "float32[10]", "capacity": 2, "overflow": "block"}, "free": "float32[10]"}
+    bridge, consumers = start(streams, "-p", "reliable:=true", "-p", "qos_overrides./full.subscription.depth:=2")
+    drivers = ros.drivers({"/full": Imu, "/free": Imu}, 100)
+    published = 0
+
+    def both_are_published_until_one_overflows():
+        nonlocal published
+        for _ in range(50):
+            for publisher in drivers.values():
+                publisher.publish(imu(STAMP + published))
+            assert consumers["free"].get(PATIENCE).stamps.tolist() == [STAMP + published]
+            published += 1
+        return ros.report("/full")["lost_in_queue"]
+
+    wait_until(both_are_published_until_one_overflows)
+    freeze(bridge.pid)  # The middleware's own queue overflows too, which raises no event.
+    for _ in range(10):
+        drivers["/full"].publish(imu())
+    bridge.send_signal(signal.SIGCONT)
+    parts = "sent", "undelivered", "lost_in_queue", "lost_in_middleware"
+    report = ros.report("/full", lambda report: sum(map(report.get, parts)) == published + 10)
+    assert report["undelivered"] and ros.report("/free")["level"] == "OK"
+
+
+def test_the_bridge_outlasts_its_daemon_and_fits_frames_to_the_next(ros, launch):
+    launch(*BRIDGE, "-p", "topics:=['/cam:cam']")
+    camera = ros.driver(Image, "/cam")
+    camera.publish(image())
+    assert ros.report("/cam", lambda report: report["undelivered"] == 1)["level"] == "ERROR"
+    for spec, expected in {"uint8[48,64,3]": PIXELS, "uint8[3,48,64]": PIXELS.transpose(2, 0, 1)}.items():
+        with rb.Server({"streams": {"cam": spec}, "device": "cpu"}):
+            wait_until(lambda: camera.publish(image()) or rb.status("robot")["streams"]["cam"]["frames"])
+            assert np.array_equal(rb.peek("robot", "cam").tensor[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "complaint"),
+    [
+        ({"topics": None}, "there are no topics"),
+        ({"topics": "/a:cam"}, "topics must be a list"),
+        ({"topics": ["/a b:cam"]}, "'/a b' is not a topic's name"),
+        ({"reliable": "yes"}, "reliable must be true or false"),
+        ({"qos_overrides./a.subscription.reliability": "often"}, "one of reliable, best_effort, best_available"),
+        ({"qos_overrides./a.subscription.depth": 0}, "from 1 to 100000, not 0"),
+    ],
+)
+def test_a_mistake_in_a_parameter_is_named(ros, parameters, complaint):
+    given = {"topics": ["/a:cam"]} | parameters
+    with pytest.raises(rb.ConfigError, match=complaint):
+        Bridge(parameter_overrides=[Parameter(name, value=value) for name, value in given.items() if value is not None])
+
+
+def test_the_program_ends_with_the_mistake(launch):
+    bridge = launch(*BRIDGE, "-p", "topics:=['/raw']")
+    assert "error: each of topics is TOPIC:STREAM" in bridge.communicate(timeout=PATIENCE)[1] and bridge.returncode == 1
