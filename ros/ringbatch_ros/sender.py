@@ -21,12 +21,8 @@ class Waiting(NamedTuple):
 class Sender:
     def __init__(self, settings: RouteSettings, losses: Losses) -> None:
         self.sent = 0
-        self._fields, self._losses = settings.fields, losses
-        self._producer = rb.Producer(
-            settings.daemon, settings.stream, source=settings.topic, key=settings.key, server_key=settings.server_key
-        )
-        self._info: dict[str, Any] | None = None
-        self._dropped = 0
+        self._settings, self._losses = settings, losses
+        self._open()
         self._queue: collections.deque[Waiting] = collections.deque()
         self._changed, self._finishing = threading.Condition(), False
         self._thread = threading.Thread(target=self._run, name=f"ringbatch {settings.topic}", daemon=True)
@@ -42,9 +38,11 @@ class Sender:
             self._changed.notify()
 
     def count_dropped(self) -> None:
-        before, self._dropped = self._dropped, self._producer.dropped
+        with self._changed:
+            before, self._dropped = self._dropped, self._producer.dropped
+            count = self._dropped - before
         reason = "the daemon was too slow for them, or couldn't write them. `ringbatch status` says more."
-        self._losses.add("dropped_by_daemon", reason, self._dropped - before)
+        self._losses.add("dropped_by_daemon", reason, count)
 
     def finish(self) -> None:
         """Lets the thread end once it has sent what is waiting."""
@@ -62,6 +60,30 @@ class Sender:
         self._thread.join()
         self.count_dropped()
 
+    def _open(self) -> None:
+        given = self._settings
+        self._producer = rb.Producer(
+            given.daemon, given.stream, source=given.topic, key=given.key, server_key=given.server_key
+        )
+        self._info: dict[str, Any] | None = None
+        self._dropped, self._has_connected = 0, False
+
+    def _connect(self) -> Any:
+        """The stream's spec. A producer serves only one, so a daemon that comes back with another needs a new one."""
+        try:
+            spec = self._producer.connect(timeout=0)
+        except rb.ConfigError:
+            if not self._has_connected or self._finishing:
+                raise
+            with contextlib.suppress(rb.Error):
+                self._producer.close(timeout=0)
+            with self._changed:
+                self.count_dropped()
+                self._open()
+            spec = self._producer.connect(timeout=PATIENCE)
+        self._has_connected = True
+        return spec
+
     def _run(self) -> None:
         while waiting := self._next():
             try:
@@ -78,9 +100,9 @@ class Sender:
             return self._queue.popleft() if self._queue else None
 
     def _send(self, waiting: Waiting) -> None:
+        spec = self._connect()
         message, producer = waiting.message, self._producer
-        spec = producer.connect(timeout=0)  # Each time, as a daemon may come back with another.
         if waiting.info is not self._info:
             self._info = producer.info = waiting.info
-        frame, stamp = rb.from_ros(message, spec, fields=self._fields)
+        frame, stamp = rb.from_ros(message, spec, fields=self._settings.fields)
         producer.push(frame, stamp=stamp, meta={"frame_id": message.header.frame_id}, timeout=PATIENCE)

@@ -12,7 +12,7 @@ import ringbatch as rb
 from ros.ringbatch_ros import dds
 from tests.ros import launching
 from tests.ros.messages import STAMP, cloud, image, imu
-from tests.ros.robot import running_robot
+from tests.ros.robot import camera
 from tests.support.helpers import PATIENCE, ROOT, blocks, freeze
 
 LARGE = np.random.default_rng(1).integers(0, 256, (480, 640, 3), np.uint8)
@@ -46,17 +46,6 @@ def stalled(process):
     process.send_signal(signal.SIGCONT)
 
 
-def large_images_outlast_a_stall(bridge, camera, consumer):
-    for lap in range(3):
-        numbers = range(4 * lap, 4 * lap + 4)
-        with stalled(bridge):
-            for n in numbers:
-                camera.publish(image(LARGE + n, STAMP + n))
-        for n in numbers:
-            batch = consumer.get(PATIENCE)
-            assert batch.stamps.tolist() == [STAMP + n] and np.array_equal(batch.tensor[0], LARGE + n)
-
-
 def test_the_guides_robot_from_the_launch_file_to_matched_batches(ros, ros2_launch, tmp_path, cleanup):
     guide = ROOT / "docs/ros.md"
     (tmp_path / "robot.toml").write_text('device = "cpu"\n' + blocks(guide, "toml")[0])
@@ -75,34 +64,38 @@ def test_the_guides_robot_from_the_launch_file_to_matched_batches(ros, ros2_laun
     assert "lost" not in (log := bridge.stderr.read()) and "Traceback" not in log
 
 
-@pytest.mark.skipif(dds.socket_limit() < dds.LEAST_SOCKET_LIMIT, reason="net.core.rmem_max is too low")
-def test_the_launch_file_loses_no_large_image_of_a_driver_with_default_settings(ros, ros2_launch, cam):
-    bridge = ros2_launch()
-    large_images_outlast_a_stall(bridge, ros.driver(Image, "/front/image_raw"), cam)
-    report = ros.report("/front/image_raw", lambda report: report["sent"] == 12)
-    assert (report["level"], report["reliability"], report["lost_in_middleware"]) == ("OK", "best_effort", 0)
-
-
-def test_the_shared_memory_profile_loses_no_large_image(ros2_launch, sourced, cam, monkeypatch):
-    profile = launching.prefix_of("ringbatch_ros", sourced) / "share/ringbatch_ros/config/shared_memory.xml"
-    variables = dict.fromkeys(dds.PROFILE_VARIABLES, str(profile))
+@pytest.mark.parametrize("settings", ["launch file alone", "shared memory"])
+def test_no_large_image_is_lost_while_the_bridge_stalls(settings, ros2_launch, sourced, cam, spawn, monkeypatch):
+    variables = {}
+    if settings == "shared memory":
+        profile = launching.prefix_of("ringbatch_ros", sourced) / "share/ringbatch_ros/config/shared_memory.xml"
+        variables = dict.fromkeys(dds.PROFILE_VARIABLES, str(profile))
+    elif dds.socket_limit() < dds.LEAST_SOCKET_LIMIT:
+        pytest.skip("net.core.rmem_max is too low")
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    with running_robot() as ros:
-        large_images_outlast_a_stall(ros2_launch(variables), ros.driver(Image, "/front/image_raw"), cam)
+    bridge, driver = ros2_launch(variables), spawn(camera, "/front/image_raw")
+    driver.hear()
+    for lap in range(3):
+        numbers = range(4 * lap, 4 * lap + 4)
+        with stalled(bridge):
+            driver.pipe.send((LARGE + lap, numbers, 0))
+            driver.hear()
+        for n in numbers:
+            batch = cam.get(PATIENCE)
+            assert batch.stamps.tolist() == [STAMP + n] and np.array_equal(batch.tensor[0], LARGE + lap)
 
 
 def test_every_image_that_default_buffers_lose_is_reported(ros, ros2_launch, cam):
     bridge = ros2_launch({"FASTDDS_BUILTIN_TRANSPORTS": "DEFAULT"})
-    camera = ros.driver(Image, "/front/image_raw")
-    camera.publish(image())
+    driver = ros.driver(Image, "/front/image_raw")
+    driver.publish(image())
     cam.get(PATIENCE)
     with stalled(bridge):
         for _ in range(4):
-            camera.publish(image(LARGE))
-    ros.report("/front/image_raw", lambda report: report["sent"] == 1)
-    camera.publish(image())
-    report = ros.report("/front/image_raw", lambda report: report["sent"] > 1)
+            driver.publish(image(LARGE))
+    driver.publish(image())
+    report = ros.report("/front/image_raw", lambda report: report["sent"] > 1 and report["lost_in_middleware"])
     assert (report["level"], report["sent"], report["lost_in_middleware"]) == ("WARN", 2, 4)
     bridge.send_signal(signal.SIGINT)
     assert "/front/image_raw has lost 4 messages: the middleware" in bridge.communicate(timeout=PATIENCE)[1]

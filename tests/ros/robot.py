@@ -3,13 +3,16 @@
 import contextlib
 import sys
 import threading
+import time
 
 import rclpy
 from diagnostic_msgs.msg import DiagnosticArray
 from rclpy.executors import SingleThreadedExecutor
 from rclpy.node import Node
 from rclpy.qos import qos_profile_sensor_data
+from sensor_msgs.msg import Image
 
+from tests.ros.messages import STAMP, image, stamped
 from tests.support.helpers import ROOT, wait_until
 
 BRIDGE = sys.executable, ROOT / "producers/ros2_bridge.py", "--ros-args"
@@ -40,6 +43,13 @@ class Robot(Node):
         except AssertionError:
             raise AssertionError(f"the last diagnostics were {self._reports.get(topic)}") from None
 
+    def fresh_report(self, topic):
+        """One that was made at least a second from now."""
+        for _ in range(2):
+            self._reports.clear()
+            report = self.report(topic)
+        return report
+
     def _hear(self, message):
         for status in message.status:
             values = {pair.key: int(pair.value) if pair.value.isdigit() else pair.value for pair in status.values}
@@ -61,3 +71,16 @@ def running_robot():
         thread.join()
         node.destroy_node()
         rclpy.try_shutdown()
+
+
+def camera(pipe, topic, reliable=False):
+    """A driver in its own process, as Fast DDS reads its settings once. It is told `(pixels, numbers, period)`."""
+    with running_robot() as robot:
+        publisher = robot.driver(Image, topic, 5 if reliable else qos_profile_sensor_data)
+        while (order := pipe.send("ready") or pipe.recv()) != "report":
+            pixels, numbers, period = order
+            message, start = image(pixels), time.monotonic()
+            for index, number in enumerate(numbers):
+                time.sleep(max(0, start + index * period - time.monotonic()))
+                publisher.publish(stamped(message, STAMP + number))
+        pipe.send(robot.fresh_report(topic))
