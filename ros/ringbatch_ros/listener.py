@@ -67,11 +67,13 @@ class Listener:
         self.terms: Terms | None = None
         self.publishers = 0
         self.mismatch = ""
+        self.position = 0  # Of the message that is being taken. It jumps where others may have been lost.
         self._node, self._topic, self._depths, self._take = node, topic, depths, take
         self._kinds = {f"sensor_msgs/msg/{kind.__name__}": kind for kind in depths}
         self._reliable, self._takes_latched = reliable, takes_latched
         self._counter = LossCounter(lose)
         self._subscription: Any = None
+        self._number, self._is_numbered = 0, False
 
     def follow(self) -> None:
         """Subscribes, or subscribes anew, if the publishers have changed. Only they can tell a topic's type."""
@@ -102,16 +104,28 @@ class Listener:
             durability=DurabilityPolicy.TRANSIENT_LOCAL if terms.latched else DurabilityPolicy.VOLATILE,
         )
         # Humble's callbacks get no sequence numbers.
-        take = self._take_numbered if hasattr(Subscription, "CallbackType") else self._take
-        events = SubscriptionEventCallbacks(message_lost=lambda event: self._counter.event(event.total_count_change))
+        take = self._take_numbered if hasattr(Subscription, "CallbackType") else self._take_next
+        events = SubscriptionEventCallbacks(message_lost=self._hear_of_loss)
         try:
             made = self._node.create_subscription(terms.kind, self._topic, take, qos, event_callbacks=events)
         except UnsupportedEventTypeError:
             made = self._node.create_subscription(terms.kind, self._topic, take, qos)
-        self._subscription, self.terms = made, terms
+        self._subscription, self.terms, self._is_numbered = made, terms, False
+        self.position += 1
+
+    def _hear_of_loss(self, event: Any) -> None:
+        self._counter.event(event.total_count_change)
+        self.position += not self._is_numbered  # Numbers tell exactly where the gap is, and an event only roughly.
+
+    def _take_next(self, message: Any) -> None:
+        self.position += 1
+        self._take(message)
 
     def _take_numbered(self, message: Any, info: Mapping[str, Any]) -> None:
         number, publisher = info.get("publication_sequence_number"), info.get("publisher_gid")
-        if number is not None and publisher:
-            self._counter.number(bytes(publisher["data"]), number)
-        self._take(message)
+        if number is not None:
+            self.position += number != self._number + 1
+            self._number, self._is_numbered = number, True
+            if publisher:  # Without it, several publishers' numbers would look like losses.
+                self._counter.number(bytes(publisher["data"]), number)
+        self._take_next(message)

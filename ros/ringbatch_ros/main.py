@@ -15,10 +15,10 @@ from ringbatch_ros.bridge import Bridge
 def main() -> None:
     variables, choice = dds.choose(os.environ, dds.socket_limit())
     os.environ.update(variables)
-    rclpy.init()
     try:
+        rclpy.init()
         bridge = Bridge()
-    except (rb.Error, ParameterException) as error:
+    except (rb.Error, ParameterException, RuntimeError) as error:  # The last is for a file that ROS can't read.
         raise SystemExit(f"error: {error}") from None
     bridge.get_logger().info(choice)
     try:

@@ -11,7 +11,7 @@ from ringbatch_ros import calibration, dds
 from ringbatch_ros.listener import Listener
 from ringbatch_ros.losses import Losses
 from ringbatch_ros.parameters import RouteSettings
-from ringbatch_ros.sender import Sender
+from ringbatch_ros.sender import Sender, Waiting
 
 # How many messages may wait: about a second of a fast sensor of each kind.
 DEPTHS = {Image: 30, CompressedImage: 30, PointCloud2: 20, LaserScan: 50, Imu: 1000}
@@ -92,7 +92,7 @@ class Route:
 
     def _take(self, message: Any) -> None:
         self._received, self._heard_time = self._received + 1, time.monotonic()
-        self.sender.put(message, self._info, self._depths[type(message)])
+        self.sender.put(Waiting(message, self._info, self._listener.position), self._depths[type(message)])
 
     def _lose(self, count: int) -> None:
         self.losses.add("lost_in_middleware", f"the middleware did not deliver them. {dds.ADVICE}", count)

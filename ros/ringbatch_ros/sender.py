@@ -6,6 +6,7 @@ import threading
 from typing import Any, NamedTuple
 
 import ringbatch as rb
+from ringbatch_ros import packets
 from ringbatch_ros.losses import Losses
 from ringbatch_ros.parameters import RouteSettings
 
@@ -16,6 +17,7 @@ PATIENCE = 1.0
 class Waiting(NamedTuple):
     message: Any
     info: dict[str, Any] | None  # The calibration that held when it came.
+    position: int  # Consecutive, unless messages were lost in between.
 
 
 class Sender:
@@ -28,10 +30,10 @@ class Sender:
         self._thread = threading.Thread(target=self._run, name=f"ringbatch {settings.topic}", daemon=True)
         self._thread.start()
 
-    def put(self, message: Any, info: dict[str, Any] | None, depth: int) -> None:
+    def put(self, waiting: Waiting, depth: int) -> None:
         """It never waits. If `depth` messages are waiting already, the oldest is left out."""
         with self._changed:
-            self._queue.append(Waiting(message, info))
+            self._queue.append(waiting)
             if len(self._queue) > depth:
                 self._queue.popleft()
                 self._losses.add("lost_in_queue", "they came faster than the bridge or the stream could take them.")
@@ -67,6 +69,7 @@ class Sender:
         )
         self._info: dict[str, Any] | None = None
         self._dropped, self._has_connected = 0, False
+        self._gate = packets.KeyFrameGate()
 
     def _connect(self) -> Any:
         """The stream's spec. A producer serves only one, so a daemon that comes back with another needs a new one."""
@@ -104,5 +107,14 @@ class Sender:
         message, producer = waiting.message, self._producer
         if waiting.info is not self._info:
             self._info = producer.info = waiting.info
-        frame, stamp = rb.from_ros(message, spec, fields=self._settings.fields)
-        producer.push(frame, stamp=stamp, meta={"frame_id": message.header.frame_id}, timeout=PATIENCE)
+        meta, time = {"frame_id": message.header.frame_id}, message.header.stamp
+        stamp = time.sec * 10**9 + time.nanosec or None
+        if encoding := packets.encoding_of(message, spec):
+            data = bytes(message.data)
+            if not self._gate.admits(data, encoding, waiting.position):
+                raise rb.FrameError("it is built on a picture that is missing. Video goes on at the next key frame.")
+            producer.push_encoded(data, encoding, stamp=stamp, meta=meta, timeout=PATIENCE)
+            self._gate.sent(waiting.position)
+        else:
+            frame, _ = rb.from_ros(message, spec, fields=self._settings.fields)
+            producer.push(frame, stamp=stamp, meta=meta, timeout=PATIENCE)

@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 from rclpy.parameter import Parameter
 from rclpy.qos import DurabilityPolicy, QoSProfile, qos_profile_sensor_data
-from sensor_msgs.msg import CameraInfo, Image, Imu, Range
+from sensor_msgs.msg import CameraInfo, CompressedImage, Image, Imu, Range
 
 import ringbatch as rb
 from producers.ros2_bridge import Bridge
+from ros.ringbatch_ros.packets import encoding_of
 from tests.ros.messages import PIXELS, STAMP, camera_info, cloud, encoded, image, imu, packet, scan
-from tests.ros.robot import BRIDGE
-from tests.support.helpers import PATIENCE, freeze, wait_until
+from tests.ros.robot import BRIDGE, stalled
+from tests.support import video
+from tests.support.helpers import PATIENCE, wait_until
 
 DEPTHS = np.tile(np.uint16([1000, 5000]), (4, 4))
 
@@ -21,8 +23,8 @@ DEPTHS = np.tile(np.uint16([1000, 5000]), (4, 4))
 def start(launch, cleanup):
     """Starts a daemon and the bridge. Each stream gets the topic of its own name, unless `topics` is given."""
 
-    def start(streams, *arguments, topics=None):
-        cleanup.enter_context(rb.Server({"streams": streams, "device": "cpu"}))
+    def start(streams, *arguments, topics=None, **config):
+        cleanup.enter_context(rb.Server({"streams": streams, "device": "cpu", **config}))
         bridge = launch(*BRIDGE, "-p", f"topics:={topics or [f'/{name}:{name}' for name in streams]}", *arguments)
         return bridge, {name: cleanup.enter_context(rb.Consumer("robot", name, copy=True)) for name in streams}
 
@@ -75,6 +77,50 @@ def test_depth_is_never_blended(ros, start):
         report = ros.report(topic, lambda report: report["refused"])
         assert report["level"] == "ERROR" and 'interpolation = "nearest"' in report["message"]
     assert rb.status("robot")["streams"]["linear"]["frames"] == 0
+
+
+def test_compressed_images_give_the_same_frames_whichever_side_decodes_them(ros, start):
+    pixels, convert = video.picture(7), {"resize": "stretch", "color": "bgr"}
+    pixels[:, :40] = 200, 100, 0
+    messages = [
+        ("jpeg", packet(video.still(pixels, "jpeg"), "rgb8; jpeg compressed bgr8")),
+        ("png", packet(encoded(pixels), "bgr8; png compressed bgr8")),
+        ("png", packet(encoded(pixels[..., 0]), "mono8; png compressed ")),
+        (None, packet(encoded(pixels), "rgb8; png compressed rgb8")),
+        (None, packet(encoded(pixels[..., 0]), "bayer_rggb8; png compressed ")),
+    ]
+    streams, endpoint = {"cam": {"spec": "uint8[3,96,160]", "convert": convert}}, "tcp://127.0.0.1:5555"
+    _, consumers = start(streams, "-p", f"daemon:={endpoint}", listen=endpoint)
+    camera, ring = ros.driver(CompressedImage, "/cam"), rb.Ring("uint8[3,96,160]", convert=convert, device="cpu")
+    camera.publish(packet(b"\xff\xd8\xff not a picture", "jpeg"))
+    for encoding, message in messages:
+        assert encoding_of(message, ring.spec) == encoding
+        camera.publish(message)
+        ring.push(rb.from_ros(message, ring.spec).frame)
+        batch, expected = consumers["cam"].get(PATIENCE), ring.consumer(latest=True, copy=True).get().tensor
+        assert batch.stamps.tolist() == [STAMP] and batch.meta[0]["frame_id"] == "base"
+        assert (batch.tensor.float() - expected).abs().mean() < (6 if encoding == "jpeg" else 0.01)
+    assert ros.report("/cam", lambda report: report["dropped_by_daemon"])["dropped_by_daemon"] == 1
+
+
+def test_video_that_lost_a_packet_goes_on_at_the_next_key_frame(ros, start, monkeypatch):
+    monkeypatch.setenv("FASTDDS_BUILTIN_TRANSPORTS", "DEFAULT")
+    bridge, consumers = start({"cam": {"spec": video.SPEC, "convert": video.CONVERT}})
+    camera, clip = ros.driver(CompressedImage, "/cam"), dict(video.clip("h265"))
+
+    def passes(number):
+        camera.publish(packet(clip[number], "h265", STAMP + number))
+        batch = consumers["cam"].get(PATIENCE)
+        return batch.stamps.tolist() == [STAMP + number] and video.is_whole(batch.tensor[0])
+
+    assert all(map(passes, range(3)))
+    with stalled(bridge):
+        camera.publish(packet(clip[3] + bytes(1 << 20), "h265"))  # Too large for the default buffers.
+        for number in range(4, 10):
+            camera.publish(packet(clip[number], "h265"))
+    assert all(map(passes, range(10, 14)))
+    report = ros.report("/cam", lambda report: report["sent"] >= 7)
+    assert (report["sent"], report["lost_in_middleware"], report["refused"]) == (7, 1, 6)
 
 
 def test_calibration_reaches_batches_whether_latched_or_repeated_and_may_change(ros, start):
@@ -142,10 +188,9 @@ def test_a_full_stream_holds_up_no_other_and_every_message_is_accounted_for(ros,
         return ros.report("/full")["lost_in_queue"]
 
     wait_until(both_are_published_until_one_overflows)
-    freeze(bridge.pid)  # The middleware's own queue overflows too, which raises no event.
-    for _ in range(10):
-        drivers["/full"].publish(imu())
-    bridge.send_signal(signal.SIGCONT)
+    with stalled(bridge):  # The middleware's own queue may overflow too, which raises no event.
+        for _ in range(10):
+            drivers["/full"].publish(imu())
     parts = "sent", "undelivered", "lost_in_queue", "lost_in_middleware"
     report = ros.report("/full", lambda report: sum(map(report.get, parts)) == published + 10)
     assert report["undelivered"] and ros.report("/free")["level"] == "OK"

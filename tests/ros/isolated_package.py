@@ -1,6 +1,5 @@
 """The package as colcon installs it. Run by test_ros.py, in a network of its own."""
 
-import contextlib
 import os
 import signal
 
@@ -12,8 +11,8 @@ import ringbatch as rb
 from ros.ringbatch_ros import dds
 from tests.ros import launching
 from tests.ros.messages import STAMP, cloud, image, imu
-from tests.ros.robot import camera
-from tests.support.helpers import PATIENCE, ROOT, blocks, freeze
+from tests.ros.robot import camera, stalled
+from tests.support.helpers import PATIENCE, ROOT, blocks
 
 LARGE = np.random.default_rng(1).integers(0, 256, (480, 640, 3), np.uint8)
 
@@ -37,13 +36,6 @@ def ros2_launch(launch, sourced, tmp_path):
 def cam(cleanup):
     cleanup.enter_context(rb.Server({"streams": {"cam": "uint8[480,640,3]"}, "device": "cpu"}))
     return cleanup.enter_context(rb.Consumer("robot", "cam"))
-
-
-@contextlib.contextmanager
-def stalled(process):
-    freeze(process.pid)
-    yield
-    process.send_signal(signal.SIGCONT)
 
 
 def test_the_guides_robot_from_the_launch_file_to_matched_batches(ros, ros2_launch, tmp_path, cleanup):

@@ -1,6 +1,7 @@
 """The rest of a robot: a node that publishes as drivers do, and reads the bridge's diagnostics."""
 
 import contextlib
+import signal
 import sys
 import threading
 import time
@@ -13,7 +14,7 @@ from rclpy.qos import qos_profile_sensor_data
 from sensor_msgs.msg import Image
 
 from tests.ros.messages import STAMP, image, stamped
-from tests.support.helpers import ROOT, wait_until
+from tests.support.helpers import ROOT, freeze, wait_until
 
 BRIDGE = sys.executable, ROOT / "producers/ros2_bridge.py", "--ros-args"
 
@@ -71,6 +72,13 @@ def running_robot():
         thread.join()
         node.destroy_node()
         rclpy.try_shutdown()
+
+
+@contextlib.contextmanager
+def stalled(process):
+    freeze(process.pid)
+    yield
+    process.send_signal(signal.SIGCONT)
 
 
 def camera(pipe, topic, reliable=False):
