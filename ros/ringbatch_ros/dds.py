@@ -4,10 +4,10 @@ On one host, a message passes through 512 KB of its publisher's shared memory. A
 and a subscriber can't enlarge that memory. It can ask for UDP instead, where the buffer is its own.
 """
 
+import importlib.metadata
 from collections.abc import Mapping
 from pathlib import Path
 
-# Fast DDS 3 reads the first, and Fast DDS 2 the second.
 PROFILE_VARIABLES = "FASTDDS_DEFAULT_PROFILES_FILE", "FASTRTPS_DEFAULT_PROFILES_FILE"
 # Linux doubles this, which is then room for one 1080p RGB image. With less, UDP is no better than shared memory.
 LEAST_SOCKET_LIMIT = 4 << 20
@@ -20,17 +20,21 @@ def socket_limit() -> int:
     return int(path.read_text()) if path.exists() else 0
 
 
-def choose(environment: Mapping[str, str], limit: int) -> tuple[dict[str, str], str]:
-    """The variables to set before ROS starts, and a line for the log."""
+def profile_variable() -> str:
+    """The name changed with Fast DDS 3, which came after Jazzy's rclpy 7. Setting both would load the file twice."""
+    return PROFILE_VARIABLES[int(importlib.metadata.version("rclpy").split(".")[0]) <= 7]
+
+
+def choose(environment: Mapping[str, str], limit: int) -> tuple[Path | None, str]:
+    """The profile to load, if any, and a line for the log."""
     if "fastrtps" not in (environment.get("RMW_IMPLEMENTATION") or "fastrtps"):
-        return {}, "the middleware is not Fast DDS, so it keeps its own settings."
+        return None, "the middleware is not Fast DDS, so it keeps its own settings."
     own = [name for name in (*PROFILE_VARIABLES, "FASTDDS_BUILTIN_TRANSPORTS") if environment.get(name)]
     own += [path.name for path in Path().glob("DEFAULT_FAST*_PROFILES.xml")]
     if environment.get("ROS_LOCALHOST_ONLY") == "1":  # Another transport would open the node to the network.
         own.append("ROS_LOCALHOST_ONLY")
     if own:
-        return {}, f"Fast DDS keeps the settings that {own[0]} gives it."
+        return None, f"Fast DDS keeps the settings that {own[0]} gives it."
     if limit < LEAST_SOCKET_LIMIT:
-        return {}, f"Fast DDS keeps its default buffers, which lose best-effort messages over 0.5 MB. {ADVICE}"
-    profile = str(Path(__file__).with_name("large_socket.xml"))
-    return dict.fromkeys(PROFILE_VARIABLES, profile), f"Fast DDS receives over UDP. net.core.rmem_max is {limit}."
+        return None, f"Fast DDS keeps its default buffers, which lose best-effort messages over 0.5 MB. {ADVICE}"
+    return Path(__file__).with_name("large_socket.xml"), f"Fast DDS receives over UDP. net.core.rmem_max is {limit}."

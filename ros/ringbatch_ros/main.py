@@ -13,14 +13,16 @@ from ringbatch_ros.bridge import Bridge
 
 
 def main() -> None:
-    variables, choice = dds.choose(os.environ, dds.socket_limit())
-    os.environ.update(variables)
+    profile, choice = dds.choose(os.environ, dds.socket_limit())
+    if profile:
+        os.environ[dds.profile_variable()] = str(profile)
     try:
         rclpy.init()
         bridge = Bridge()
     except (rb.Error, ParameterException, RuntimeError) as error:  # The last is for a file that ROS can't read.
         raise SystemExit(f"error: {error}") from None
-    bridge.get_logger().info(choice)
+    log = bridge.get_logger()
+    (log.warning if dds.ADVICE in choice else log.info)(choice)
     try:
         rclpy.spin(bridge)
     except (KeyboardInterrupt, ExternalShutdownException):

@@ -1,5 +1,6 @@
 """One topic on its way to one stream, and how well that goes."""
 
+import sys
 import time
 from typing import Any
 
@@ -23,7 +24,7 @@ class Route:
     def __init__(self, node: Node, settings: RouteSettings) -> None:
         self._node, self._settings, self._log = node, settings, node.get_logger()
         self._depths = {kind: settings.depth or depth for kind, depth in DEPTHS.items()}
-        self.losses = Losses(settings.topic, self._log.warning)
+        self.losses = Losses(settings.topic, self._warn)
         self.sender = Sender(settings, self.losses)
         self._listener = Listener(
             node, settings.given, self._depths, self._take, self._lose, reliable=settings.reliable
@@ -93,6 +94,12 @@ class Route:
     def _take(self, message: Any) -> None:
         self._received, self._heard_time = self._received + 1, time.monotonic()
         self.sender.put(Waiting(message, self._info, self._listener.position), self._depths[type(message)])
+
+    def _warn(self, line: str) -> None:
+        if self._node.context.ok():
+            self._log.warning(line)
+        else:  # The last count comes after ROS has shut down, and its logger would complain.
+            print(line, file=sys.stderr)
 
     def _lose(self, count: int) -> None:
         self.losses.add("lost_in_middleware", f"the middleware did not deliver them. {dds.ADVICE}", count)

@@ -53,7 +53,8 @@ def test_the_guides_robot_from_the_launch_file_to_matched_batches(ros, ros2_laun
     assert match["lidar"].tensor[0].tolist() == [[1, 2, 3, 9], [4, 5, 6, 8]]
     bridge.send_signal(signal.SIGINT)
     assert bridge.wait(PATIENCE) == 0
-    assert "lost" not in (log := bridge.stderr.read()) and "Traceback" not in log
+    log = "".join(bridge.communicate()).splitlines()
+    assert all(line.startswith("[INFO]") or "keeps its default buffers" in line for line in log), log
 
 
 @pytest.mark.parametrize("settings", ["launch file alone", "shared memory"])
@@ -61,7 +62,7 @@ def test_no_large_image_is_lost_while_the_bridge_stalls(settings, ros2_launch, s
     variables = {}
     if settings == "shared memory":
         profile = launching.prefix_of("ringbatch_ros", sourced) / "share/ringbatch_ros/config/shared_memory.xml"
-        variables = dict.fromkeys(dds.PROFILE_VARIABLES, str(profile))
+        variables = {dds.profile_variable(): str(profile)}
     elif dds.socket_limit() < dds.LEAST_SOCKET_LIMIT:
         pytest.skip("net.core.rmem_max is too low")
     for name, value in variables.items():

@@ -19,7 +19,7 @@ from tests.support.isolation import isolated
 SETTINGS = {
     "Fast DDS's defaults": {"FASTDDS_BUILTIN_TRANSPORTS": "DEFAULT"},
     "the bridge's own": {},
-    "shared_memory.xml": dict.fromkeys(dds.PROFILE_VARIABLES, str(ROOT / "ros/config/shared_memory.xml")),
+    "shared_memory.xml": {dds.profile_variable(): str(ROOT / "ros/config/shared_memory.xml")},
 }
 
 

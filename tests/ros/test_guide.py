@@ -10,7 +10,7 @@ MILLISECOND = 1_000_000
 
 
 def test_the_guides_model_gets_each_cloud_with_its_image_motion_and_calibration(tmp_path, cleanup):
-    guide, seen, names = ROOT / "docs/ros.md", [], {}
+    guide, seen = ROOT / "docs/ros.md", []
     (tmp_path / "robot.toml").write_text('device = "cpu"\n' + blocks(guide, "toml")[0])
     cleanup.enter_context(rb.Server(tmp_path / "robot.toml"))
     sensor, reader = blocks(guide, "py")
@@ -25,8 +25,7 @@ def test_the_guides_model_gets_each_cloud_with_its_image_motion_and_calibration(
     def model(points, image, motion, matrix):
         seen.append((len(points), round(float(image.max()) * 255), len(motion), matrix))
 
-    names["model"] = model
-    exec(reader, names)
+    exec(reader, names := {"model": model})
     for consumer in names["consumers"].values():
         consumer.close()
     assert seen == [(1, 2, 11, [500, 0, 32]), (2, 4, 10, [500, 0, 32])]

@@ -22,11 +22,10 @@ def test_over_real_dds(tmp_path, part):
 
 
 def test_the_bridge_takes_a_large_socket_where_linux_allows_one():
-    variables, _ = dds.choose({"RMW_IMPLEMENTATION": "rmw_fastrtps_cpp", "ROS_LOCALHOST_ONLY": "0"}, 4 << 20)
-    assert set(variables) == {"FASTDDS_DEFAULT_PROFILES_FILE", "FASTRTPS_DEFAULT_PROFILES_FILE"}
-    assert all(ElementTree.parse(path).find(".//{*}receiveBufferSize") is not None for path in variables.values())
-    variables, line = dds.choose({}, 212992)
-    assert not variables and "sysctl -w net.core.rmem_max=" in line
+    profile, _ = dds.choose({"RMW_IMPLEMENTATION": "rmw_fastrtps_cpp", "ROS_LOCALHOST_ONLY": "0"}, 4 << 20)
+    assert int(ElementTree.parse(profile).findtext(".//{*}receiveBufferSize")) >= 4 << 20
+    profile, line = dds.choose({}, 212992)
+    assert profile is None and "sysctl -w net.core.rmem_max=" in line
 
 
 @pytest.mark.parametrize(
@@ -44,4 +43,4 @@ def test_the_users_own_middleware_settings_are_kept(environment, tmp_path, monke
     monkeypatch.chdir(tmp_path)
     if not environment:
         (tmp_path / "DEFAULT_FASTRTPS_PROFILES.xml").touch()
-    assert dds.choose(environment, 64 << 20)[0] == {}
+    assert dds.choose(environment, 64 << 20)[0] is None
