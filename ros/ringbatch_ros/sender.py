@@ -68,7 +68,8 @@ class Sender:
             given.daemon, given.stream, source=given.topic, key=given.key, server_key=given.server_key
         )
         self._info: dict[str, Any] | None = None
-        self._dropped, self._has_connected = 0, False
+        self._dropped: int = 0
+        self._has_connected = False
         self._gate = packets.KeyFrameGate()
 
     def _connect(self) -> Any:

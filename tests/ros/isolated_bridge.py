@@ -10,6 +10,7 @@ from sensor_msgs.msg import CameraInfo, CompressedImage, Image, Imu, Range
 
 import ringbatch as rb
 from producers.ros2_bridge import Bridge
+from ros.ringbatch_ros.listener import LossCounter
 from ros.ringbatch_ros.packets import encoding_of
 from tests.ros.messages import PIXELS, STAMP, camera_info, cloud, encoded, image, imu, packet, scan
 from tests.ros.robot import BRIDGE, stalled
@@ -194,6 +195,17 @@ def test_a_full_stream_holds_up_no_other_and_every_message_is_accounted_for(ros,
     parts = "sent", "undelivered", "lost_in_queue", "lost_in_middleware"
     report = ros.report("/full", lambda report: sum(map(report.get, parts)) == published + 10)
     assert report["undelivered"] and ros.report("/free")["level"] == "OK"
+
+
+def test_a_loss_that_both_an_event_and_a_gap_show_is_counted_once():
+    counter = LossCounter((told := []).append)
+    for publisher, number in [(b"a", 70), (b"b", 1), (b"a", 71), (b"b", 2)]:
+        counter.number(publisher, number)
+    assert not told
+    counter.event(2)
+    counter.number(b"a", 74)
+    counter.number(b"b", 6)
+    assert told == [2, 3]
 
 
 def test_the_bridge_outlasts_its_daemon_and_fits_frames_to_the_next(ros, launch):
