@@ -21,6 +21,8 @@ class Waiting(NamedTuple):
 
 
 class Sender:
+    _dropped: int  # The count of the present producer, as far as it has been reported.
+
     def __init__(self, settings: RouteSettings, losses: Losses) -> None:
         self.sent = 0
         self._settings, self._losses = settings, losses
@@ -68,7 +70,7 @@ class Sender:
             given.daemon, given.stream, source=given.topic, key=given.key, server_key=given.server_key
         )
         self._info: dict[str, Any] | None = None
-        self._dropped: int = 0
+        self._dropped = 0
         self._has_connected = False
         self._gate = packets.KeyFrameGate()
 
