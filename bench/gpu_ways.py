@@ -72,6 +72,27 @@ class StagedUpload(Way):
         return next_batch
 
 
+class FromTheGpu(Lane):
+    """One model feeds the next: its frames are on the ring's GPU already."""
+
+    name = "ringbatch lane, from the GPU"
+
+    def sender(self) -> Callable[[Any], object]:
+        push, pool = super().sender(), torch.from_numpy(Frames(self.case).pool).to(self.case.device)
+        frames = itertools.cycle(pool)
+        return lambda _: push(self.on_its_way(next(frames)))
+
+    def on_its_way(self, frame: torch.Tensor) -> Any:
+        return frame
+
+
+class ByWayOfTheHost(FromTheGpu):
+    name = "ringbatch lane, after cpu()"
+
+    def on_its_way(self, frame: torch.Tensor) -> Any:
+        return frame.cpu().numpy()
+
+
 class CatCudaQueue(ZmqCatQueue):
     """The batching process uploads, and its queue passes a handle to the GPU's memory."""
 

@@ -50,6 +50,11 @@ def test_latency(compare):
         compare.ratio(f"{NAME}, latency p50 at 30 Hz", transport, "zmq_cuda", metric="p50")
 
 
+def test_one_model_feeding_the_next(compare):
+    compare.run(from_the_GPU=(gpu_ways.FromTheGpu, CASE), by_way_of_the_host=(gpu_ways.ByWayOfTheHost, CASE))
+    compare.ratio(NAME, "from_the_GPU", "by_way_of_the_host")
+
+
 def test_the_bus_when_no_single_core_limits_it(compare):
     compare.run(
         four_lanes=(ours.Lane, replace(CASE, producers=4)),
