@@ -1,4 +1,4 @@
-"""A daemon's configuration, from a TOML file or a dict of the same shape. See docs/daemon.md."""
+"""A daemon's configuration, from a TOML file or a dict of the same shape. See docs/config.md."""
 
 import os
 import re

@@ -92,7 +92,7 @@ def _memory(config_file: Path | None) -> Finding:
     try:
         rings = Config.load(config_file).streams.values()
     except Error as error:
-        return Finding("fail", "config", str(error), "See docs/daemon.md.")
+        return Finding("fail", "config", str(error), "See docs/config.md.")
     on_host = [ring for ring in rings if not ring.device.startswith("cuda")]
     needed = sum((ring.capacity + ring.hold) * stored_spec(ring.spec).max_bytes for ring in on_host)
     has_originals = any(stored_spec(ring.spec) != ring.spec for ring in on_host)

@@ -74,7 +74,7 @@ def test_a_view_goes_through_a_queue_as_a_writable_copy_on_its_gpu(spawn):
 
 def test_the_manuals_data_loader_reads_a_default_daemon_after_the_model_has_gone_to_the_gpu():
     torch.nn.Linear(2, 2).cuda()
-    (example,) = [block for block in blocks(ROOT / "docs/consumers.md", "py") if "DataLoader" in block]
+    (example,) = [block for block in blocks(ROOT / "docs/training.md", "py") if "DataLoader" in block]
     with rb.Server({"streams": {"cam": SPEC}}), rb.Producer("robot", "cam") as producer, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Of more workers than cores.
         assert rb.status("robot")["streams"]["cam"]["device"] == "cuda:0"
