@@ -1,8 +1,11 @@
 """The manual's examples and links. A "python" block runs as it is, and a "py" block in a test that sets its scene."""
 
+import dataclasses
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -11,8 +14,11 @@ import typer
 import ringbatch as rb
 from ringbatch.cli.app import app
 from ringbatch.daemon.config import Config
-from tests.support.helpers import ROOT, blocks
+from ringbatch.transform.recipe import Recipe
+from tests.support.helpers import COMMAND, ROOT, blocks, wait_until
 
+COMMANDS = typer.main.get_command(app).commands
+TUTORIAL = ROOT / "docs/tutorial.md"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -21,7 +27,7 @@ def test_python_examples_run_and_their_assertions_hold(page):
     exec(compile("\n".join(blocks(page, "python")), str(page), "exec"), {})
 
 
-@pytest.mark.parametrize("text", [text for page in PAGES for text in blocks(page, "toml")])
+@pytest.mark.parametrize("text", [text for page in PAGES if page != TUTORIAL for text in blocks(page, "toml")])
 def test_config_examples_load(tmp_path, text):
     (tmp_path / "example.toml").write_text(text)
     assert list(Config.load(tmp_path / "example.toml").streams) == re.findall(r"^\[streams\.(\w+)\]", text, re.M)
@@ -69,4 +75,69 @@ def test_reading_a_recording_without_ringbatch(tmp_path, monkeypatch):
 )
 def test_commands_have_the_arguments_and_flags_that_they_are_shown_with(line):
     name, *arguments = shlex.split(line.partition(" > ")[0], comments=True)
-    assert typer.main.get_command(app).commands[name].make_context(name, arguments).params
+    assert COMMANDS[name].make_context(name, arguments).params
+
+
+def test_the_readme_leads_to_every_page():
+    assert {f"docs/{page.name}" for page in PAGES[1:]} == set(re.findall(r"docs/[\w-]+\.md", PAGES[0].read_text()))
+
+
+def test_the_table_of_commands_has_every_command_and_flag():
+    rows = re.findall(r"^\| `(\w+).*\|.*\|(.*)\|$", (ROOT / "docs/commands.md").read_text(), re.M)
+    assert {name: set(re.findall(r"`(--[\w-]+)", flags)) for name, flags in rows} == {
+        name: {flag for parameter in command.params for flag in parameter.opts if flag.startswith("--")}
+        for name, command in COMMANDS.items()
+    }
+
+
+def keys_allowed(config):
+    """As the refusal of the key "x" lists them."""
+    with pytest.raises(rb.ConfigError) as refusal:
+        Config.load({"streams": {"cam": "uint8[3,8,8]"}} | config)
+    return set(re.findall(r"\w+", str(refusal.value).rpartition("The keys are")[2]))
+
+
+def test_the_table_of_keys_has_every_key():
+    table = (ROOT / "docs/config.md").read_text().partition("## Every key")[2].partition("\n## ")[0]
+    top, either, stream, convert, camera, source = (
+        set(re.findall(r"\w+", " ".join(re.findall(r"^\| (`.*?) \|", part, re.M)))) for part in table.split("| **")[1:]
+    )
+    assert top | either | {"streams", "cameras", "inputs"} == keys_allowed({"x": 0})
+    assert stream | either == keys_allowed({"streams": {"cam": {"x": 0}}})
+    assert convert == {field.name for field in dataclasses.fields(Recipe)}
+    assert camera == keys_allowed({"cameras": {"door": {"x": 0}}})
+    assert source == keys_allowed({"inputs": [{"x": 0}]})
+
+
+def wording(output):
+    """What stays the same from run to run."""
+    return re.findall(r"[A-Za-z]+", re.sub(r"\[.*?\]|[\d.]+ (ms|s|µs)\b", "", output))
+
+
+@pytest.mark.slow
+def test_the_tutorial_prints_what_it_shows(launch, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, value in {"CUDA_VISIBLE_DEVICES": "", "COLUMNS": "120", "PYTHONPATH": str(ROOT)}.items():
+        monkeypatch.setenv(name, value)
+    for language, text in re.findall(r"^```(toml|py|console)\n(.*?)^```", TUTORIAL.read_text(), re.M | re.S):
+        first, _, shown = text.partition("\n")
+        if language != "console":
+            with open(re.match(r"# ([\w.]+)", first)[1], "a") as file:
+                file.write(text)
+            continue
+        _, program, *arguments = shlex.split(first)
+        command = [*{"ringbatch": COMMAND, "python": [sys.executable]}[program], *arguments]
+        if arguments[0] == "serve":
+            daemon = launch(*command)
+            output = "".join(daemon.stdout.readline() for _ in shown.splitlines())
+        elif arguments[0] == "camera.py":
+            output, _ = "", launch(*command)
+            wait_until(lambda name=arguments[1]: frames_from(name) >= 6)
+        else:
+            output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+        assert wording(output) == wording(shown), first
+    assert rb.peek("robot", "small").tensor.shape == (1, 1, 64, 64)
+
+
+def frames_from(name):
+    return sum(row["frames"] for row in rb.status("robot")["streams"]["cam"]["sources"] if row["source"] == name)
