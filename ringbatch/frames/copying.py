@@ -32,7 +32,7 @@ Copy: TypeAlias = Callable[[NDArray[Any], Array], None]
 # A ring below this size stays in the cache, where its consumers find it.
 CACHE_BYTES = 8 << 20
 # A shorter copy doesn't repay waiting for its stores to reach memory.
-_STREAMING_BYTES = 32 << 10
+STREAMING_BYTES = 32 << 10
 _PARALLEL_BYTES = 256 << 10
 
 
@@ -44,7 +44,7 @@ def copy_into(target: NDArray[Any], source: Array) -> None:
 
 
 def copy_past_cache(target: NDArray[Any], source: Array) -> None:
-    large = target.nbytes >= _STREAMING_BYTES
+    large = target.nbytes >= STREAMING_BYTES
     if large and isinstance(source, np.ndarray) and source.flags.c_contiguous and source.dtype == target.dtype:
         _stream(target, source)
     else:

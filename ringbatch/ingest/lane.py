@@ -20,7 +20,19 @@ from ringbatch.ingest.queue import IngestQueue
 from ringbatch.ingest.ring_slots import RingSlots
 from ringbatch.protocol import lane
 from ringbatch.protocol.channel import Channel
-from ringbatch.protocol.lane import ASLEEP, ENDED, FAILED, NOTE, PUBLISHED, READ, RECEIVED, WAKE_SEQ, WRITTEN, Area
+from ringbatch.protocol.lane import (
+    ASLEEP,
+    CROWDED,
+    ENDED,
+    FAILED,
+    NOTE,
+    PUBLISHED,
+    READ,
+    RECEIVED,
+    WAKE_SEQ,
+    WRITTEN,
+    Area,
+)
 from ringbatch.protocol.messages import (
     FromLane,
     GpuLane,
@@ -40,6 +52,7 @@ _decode_details = msgspec.msgpack.Decoder(NoteDetails).decode
 _NO_DETAILS = NoteDetails()
 # While frames come faster than this, a producer wakes the daemon only for those that complete a batch.
 _NAP = 0.001
+_LANES_IN_CACHE = 2
 
 
 class LanePeer(Peer):
@@ -85,22 +98,12 @@ class LanePeer(Peer):
                 self._awaited = message.seq
             elif type(message) is OpenGpuLane:
                 self._open_gpu_lane()
-        words, session, now = self._state.words, self._feed.session, time.monotonic()
-        before, words[WAKE_SEQ], words[ASLEEP] = session.next_seq, 0, 1
-        self._read_notes()
-        self._queue.pump()
-        if self._awaited < math.inf:
-            self.report()
-        if messages and not self._broken and now - self._read_at < _NAP / 2 * (session.next_seq - before):
-            words[WAKE_SEQ] = session.next_seq + self._queue.frames_worth_a_wake() - 1
-            self._queue.napping[self.catch_up] = None
-            self.loop.no_later_than(now + _NAP, self.catch_up)
-        self._read_at = now
+        self._take_news(may_nap=True)
 
-    def catch_up(self) -> None:
+    def catch_up(self, may_nap: bool = True) -> None:
         self._queue.napping.pop(self.catch_up, None)
         try:
-            self.handle([])
+            self._take_news(may_nap)
         except Exception as error:
             self._queue.refusals.add_any(error)
             self.drop()
@@ -111,7 +114,7 @@ class LanePeer(Peer):
             self._slots.tend()
         self._state.fence()  # The producer may now write over the frames that were read.
         words[RECEIVED], words[ENDED], words[FAILED] = feed.session.next_seq, feed.ended_seq, feed.session.failed
-        words[PUBLISHED] = feed.published
+        words[PUBLISHED], words[CROWDED] = feed.published, len(self._queue.producers) > _LANES_IN_CACHE
         if feed.published >= self._awaited or (self._awaited < math.inf and not feed.in_flight):
             self._awaited = math.inf
             self.send(Wake())
@@ -132,8 +135,26 @@ class LanePeer(Peer):
 
     hang_up = drop
 
+    def _take_news(self, may_nap: bool) -> None:
+        words, session, now = self._state.words, self._feed.session, time.monotonic()
+        before, unannounced = session.next_seq, 0
+        self._read_notes()
+        self._queue.pump()
+        if self._awaited < math.inf:
+            self.report()
+        if self._broken:
+            return
+        if may_nap and now - self._read_at < _NAP / 2 * (session.next_seq - before):
+            unannounced = self._queue.frames_worth_a_wake() - 1
+            self._queue.napping[self.catch_up] = None
+            self.loop.no_later_than(now + _NAP, self.catch_up)
+        self._read_at, words[WAKE_SEQ], words[ASLEEP] = now, session.next_seq + unannounced, 1
+        self._state.fence()
+        if words[WRITTEN] - self._read > unannounced * NOTE.size:  # They came while it was awake.
+            self.loop.soon(self.catch_up)
+
     def _end_slots_on_hang_up(self, slots: RingSlots) -> None:
-        """The producer is in mid-frame. Its slots stay its own until it has hung up too: it may send from them again."""
+        """The producer is in mid-frame. It keeps its slots until it has hung up too: it may send from them again."""
         sock, slots.writer_may_live = self.channel.socket.dup(), True
         sock.shutdown(socket.SHUT_WR)
 

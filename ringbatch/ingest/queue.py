@@ -102,7 +102,7 @@ class IngestQueue:
         self.tracker = SeqTracker()
         self.producers: dict[tuple[str, str], Sender] = {}  # By source and session. The stream ends when they all have.
         self.slots: Slots | None = None
-        self.napping: dict[Callable[[], None], None] = {}  # Each reads a lane whose frames may have woken nobody.
+        self.napping: dict[Callable[[bool], None], None] = {}  # Each reads a lane whose frames may wake nobody.
         self.decoders: Decoders | None = None
         self.derived_from: str | None = None
         # They see the stream's input as it came. A chunk's arrays are valid only during the call.
@@ -185,7 +185,7 @@ class IngestQueue:
     def catch_up(self) -> None:
         """Before a consumer's request, so that the answer leaves out no frame that has been sent."""
         for read in list(self.napping):
-            read()
+            read(False)  # The request may change which frames are worth a wake.
 
     def is_alone(self, sender: Sender) -> bool:
         last = self._written_by_other_at if sender is self._writer else self._written_at

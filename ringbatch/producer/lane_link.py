@@ -13,7 +13,7 @@ from ringbatch import deadline
 from ringbatch.errors import ResourceError
 from ringbatch.frames.arrays import Array
 from ringbatch.frames.chunk import Chunk, Label, lengths_of
-from ringbatch.frames.copying import Copy, copy_for, copy_into
+from ringbatch.frames.copying import HAS_STREAMING_COPY, STREAMING_BYTES, Copy, copy_for, copy_into, copy_past_cache
 from ringbatch.frames.packet import Encoded
 from ringbatch.producer.burst import Burst
 from ringbatch.producer.link import Identity, Link
@@ -22,6 +22,7 @@ from ringbatch.protocol.channel import Channel, Disconnected
 from ringbatch.protocol.dialer import PATIENCE, Dialer
 from ringbatch.protocol.lane import (
     ASLEEP,
+    CROWDED,
     ENDED,
     FAILED,
     IN_RING,
@@ -112,7 +113,7 @@ class LaneLink(Link):
             count = min(count, (words[LIMITS] - lane.positions[0]) // field.max_bytes)
         if count > 0:
             slots: Any = lane.next_arrays(area, [(count, *field.shape)], lane.carriers)[0]
-            copy = self._copy_to_ring if area.flag else None
+            copy = self._copy_for(area) if field.max_bytes >= STREAMING_BYTES else None
             self.burst = Burst(lane, state, area, slots, Label(self.source, self.seq, 0, info=info), copy)
 
     def end_burst(self) -> None:
@@ -192,9 +193,14 @@ class LaneLink(Link):
     def _copy(self, area: Area, targets: list[Array], sources: list[Array]) -> None:
         if area.flag == ON_GPU:
             return self._gpu_lane.copy(targets, sources)  # type: ignore[no-any-return]
-        copy = self._copy_to_ring if area.flag else copy_into
+        copy = self._copy_for(area)
         for index, target in enumerate(targets):
             copy(target, sources[index])
+
+    def _copy_for(self, area: Area) -> Copy:
+        if area.flag:
+            return self._copy_to_ring
+        return copy_past_cache if HAS_STREAMING_COPY and self._state and self._state.words[CROWDED] else copy_into
 
     def _announce(self, chunk: Chunk, flag: int) -> bool:
         state, label, check = self._state, chunk.label, self.check
