@@ -64,15 +64,12 @@ def test_reading_a_recording_without_ringbatch(tmp_path, monkeypatch):
     assert (names["frame"]["source"], names["array"].shape) == ("top", (2, 3))
 
 
-@pytest.mark.parametrize(
-    "line",
-    [
-        line
-        for page in PAGES
-        for line in re.findall(r"^ringbatch ([a-z]+ .*)", page.read_text(), re.M)
-        if line[-1] != "."
-    ],
-)
+def commands_shown(page):
+    fenced = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S)
+    return re.findall(r"^ringbatch (.*)", "".join(text for language, text in fenced if not language), re.M)
+
+
+@pytest.mark.parametrize("line", [line for page in PAGES for line in commands_shown(page)])
 def test_commands_have_the_arguments_and_flags_that_they_are_shown_with(line):
     name, *arguments = shlex.split(line.partition(" > ")[0], comments=True)
     assert COMMANDS[name].make_context(name, arguments).params
