@@ -52,7 +52,7 @@ class Sender:
         """The stream takes nothing more."""
 
     def begin_fill(self, ticket: Ticket) -> "Future[None]":
-        """Only one that `decodes` fills its own tickets."""
+        """Only one that `decodes` fills its own tickets. It completes the future on the loop's thread."""
         raise NotImplementedError
 
 
@@ -249,7 +249,8 @@ class IngestQueue:
             job.set_exception(failure) if failure else job.set_result(None)
         sender.filling += 1
         self._filling.append((sender, ticket, piece, job))
-        job.add_done_callback(lambda _: self.loop.post(self._settle_filled))
+        wake = self.loop.soon if job is work else self.loop.post  # A sender ends its own fill on the loop's thread.
+        job.add_done_callback(lambda _: wake(self._settle_filled))
 
     def _settle_filled(self) -> None:
         while self._filling and self._filling[0][3].done():

@@ -131,6 +131,12 @@ class Image:
         """Of its planes without their padding, as `write_to` writes them."""
         return sum(math.prod(plane.shape) for plane in self.planes) * CARRIERS[self.dtype].itemsize
 
+    def with_planes(self, planes: Sequence[Array]) -> "Image":
+        """Another picture of the same kind. Nothing checks that the planes are like these."""
+        image = object.__new__(Image)
+        image.__dict__.update(self.__dict__, planes=tuple(planes))
+        return image
+
     def on_host(self) -> "Image":
         """With NumPy arrays for planes. Only those on a GPU are copied."""
         if isinstance(self.planes[0], np.ndarray):

@@ -25,6 +25,7 @@ _COLORS = {
     "gbrpf": "rgb",
     "gbrapf": "rgb",
 }
+_PLAIN_VIDEO = "yuv420p", "yuvj420p", "yuv422p", "yuvj422p"
 _WHOLE_NAMES = {
     "nv12": "nv12",
     "nv21": "nv21",
@@ -60,6 +61,24 @@ def image_of(frame: Any, as_rgb: bool = False) -> Image:
         color, planes = "i444", [planes[0], *(np.repeat(plane, 2, 1)[:, : frame.width] for plane in planes[1:])]
     planes = [(plane.swapaxes(0, 1) if transposed else plane)[::rows, ::columns] for plane in planes]
     return replace(image, color=color, planes=planes)
+
+
+class VideoImages:
+    """`image_of` for the frames of one video, with less work for each. Between key frames they are all of one kind."""
+
+    def __init__(self) -> None:
+        self._kind: tuple[object, ...] = ()
+
+    def of(self, frame: Any) -> Image:
+        planes = frame.planes
+        kind = frame.format.name, frame.width, frame.height, *[plane.line_size for plane in planes]
+        if kind == self._kind and not frame.key_frame:
+            forms = zip(planes, self._forms, strict=True)
+            return self._like.with_planes([np.ndarray(shape, "u1", plane, 0, steps) for plane, (shape, steps) in forms])
+        image = image_of(frame)
+        self._kind = kind if kind[0] in _PLAIN_VIDEO and is_upright(frame) else ()
+        self._like, self._forms = image.with_planes(()), [(plane.shape, plane.strides) for plane in image.planes]
+        return image
 
 
 def levels_of(frame: Any) -> tuple[str, bool]:

@@ -61,7 +61,7 @@ class Outlet(Sender):
         self.queue.enqueue(self, Chunk(1, [], plan.bounds, label, Planned(None)))
 
     def begin_fill(self, ticket: Ticket) -> "Future[None]":
-        self._fill, self.asked = (ticket, future := Future[None]()), True
+        self._fill, self._ticket, self.asked = (ticket, future := Future[None]()), ticket, True
         places = zip(ticket.starts, self._store.ring, strict=True)
         self._ask(self, [start % block.size for start, block in places] if self._writes(ticket) else None)
         return future
@@ -78,10 +78,10 @@ class Outlet(Sender):
         except Exception as failure:
             return future.set_exception(failure)
         if wait:
-            self.queue.pool.submit(wait).add_done_callback(lambda done: _pass_on(done, future))
+            post = self.queue.loop.post
+            self.queue.pool.submit(wait).add_done_callback(lambda done: post(lambda: _pass_on(done, future)))
         else:
             future.set_result(None)
-        self._ticket = ticket
 
     def settled(self, piece: Chunk, failed: bool) -> None:
         self.failed = failed

@@ -9,6 +9,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
 
 from ringbatch import deadline
@@ -99,11 +100,8 @@ class WorkerJob:
             self._open(opening)
             if opening.camera:
                 decode_camera(self, opening.source, CameraSettings(**opening.camera), name_thread)
-            while True:
-                message = self._later.popleft() if self._later else self._channel.receive(deadline.NEVER)
-                self.drain() if type(message) is Drain else self.decode(message)
-                self.say(Done(message.number))
-                self.flush()
+            with ThreadPoolExecutor(1, initializer=name_thread) as helper:
+                self._decode_pushed(helper)
         self.ended = True
         self._channel.close()
 
@@ -119,13 +117,37 @@ class WorkerJob:
             self._channel.wait(deadline.NEVER, select.POLLOUT)
 
     def decode(self, packet: Coded, context: Any = None) -> None:
-        self._decoding_since = self._own_seconds = time.thread_time()
-        outcomes = self._decoder.decode(packet, context)
-        self._decoding_since = None
-        self._give(outcomes)
+        self._give(self._decoded(packet, context))
 
     def drain(self) -> None:
         self._give(self._decoder.drain())
+
+    def _decode_pushed(self, helper: Executor) -> None:
+        """While packets are waiting, the helper converts one's pictures during the decoding of the next."""
+        message = self._channel.receive(deadline.NEVER)
+        giving: Future[None] | None = None
+        while True:
+            outcomes = self._decoder.drain() if type(message) is Drain else self._decoded(message)
+            if giving:
+                giving.result()
+            number, giving = message.number, None
+            if self._later or self._channel.inbox:
+                message = (self._later or self._channel.inbox).popleft()
+                giving = helper.submit(self._finish, outcomes, number)
+            else:
+                self._finish(outcomes, number)
+                message = self._later.popleft() if self._later else self._channel.receive(deadline.NEVER)
+
+    def _decoded(self, packet: Coded, context: Any = None) -> list[Outcome]:
+        self._decoding_since = self._own_seconds = time.thread_time()
+        outcomes = self._decoder.decode(packet, context)
+        self._decoding_since = None
+        return outcomes
+
+    def _finish(self, outcomes: list[Outcome], number: int) -> None:
+        self._give(outcomes)
+        self.say(Done(number))
+        self.flush()
 
     def _open(self, opening: Open) -> None:
         fds = Descriptors(self._channel.fds)

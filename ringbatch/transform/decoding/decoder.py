@@ -13,7 +13,7 @@ from ringbatch.transform.decoding.nvdec import image_on_gpu, nvdec_context
 from ringbatch.transform.decoding.target import Target
 from ringbatch.transform.image import Image
 from ringbatch.transform.images import MAX_PIXELS
-from ringbatch.transform.video_frames import image_of
+from ringbatch.transform.video_frames import VideoImages
 
 log = logging.getLogger("ringbatch")
 
@@ -58,6 +58,7 @@ class Decoder:
         self._max_pixels = max((target.max_pixels for target in targets), default=MAX_PIXELS)
         self._context: Any = None
         self._kind: object = None
+        self._images = VideoImages()
         self._started = False  # Whether it has had a key frame, and all packets since.
         self._inside: dict[int, bool] = {}  # Packets whose pictures have yet to come out, and whether each is shown.
         self._run: list[Any] = []
@@ -119,6 +120,8 @@ class Decoder:
 
     def _release(self, newest: int, last: Any) -> None:
         """B-frames come out before a picture that they are built on, so they wait until that has proved whole."""
+        if last and len(self._run) == len(self._inside) == 1:  # As for every frame of most cameras.
+            return self._give_run(self._run)
         out = {frame.pts for frame in self._run}
         waiting, depth = [number for number in self._inside if number not in out], self._context.reorder_depth
         dead = [number for number in waiting if number < newest - _MAX_DELAY]
@@ -166,7 +169,7 @@ class Decoder:
             if self._gpu is not None:
                 log.warning("NVDEC doesn't take this %s in %s, so the CPU decodes it.", self._kind, frame.format.name)
                 self._gpu = None
-        return image_of(frame)
+        return self._images.of(frame)
 
     def _lose(self, number: int, shown: bool, cause: str) -> None:
         if shown:

@@ -8,7 +8,7 @@ import msgpack
 
 from ringbatch.frames.arrays import Array
 from ringbatch.frames.check import FrameCheck
-from ringbatch.frames.chunk import Chunk, Label, Transform
+from ringbatch.frames.chunk import Bounds, Chunk, Label, Transform
 from ringbatch.frames.labels import unpack_meta
 from ringbatch.frames.spec import Spec
 from ringbatch.transform.colors import FORMATS
@@ -62,6 +62,9 @@ class Target:
         assert decoding and recipe
         self.recipe, self._frame_size = recipe, spec.fields[0].shape[1:]
         self._check = check_for(stream, decoding, converts=True)
+        self._planned = Planned(self._check.transform)
+        # The kind of the last picture, with its `meta` and bounds. A camera's next one has the same.
+        self._last: tuple[object, bytes | None, Bounds] = None, None, ()
         exact = math.prod(side + _PADDING for side in self._frame_size) if recipe.resize == "none" else MAX_PIXELS
         self.max_pixels = min(exact, (math.isqrt(recipe.max_bytes) + 2 * _PADDING) ** 2, MAX_PIXELS)
 
@@ -78,11 +81,18 @@ class Target:
         """A frame whose `meta` speaks of the picture at its full size, and not as it was reduced."""
         if image.color == "grey" and FORMATS[self.recipe.color].packing == "mosaic":
             image = replace(image, color=self.recipe.color)
+        first = image.planes[0]
+        kind = image.color, first.shape, first.dtype, image.bits, image.matrix, image.full_range, reduction
+        if not label.meta and kind == (last := self._last)[0]:
+            label = Label(label.source, label.seq, label.stamps, last[1], label.redelivered, label.info)
+            return Chunk(1, [[image]], last[2], label, self._planned)
         assert self._check.transform
         frame = self._check.transform.plan(self._check.frame(image, label))
-        frame.transform = Planned(frame.transform)
+        frame.transform = self._planned
         if reduction > 1:
             meta = unpack_meta(frame.label.meta)
             meta["resize"]["scale"] = [scale / reduction for scale in meta["resize"]["scale"]]
             frame.label.meta = msgpack.packb(meta)
+        if not label.meta:
+            self._last = kind, frame.label.meta, frame.bounds
         return frame
