@@ -27,7 +27,9 @@ SMALL = {"spec": "uint8[3,128,128]", "convert": {"resize": "letterbox"}}
 def write_camera_clip(source, path, codec, size, frames=60):
     """A real video at a camera's size, coded as cameras do: no B-frames, a key frame a second, 2 bits a pixel a second."""
     with av.open(str(source)) as given, av.open(str(path), "w") as output:
-        options = {"preset": "veryfast", "bf": "0", "g": str(RATE)} if codec == "libx264" else {"qmin": "4", "qmax": "4"}
+        options = (
+            {"preset": "veryfast", "bf": "0", "g": str(RATE)} if codec == "libx264" else {"qmin": "4", "qmax": "4"}
+        )
         stream = output.add_stream(codec, RATE, options=options)
         (stream.width, stream.height), stream.bit_rate = size, 2 * math.prod(size)
         stream.pix_fmt = "yuv420p" if codec == "libx264" else "yuvj420p"
@@ -133,7 +135,9 @@ def publish_processes(folder, path, count):
         for child in children:
             stack.enter_context(child)
             stack.callback(child.kill)
-        wait_until(lambda: sum(row["frames"] > RATE for row in rb.status("bench")["streams"]["cam"]["sources"]) == count)
+        wait_until(
+            lambda: sum(row["frames"] > RATE for row in rb.status("bench")["streams"]["cam"]["sources"]) == count
+        )
         return Trial(0, 0, Meter(*(child.pid for child in children)).memory(), [])
 
 

@@ -45,9 +45,11 @@ print(torch.cuda.device_count(), "x", torch.cuda.get_device_name(), "| torch", t
         step "what only a GPU can settle" 90 "${pytest[@]}" --timeout=60 -n "$workers" -m cuda tests/ring/memory
         step "the conversion kernel" 45 "${pytest[@]}" --rounds="$rounds" --benchmark-quiet -m cuda \
             tests/transform/test_cuda_kernel.py bench/test_conversion.py
+        step "NVDEC" 45 "${pytest[@]}" --timeout=40 -m cuda tests/cameras/test_nvdec.py
         step "timings" 230 "${pytest[@]}" --rounds="$rounds" --benchmark-quiet bench/test_gpu.py
         step "the other tests, on CUDA" 150 "${pytest[@]}" --timeout=90 -n "$workers" -m cuda \
-            --ignore=tests/ring/memory --ignore=tests/test_main_job.py --ignore=tests/transform/test_cuda_kernel.py
+            --ignore=tests/ring/memory --ignore=tests/test_main_job.py --ignore=tests/transform/test_cuda_kernel.py \
+            --ignore=tests/cameras/test_nvdec.py
         step "doctor" 30 python3 -m ringbatch doctor
         step "demo" 30 python3 -m ringbatch demo --device cuda --seconds 2
     fi

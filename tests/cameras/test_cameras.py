@@ -13,7 +13,7 @@ import pytest
 
 import ringbatch as rb
 from ringbatch.frames.packet import Packet
-from tests.support.cameras import PASSWORD, RATE
+from tests.support.cameras import PASSWORD, RATE, LossyRelay
 from tests.support.helpers import PATIENCE, freeze, wait_until
 from tests.support.video import CONVERT, SIZE, SPEC, is_whole, number_of, write_clip
 
@@ -117,6 +117,20 @@ def test_rtsp_cameras_have_true_stamps_from_their_first_frame(cleanup, rtsp):
         assert np.array_equal(frames, np.diff(watcher.column(name, "seq"))) and np.mean(frames == 1) > 0.95, name
         assert np.allclose(np.diff(stamps) / frames, 1e9 / RATE, rtol=0.035), name
         assert -0.05 < np.median(watcher.column(name, "read_at") - stamps) / 1e9 < 0.5, name
+
+
+@pytest.mark.slow
+def test_a_picture_that_lost_a_piece_on_the_network_is_dropped_and_counted(cleanup, rtsp):
+    listed = {}
+    for encoding in "h264", "h265":
+        rtsp.camera(encoding, encoding)
+        cleanup.callback((relay := LossyRelay(rtsp)).close)
+        listed[encoding] = rtsp.url(encoding).replace(str(rtsp.port), str(relay.port))
+    cleanup.enter_context(rb.Server(config(listed)))
+    watcher = Watcher(cleanup)
+    watcher.read(50, *listed)
+    for report in cameras().values():
+        assert report["lost"] and "lost on the way" in report["last_error"]
 
 
 @pytest.mark.slow

@@ -14,12 +14,14 @@ from PIL import Image
 
 import ringbatch as rb
 from ringbatch.daemon.config import Config
+from ringbatch.frames.packet import ENCODINGS
 from ringbatch.frames.spec import Spec
 from ringbatch.ingest import formats
 from ringbatch.protocol import address, header
 from ringbatch.transform.conversion import converting
 from ringbatch.transform.image_check import check_for
 from tests.support.raw_peers import PRODUCE, connected, note, write_notes
+from tests.support.video import clip
 
 SPECS = {"a": "uint8[2]", "b": "uint8[<=2]", "c": "a=uint8[n<=2,1];b=uint8[]", "d": "uint8[1,1,2]"}
 CHECKS = [check_for(name, converting(Spec.parse(spec), {} if name == "d" else None)) for name, spec in SPECS.items()]
@@ -31,6 +33,14 @@ def frame_header(data):
     with contextlib.suppress(rb.FrameError):
         chunk = header.decode(check, header.unpack(data[2:]), list(map(bytes, sizes)))
         assert sum(array.nbytes for array in chunk.arrays) <= sum(sizes)
+
+
+def packets(data):
+    """A byte picks the encoding. The rest are its packets, between marks."""
+    with rb.Ring("uint8[3,4,4]", 2, convert={"resize": "crop", "max_bytes": 1 << 16}, device="cpu") as ring:
+        for packet in data[1:].split(_MARK):
+            with contextlib.suppress(rb.FrameError):
+                ring.push_encoded(packet, ENCODINGS[data[0] % 4])
 
 
 def spec(data):
@@ -117,6 +127,11 @@ def _packed(*messages):
     return b"".join(map(msgpack.packb, messages))
 
 
+def _clip(encoding):
+    return bytes([ENCODINGS.index(encoding)]) + _MARK.join(data for _, data in clip(encoding, 4, 2, (16, 16), _BRIEF))
+
+
+_MARK, _BRIEF = b"next", ":info=0"
 _LABELS = {"source": "s", "seq": 1, "session": "x", "stamp": 2, "meta": {"k": [1, {2: 3.5}]}, "v": 1}
 _FIELDS = [
     {"name": "a", "shape": [2, 1], "dtype": "uint8", "lengths": [1, 1]},
@@ -134,7 +149,9 @@ _OPTIONS = [
 _TOML = b"""name = "r"\nlisten = [5555, "ipc://a"]\nmetrics = 9100\ninsecure = true
 unix_group = 1\nconsumer_timeout = 1.5
 [streams.a]\nspec = "uint8[3,2,2]"\ncapacity = "4"\nconvert = { color = "bgr", mean = [1, 2, 3.5], max_bytes = 99 }
-[[inputs]]\nconnect = "[::1]:1"\nformat = "raw"\nspec = "int8[<=4]"\ntopics = ["t"]\n"""
+[[inputs]]\nconnect = "[::1]:1"\nformat = "raw"\nspec = "int8[<=4]"\ntopics = ["t"]
+[cameras.c]\nurl = "rtsp://u:${P}@h/x?k=v"\nfps = 5\ninfo = { K = [1] }
+[cameras.d]\nurl = "/dev/v"\nsize = "4x3"\nformat = "yuyv"\nstreams = ["a"]\n"""
 
 # Well-formed inputs to start from.
 SEEDS = {
@@ -143,7 +160,9 @@ SEEDS = {
         b"\x01\x04" + _packed({"shape": [2, 2], "dtype": "uint8", "lengths": [1, 2], "stamps": [1, 2]}),
         b"\x02\x92" + _packed({"fields": _FIELDS, **_LABELS}),
         b"\x03\x06" + _packed({"shape": [1, 2, 3], "dtype": "uint8"}),
+        b"\x03\x06" + _packed({"encoding": "h264", "shown": False, "frame_seq": 3, **_LABELS}),
     ],
+    packets: [_clip(encoding) for encoding in ENCODINGS],
     spec: [text.encode() for text in SPECS.values()],
     config: [_TOML],
     control: [
@@ -159,6 +178,7 @@ SEEDS = {
         b"\0" + note(seq=5) + note(seq=6) + note(seq=7, flags=1, meta=b"\x80", info=b"\x80") + note(0, seq=9),
         b"\2" + note(2, stamps=bytes(16), lengths=[[1, 2], None]),
         b"\3" + note(meta=b"\x81\x01\x02", forms=[{"dtype": "uint8", "shape": [1, 2, 3]}]),
+        b"\3" + note(encoding="h264", packet_bytes=9, frame_seq=4) + note(seq=1, encoding="jpeg", shown=False),
     ],
     imagezmq: [
         _two_parts({"msg": "a", "dtype": "uint8", "shape": [1, 2, 3]}, bytes(6)),

@@ -94,6 +94,40 @@ class RtspCamera:
                 output.mux(stream.encode(frame))
 
 
+class LossyRelay:
+    """Passes one RTSP session over TCP on, but for every 50th RTP packet, as a relay behind a bad link would."""
+
+    def __init__(self, server):
+        self._listener, self._port = socket.create_server(("127.0.0.1", 0)), server.port
+        self.port, self.close = self._listener.getsockname()[1], self._listener.close
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def _run(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client, server = self._listener.accept()[0], socket.create_connection(("127.0.0.1", self._port))
+                threading.Thread(target=self._requests, args=(client, server), daemon=True).start()
+                with client, server, server.makefile("rb") as replies, contextlib.suppress(OSError):
+                    self._replies(replies, client)
+
+    def _requests(self, client, server):
+        with contextlib.suppress(OSError):
+            while data := client.recv(4096):
+                server.sendall(data)
+            server.shutdown(socket.SHUT_RDWR)
+
+    def _replies(self, replies, client):
+        counter = itertools.count(1)
+        while first := replies.read(1):
+            if first != b"$":
+                client.sendall(first + replies.readline())
+                continue
+            head = replies.read(3)
+            packet = replies.read(int.from_bytes(head[1:], "big"))
+            if head[:1] != b"\0" or next(counter) % 50:
+                client.sendall(first + head + packet)
+
+
 class MjpegServer(ThreadingHTTPServer):
     """/good is a camera, /torn cuts every third picture, /rubbish is none, and /silent hangs after a few frames."""
 

@@ -26,7 +26,7 @@ _MAX_REORDERING = 20_000_000_000
 _QUICK_START = {"analyzeduration": "1", "fpsprobesize": "0"}
 _RTSP = {"probesize": "32", "allowed_media_types": "video", "buffer_size": str(4 << 20)}
 # A queue makes FFmpeg tell of a missing packet, also one that a relay has lost before it sends the rest over TCP.
-_RTSP |= {"reorder_queue_size": "64", "max_delay": "100000"}
+_RTP_QUEUES = {"tcp": {"reorder_queue_size": "2"}, "udp": {"reorder_queue_size": "500", "max_delay": "100000"}}
 
 
 @dataclass(slots=True)
@@ -189,5 +189,7 @@ def _how_to_open(where: str, settings: CameraSettings, is_device: bool) -> tuple
         return where, {"format": "v4l2", "options": limits | _QUICK_START | options}
     if not is_url(where):
         return f"file:{where}", {"options": limits}  # A name with a colon in it is still a file.
-    rtsp = _RTSP | {"rtsp_transport": settings.transport} if where.lower().startswith("rtsp") else {}
-    return where, {"timeout": settings.timeout, "options": limits | _QUICK_START | rtsp}
+    options = limits | _QUICK_START
+    if where.lower().startswith("rtsp"):
+        options |= _RTSP | _RTP_QUEUES[settings.transport] | {"rtsp_transport": settings.transport}
+    return where, {"timeout": settings.timeout, "options": options}
