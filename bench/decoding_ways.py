@@ -24,8 +24,8 @@ DETECTOR = {"spec": f"float32[3,{SIDE},{SIDE}]", "convert": {"resize": "letterbo
 SMALL = {"spec": "uint8[3,128,128]", "convert": {"resize": "letterbox"}}
 
 
-def write_camera_clip(source, path, codec, size, frames=60):
-    """A real video at a camera's size, coded as cameras do: no B-frames, a key frame a second, 2 bits a pixel a second."""
+def write_camera_clip(source, path, codec, size, frames=120):
+    """A real video coded as cameras do: no B-frames, a key frame a second, 4 Mbit/s at 1080p."""
     with av.open(str(source)) as given, av.open(str(path), "w") as output:
         options = (
             {"preset": "veryfast", "bf": "0", "g": str(RATE)} if codec == "libx264" else {"qmin": "4", "qmax": "4"}
@@ -81,7 +81,7 @@ def daemon(folder, stream, cameras=(), **settings):
             process.terminate()
 
 
-def pushed(folder, packets, encoding, laps=4):
+def pushed(folder, packets, encoding, laps=2):
     """One source, as fast as it goes."""
     with (
         daemon(folder, DETECTOR, capacity=16, overflow="block") as pid,
@@ -103,7 +103,7 @@ def pushed(folder, packets, encoding, laps=4):
     return trial
 
 
-def decoding_alone(packets, laps=4):
+def decoding_alone(packets, laps=2):
     decoder = av.CodecContext.create("h264", "r")
     decoder.thread_count, meter = 1, Meter()
     padded = [av.Packet(len(data)) for data in packets]

@@ -61,7 +61,7 @@ def publish(
                 before = sent
                 for opened in listed:
                     progress.reset(bar, total=opened.frames, description=plain(opened.name))
-                    for reading in _readings(opened, spec, report):
+                    for reading in _readings(opened, spec, report, producer._link.daemon_decodes):
                         if not opened.live:
                             pace.wait(reading.stamp)
                         sent += _push(producer, reading, None if opened.live else math.inf, report)
@@ -112,9 +112,9 @@ def _all_at_once(send: Callable[[str, list[Source]], int], senders: dict[str, li
     return sent
 
 
-def _readings(opened: Source, spec: Spec, report: Complaints) -> Iterator[Reading]:
+def _readings(opened: Source, spec: Spec, report: Complaints, daemon_decodes: bool) -> Iterator[Reading]:
     if isinstance(opened, LiveVideo | VideoFile):
-        return opened.read(spec, report, as_packets=wants_packets(spec))
+        return opened.read(spec, report, as_packets=daemon_decodes and wants_packets(spec))
     return opened.read(spec, report)
 
 

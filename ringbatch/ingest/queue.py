@@ -13,6 +13,7 @@ from ringbatch.frames.check import FrameCheck
 from ringbatch.frames.chunk import Chunk, joined
 from ringbatch.frames.packet import Encoded, Packet
 from ringbatch.frames.spec import Spec
+from ringbatch.ingest.decoding.processes import missing_module
 from ringbatch.ingest.loop import Loop
 from ringbatch.ingest.refusals import Refusals
 from ringbatch.ingest.seq_tracker import SeqTracker, Session
@@ -117,7 +118,9 @@ class IngestQueue:
     def welcome(self) -> Welcome:
         settings = self.stream.settings
         spec = settings.spec
-        return Welcome(str(spec), table_of(spec), settings.overflow, settings.hold, self.depth, self._life)
+        welcome = Welcome(str(spec), table_of(spec), settings.overflow, settings.hold, self.depth, self._life)
+        welcome.decodes = not missing_module()
+        return welcome
 
     def add(self, sender: Sender, chunk: Chunk, session: Session) -> int:
         """Returns how many of the frames are new. They wait for a `pump`."""

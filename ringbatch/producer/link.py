@@ -52,7 +52,7 @@ class Link(ABC):
         self.stream, self.source, self.seq, self._finished = identity  # `seq` is that of the next frame.
         self.check: FrameCheck | None = None  # From the first welcome on.
         self.lane: Lane | None = None  # While connected.
-        self.blocking = self.closing = self.lending = False
+        self.blocking = self.closing = self.lending = self.daemon_decodes = False
         self.in_flight = self.dropped = 0
         self.flying: deque[tuple[float, Chunk]] = deque()  # With when each was sent.
         self.owed: deque[Chunk] = deque()  # These have their seqs, and go before any other frame.
@@ -278,6 +278,7 @@ class Link(ABC):
             self._life, self._progress = welcome.life, progress
         self._acknowledged(progress)
         self.blocking, self._info_sent, self._dialled_at = welcome.overflow == "block", None, time.monotonic()
+        self.daemon_decodes = welcome.decodes
         self.check, self._first_packet = check_for(self.stream, spec), None
         return self.check
 

@@ -106,6 +106,7 @@ class Welcome(Struct):
     progress: tuple[int, ...] = ()  # A `Progress`.
     lane: LaneLayout | None = None
     memory: dict[str, Any] | None = None
+    decodes: bool = False  # Whether it has what it needs to decode packets.
 
 
 class Refusal(Struct):

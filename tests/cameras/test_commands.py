@@ -46,6 +46,15 @@ def test_publish_sends_the_packets_of_videos_as_they_are(site, cleanup, tmp_path
 
 
 @pytest.mark.slow
+def test_publish_decodes_for_a_daemon_that_cannot(site, tmp_path, monkeypatch):
+    monkeypatch.setattr("ringbatch.ingest.queue.missing_module", lambda: "av")
+    site._service.streams["cam"].queue.taps.append(lambda item: kinds.append(type(item)))
+    kinds = []
+    assert run("publish", "site", "cam", write_clip(tmp_path / "a.mp4"), "--rate", "max").returncode == 0
+    assert len(kinds) == 25 and Packet not in kinds
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", ["cam", "raw"])
 def test_publish_reads_several_cameras_at_once_and_shows_no_password(site, launch, rtsp, mjpeg, stream):
     rtsp.camera("door", "h264", 2)

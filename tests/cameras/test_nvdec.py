@@ -31,7 +31,7 @@ def test_nvdec_gives_the_frames_that_the_cpu_gives(cleanup, transport, caplog):
     assert len(frames["nvdec"][0]) == 40
     torch.testing.assert_close(frames["nvdec"], frames["cpu"], rtol=0, atol=1)
     if REHEARSING:
-        wait_until(lambda: "NVDEC can't be opened on cuda:0, so the CPU decodes h265" in caplog.text)
+        wait_until(lambda: "NVDEC can't be opened on cuda:0, so the CPU decodes hevc" in caplog.text)
     else:
         with pytest.raises(AssertionError):  # A decoder process sends its log twice a second.
             wait_until(lambda: "so the CPU decodes" in caplog.text, 1.5)

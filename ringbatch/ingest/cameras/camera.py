@@ -1,6 +1,5 @@
 """A camera as the daemon knows it. A decoder process reads it."""
 
-import importlib.util
 import logging
 import time
 from collections import deque
@@ -14,7 +13,7 @@ from ringbatch.ingest.cameras.reader import FIRST_PAUSE, LONGEST_PAUSE
 from ringbatch.ingest.cameras.settings import CameraSettings
 from ringbatch.ingest.cameras.urls import expanded, without_secrets
 from ringbatch.ingest.decoding.job import Job
-from ringbatch.ingest.decoding.processes import DecoderProcesses
+from ringbatch.ingest.decoding.processes import DecoderProcesses, missing_module
 from ringbatch.ingest.queue import IngestQueue
 from ringbatch.ingest.seq_tracker import Session
 from ringbatch.protocol.decoding import Down, Read
@@ -27,9 +26,8 @@ _LATELY = 5.0
 
 
 def check_can_open(name: str, settings: CameraSettings) -> None:
-    for module in ("av", "simplejpeg"):
-        if not importlib.util.find_spec(module):  # The daemon itself has no use for them.
-            import_extra(module, "video")
+    if module := missing_module():
+        import_extra(module, "video")
     try:
         expanded(settings.url)
     except ConfigError as error:

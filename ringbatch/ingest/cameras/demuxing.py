@@ -21,6 +21,8 @@ _ENCODINGS = {"h264": "h264", "hevc": "h265", "mjpeg": "jpeg", "png": "png"}
 # These carry no times, and FFmpeg makes some up.
 _TIMELESS = "mpjpeg", "mjpeg", "jpeg_pipe", "h264", "hevc"
 _FALLBACK_RATE = 30
+# More than a raw 8K picture.
+_MAX_PACKET_BYTES = 128 << 20
 _MAX_REORDERING = 20_000_000_000
 # Left alone, FFmpeg reads a second or more before it gives the first packet.
 _QUICK_START = {"analyzeduration": "1", "fpsprobesize": "0"}
@@ -86,7 +88,7 @@ class Demuxer:
                         raise ResourceError(f"it has sent no video for {self._timeout:g} s")
                     continue
                 # FFmpeg learns of a loss from what comes next, while it is still gathering this picture.
-                damaged = has_missed() or packet.is_corrupt
+                damaged = has_missed() or packet.is_corrupt or packet.size > _MAX_PACKET_BYTES
                 if not damaged and annex_b:
                     try:
                         (packet,) = annex_b.filter(packet)

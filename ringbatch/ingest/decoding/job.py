@@ -141,6 +141,10 @@ class Job(ABC):
                     self.lose(message.number, message.cause)
                 else:
                     self.take(message)
+        except Exception as error:  # A process whose memory is damaged can say anything.
+            self.outlets[0].queue.refusals.add_any(error)
+            if self.peer:
+                self.peer.drop()
         finally:
             self._advancing = False
 

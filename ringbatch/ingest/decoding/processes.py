@@ -1,6 +1,8 @@
 """The daemon's few decoder processes: starts them, shares jobs among them, and finds the job that brought one down."""
 
 import contextlib
+import functools
+import importlib.util
 import itertools
 import logging
 import os
@@ -29,6 +31,12 @@ _SILENCE, _START, _IDLE = 4, 60, 30
 # It gets the daemon's import path, and nothing of the user's script.
 _PROGRAM = "import sys; sys.path[:] = sys.argv[3:]; from ringbatch.ingest.decoding.worker import main; main()"
 _CURRENT_THREAD = re.compile(rb"Current thread 0x([0-9a-f]+)")
+
+
+@functools.cache
+def missing_module() -> str | None:
+    """Of those that decoders need. The daemon itself never loads them."""
+    return next((name for name in ("av", "simplejpeg") if not importlib.util.find_spec(name)), None)
 
 
 class Job(Protocol):
