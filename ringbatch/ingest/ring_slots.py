@@ -27,7 +27,7 @@ class RingSlots:
         self.area = Area([block.mirror for block in feed.queue.stream.store.ring], IN_RING)
         self.ticket: Ticket | None = None
         self.needed_until = 0  # The seq after the last frame that the producer put in the ring.
-        self._open = self._in_step = self._gone = False
+        self._open = self._in_step = self._gone = self.writer_may_live = False
         self._patient_until = math.inf
 
     def tend(self) -> None:
@@ -54,7 +54,7 @@ class RingSlots:
 
     def give_way(self, now: float) -> bool:
         """Another sender has frames. True if it may go ahead."""
-        if self._open:
+        if self._patient_until == math.inf:
             self._close()
             self._patient_until = now + _GRACE
         if self._in_step and now > self._patient_until and self._feed.published >= self.needed_until:
@@ -67,8 +67,13 @@ class RingSlots:
         self._close()
         self._in_step = False
 
+    def close_to_writer(self) -> bool:
+        """True if the producer is still writing to the slots."""
+        self._close()
+        return bool(self.ticket and self._words[WRITING])
+
     def end(self) -> None:
-        """The producer has hung up, and all its notes have been read."""
+        """The connection is closed, and all its notes have been read."""
         self._gone, self._read_notes = True, lambda: None
         self._close()
         self.tend()
@@ -99,7 +104,7 @@ class RingSlots:
 
     def _release_if_unused(self) -> None:
         """The producer sets WRITING before it looks at OPEN. So one that isn't writing now will never use the slots."""
-        if self.ticket and (self._gone or not self._words[WRITING]):
+        if self.ticket and not self.writer_may_live and (self._gone or not self._words[WRITING]):
             self._read_notes()
             if self.ticket and self._feed.published >= self.needed_until:
                 self._ledger.abort(self.ticket)

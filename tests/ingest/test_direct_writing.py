@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 import ringbatch as rb
 from ringbatch.frames import copying
+from ringbatch.producer.burst import Burst
 from ringbatch.producer.lane_link import LaneLink
 from ringbatch.protocol.lane import IN_RING, ON_GPU
 from tests.support import roles
@@ -36,6 +37,8 @@ def areas(monkeypatch):
     """Where each note said that its frames were."""
     flags, announce = [], LaneLink._announce
     monkeypatch.setattr(LaneLink, "_announce", lambda *call: flags.append(call[2]) or announce(*call))
+    push = Burst.push
+    monkeypatch.setattr(Burst, "push", lambda *call: push(*call) and not flags.append(call[0]._flag))
     return flags
 
 
@@ -76,6 +79,19 @@ def test_others_go_round_a_producer_that_is_stuck_in_a_loan_and_its_frame_still_
             assert numbers(consumer.get(PATIENCE).tensor) == [n]
         slot[100:] = frames(999, 1000)[0, 100:]
     assert numbers(consumer.get(PATIENCE).tensor) == [999]
+
+
+def test_a_producer_that_the_daemon_drops_in_mid_frame_tears_no_other_frame(cleanup):
+    rig = Rig(cleanup, "lane", "cpu", SPEC, capacity=4, hold=8)
+    service, consumer = rig.server._service, rig.consumer(1)
+    with rig.producer("dropped").loan() as slot:
+        (feed,) = service.streams["s"].queue.producers.values()
+        service.loop.call(feed.hang_up).result()
+        for n in range(30):
+            rig.push(frames(n, n + 1), source="other")
+            slot[...] = -1
+            assert numbers(consumer.get(PATIENCE).tensor) == [n]
+    wait_until(lambda: not any(ticket.frames == 0 for ticket in list(service.streams["s"].ledger.tickets)))
 
 
 @pytest.mark.parametrize("settings", [{}, {"direct": False}], ids=["ring", "lane"])
