@@ -13,6 +13,7 @@ import av
 import cv2
 import numpy as np
 import psutil
+import simplejpeg
 import torch
 
 import ringbatch as rb
@@ -156,7 +157,18 @@ def imdecode(packets):
     return (cv2.imdecode(np.frombuffer(packet, np.uint8), cv2.IMREAD_COLOR) for packet in itertools.cycle(packets))
 
 
-def thread_for_each_camera(readers, seconds=2.0):
+def pyav(path):
+    while True:
+        with av.open(str(path)) as container:
+            container.streams.video[0].thread_count = 1
+            yield from container.decode(video=0)
+
+
+def half_size_jpegs(packets):
+    return (simplejpeg.decode_jpeg(packet, min_height=540, min_width=960) for packet in itertools.cycle(packets))
+
+
+def thread_for_each_camera(readers, makes_batches=True, seconds=2.0):
     """Each thread keeps its camera's newest frame. The model's thread letterboxes and stacks them."""
     cv2.setNumThreads(0)
     torch.set_num_threads(1)
@@ -176,9 +188,10 @@ def thread_for_each_camera(readers, seconds=2.0):
         if tick == warm_up:
             meter = Meter()
         all_have_one.wait()
-        images = np.stack([letterbox(frame) for frame in list(newest)])
-        batch = torch.from_numpy(np.ascontiguousarray(images[..., ::-1].transpose(0, 3, 1, 2))).float().div_(255)
-    assert batch.shape == (len(readers), 3, SIDE, SIDE)
+        if makes_batches:
+            images = np.stack([letterbox(frame) for frame in list(newest)])
+            batch = torch.from_numpy(np.ascontiguousarray(images[..., ::-1].transpose(0, 3, 1, 2))).float().div_(255)
+            assert batch.shape == (len(readers), 3, SIDE, SIDE)
     trial = meter.trial(count * len(readers))
     for thread in threads:
         thread.join()

@@ -1,6 +1,7 @@
 """Compressed cameras to a detector's batches in another process."""
 
 import os
+from functools import partial
 
 import pytest
 
@@ -35,24 +36,25 @@ def test_h264_against_decoding_alone(compare, clip, tmp_path):
         compare.ratio(CASE.format("H.264"), *trials, at_least=0.8, metric=metric)
 
 
-def test_h264_cameras_against_opencv(compare, clip, tmp_path):
-    path = clip("a.mp4", "libx264")
+@pytest.mark.parametrize(("codec", "goal"), [("H.264", 1.9), ("MJPEG", 2)])
+def test_cameras_against_opencv(compare, clip, tmp_path, codec, goal):
+    """Decoding alone, at the same pace, shows the most that any way could reach."""
+    if codec == "H.264":
+        path = clip("a.mp4", "libx264")
+        theirs, alone = partial(ways.video_capture, path), partial(ways.pyav, path)
+    else:
+        packets = ways.packets_in(path := clip("a.avi", "mjpeg"))
+        theirs, alone = partial(ways.imdecode, packets), partial(ways.half_size_jpegs, packets)
     trials = {
         "cameras": lambda: ways.configured_cameras(tmp_path, path, CAMERAS),
-        "VideoCapture_threads": lambda: ways.thread_for_each_camera([ways.video_capture(path) for _ in range(CAMERAS)]),
+        "OpenCV_threads": lambda: ways.thread_for_each_camera([theirs() for _ in range(CAMERAS)]),
+        "decoding_alone": lambda: ways.thread_for_each_camera([alone() for _ in range(CAMERAS)], makes_batches=False),
     }
     compare.take(lambda rounds: in_turn(rounds, **trials))
-    compare.ratio(f"{CAMERAS} cameras, {CASE.format('H.264')}", *trials, at_least=1.9, metric="frames/CPU s")
-
-
-def test_mjpeg_cameras_against_opencv(compare, clip, tmp_path):
-    packets = ways.packets_in(path := clip("a.avi", "mjpeg"))
-    trials = {
-        "cameras": lambda: ways.configured_cameras(tmp_path, path, CAMERAS),
-        "imdecode_threads": lambda: ways.thread_for_each_camera([ways.imdecode(packets) for _ in range(CAMERAS)]),
-    }
-    compare.take(lambda rounds: in_turn(rounds, **trials))
-    compare.ratio(f"{CAMERAS} cameras, {CASE.format('MJPEG')}", *trials, at_least=2, metric="frames/CPU s")
+    case = f"{CAMERAS} cameras, {CASE.format(codec)}"
+    compare.ratio(case, "cameras", "OpenCV_threads", at_least=goal, metric="frames/CPU s")
+    compare.ratio(case, "cameras", "decoding_alone", metric="frames/CPU s")
+    compare.ratio(case, "decoding_alone", "OpenCV_threads", metric="frames/CPU s")
 
 
 def test_memory_of_many_cameras(compare, clip, tmp_path):

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import random
 import signal
 import time
 import urllib.request
@@ -208,3 +209,26 @@ def test_one_camera_feeds_several_streams_and_one_that_refuses_it_stops_no_other
     settings["streams"]["small"] = {"spec": "uint8[3,8,8]", "convert": CONVERT}
     assert server.reload(settings)["changed"] == ["stream small", "camera file"]
     wait_until(lambda: rb.status("site")["streams"]["small"]["frames"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", "pinned"])
+def test_no_frame_is_torn_and_no_slot_is_leaked_while_decoders_are_killed_and_cameras_change(cleanup, tmp_path, device):
+    path, chance = str(write_clip(tmp_path / "a.mp4", count=50, rate=200, b_frames=2)), random.Random(0)
+
+    def some_cameras(count):
+        settings = config(dict.fromkeys(chance.sample("abcdef", count), path), device=device)
+        settings["streams"]["cam"]["capacity"] = 8
+        return settings
+
+    server = cleanup.enter_context(rb.Server(some_cameras(4)))
+    consumer = cleanup.enter_context(rb.Consumer("site", "cam", 4, device="cpu"))
+    for turn in range(12):
+        server.reload(some_cameras(4))
+        for _ in range(10):
+            assert all(map(is_whole, consumer.get(PATIENCE).tensor))
+        if turn % 3 == 1 and (pids := [report["pid"] for report in cameras().values() if report["pid"]]):
+            os.kill(pids[0], signal.SIGKILL)
+    server.reload(some_cameras(0))
+    wait_until(lambda: not server._service.streams["cam"].ledger.tickets)
+    assert "unforeseen" not in str(rb.status("site")) and not server.wait(0)
