@@ -68,6 +68,8 @@ class VideoImages:
 
     def __init__(self) -> None:
         self._kind: tuple[object, ...] = ()
+        self._like: Image
+        self._forms: list[tuple[tuple[int, ...], tuple[int, ...]]] = []  # Each plane's shape and strides.
 
     def of(self, frame: Any) -> Image:
         planes = frame.planes

@@ -28,6 +28,11 @@ def test_a_cut_picture_in_an_mjpeg_file_is_reported_and_never_patched(tmp_path):
     assert numbers == [*range(8), *range(9, 20)] and len(errors) == 1
 
 
+def test_a_camera_that_hangs_up_at_once_still_gives_the_frames_that_it_sent(mjpeg):
+    readings = itertools.islice(rb.read(mjpeg.url("short")), 5)
+    assert [round(frame[:, :, :20].mean() / 5) for frame, _ in readings] == [0, 1, 2, 0, 1]
+
+
 @pytest.mark.slow
 def test_publish_sends_the_packets_of_videos_as_they_are(site, cleanup, tmp_path):
     files = [write_clip(tmp_path / name, codec, 20, 50, 2) for name, codec in [("a.mp4", "h264"), ("b.ts", "h265")]]

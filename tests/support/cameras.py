@@ -129,7 +129,7 @@ class LossyRelay:
 
 
 class MjpegServer(ThreadingHTTPServer):
-    """/good is a camera, /torn cuts every third picture, /rubbish is none, and /silent hangs after a few frames."""
+    """/good is a camera, /torn cuts every third picture, and /rubbish is none. /silent hangs, and /short hangs up."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _MjpegHandler)
@@ -154,7 +154,9 @@ class _MjpegHandler(BaseHTTPRequestHandler):
         self.end_headers()
         with contextlib.suppress(OSError):
             for number in itertools.count():
-                if self.server.closed.wait(None if kind == "/silent" and number == 8 else 0.02):
+                if self.server.closed.wait(None if kind == "/silent" and number == 4 else 0.02):
+                    return
+                if kind == "/short" and number == 3:
                     return
                 data = bytes(range(256)) * 9 if kind == "/rubbish" else still(picture(number), "jpeg")
                 data = data[: len(data) // 2] if kind == "/torn" and number % 3 == 2 else data

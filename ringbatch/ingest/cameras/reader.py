@@ -117,7 +117,11 @@ class CameraReader:
             yield packet, pts + offset, "file"
 
     def _stamped(self, packets: Iterator[Demuxed]) -> Iterator[tuple[Demuxed, int, str]]:
-        stamps, first, latest = Stamps(self._settings.clock, self._name), _first_packets(packets), 0
+        stamps, first, latest, failure = Stamps(self._settings.clock, self._name), list[Demuxed](), 0, None
+        try:
+            _gather_first_packets(packets, first)
+        except Error as error:  # Those that came before it still count.
+            failure = error
         if known := sorted(packet.pts for packet in first if packet.pts is not None):
             if first[0].pts is None:  # FFmpeg leaves out the time of the very first packet over RTSP.
                 first[0].pts = known[0] - (known[1] - known[0] if known[1:] else first[0].duration)
@@ -133,6 +137,8 @@ class CameraReader:
                 stamps.observe(pts, packet.arrival, packet.camera_time)
             latest = pts
             yield packet, stamps.stamp(pts), stamps.clock
+        if failure:
+            raise failure
 
     def _put(self, event: Stamped | Failure) -> None:
         with self._changed:
@@ -152,8 +158,7 @@ class CameraReader:
         return event
 
 
-def _first_packets(packets: Iterator[Demuxed]) -> list[Demuxed]:
-    first: list[Demuxed] = []
+def _gather_first_packets(packets: Iterator[Demuxed], first: list[Demuxed]) -> None:
     for packet in packets:
         first.append(packet)
         if len(first) > 1:
@@ -161,5 +166,4 @@ def _first_packets(packets: Iterator[Demuxed]) -> list[Demuxed]:
             step = packet.duration if packet.pts is None or before is None else abs(packet.pts - before)
             paced = len(first) >= _SETTLING_PACKETS and waited > step // 4
             if paced or packet.arrival - first[0].arrival > _SETTLING_NS or len(first) >= _MAX_WAITING // 2:
-                break
-    return first
+                return
