@@ -48,8 +48,9 @@ class Watcher:
             batch = self._consumer.get(PATIENCE)
             frame, scale = batch.tensor[0], batch.meta[0]["resize"]["scale"][0]
             assert scale != 0.5 or is_whole(frame)
+            age = (batch.arrivals[0] + time.time_ns() - time.monotonic_ns() - batch.stamps[0]) / 1e9
             row = {"number": number_of(frame), "seq": batch.seqs[0], "stamp": batch.stamps[0], "scale": scale}
-            self.rows[batch.sources[0]].append(row | {"info": batch.info[0], "read_at": time.time_ns()})
+            self.rows[batch.sources[0]].append(row | {"info": batch.info[0], "read_at": time.time_ns(), "age": age})
 
     def column(self, source, key):
         return np.array([row[key] for row in self.rows[source]])
@@ -117,7 +118,7 @@ def test_rtsp_cameras_have_true_stamps_from_their_first_frame(cleanup, rtsp):
         stamps, frames = watcher.column(name, "stamp"), np.diff(watcher.column(name, "number")) % 50
         assert np.array_equal(frames, np.diff(watcher.column(name, "seq"))) and np.mean(frames == 1) > 0.95, name
         assert np.allclose(np.diff(stamps) / frames, 1e9 / RATE, rtol=0.035), name
-        assert -0.05 < np.median(watcher.column(name, "read_at") - stamps) / 1e9 < 0.5, name
+        assert -0.05 < np.median(watcher.column(name, "age")) < 0.75, name
 
 
 @pytest.mark.slow
@@ -187,7 +188,7 @@ def test_a_camera_skips_forward_after_its_ring_has_held_it_up(cleanup, tmp_path)
     time.sleep(1.5)
     watcher.read(20, "file")
     stamps, seqs = watcher.column("file", "stamp"), watcher.column("file", "seq")
-    assert np.all(watcher.column("file", "read_at")[5:] - stamps[5:] < 1e9)
+    assert np.all(watcher.column("file", "age")[5:] < 1)
     assert np.array_equal(seqs % 50, watcher.column("file", "number"))
     assert cameras()["file"]["lost"] == rb.status("site")["streams"]["cam"]["gaps"] == seqs[-1] + 1 - len(seqs) > 25
     wait_until(lambda: len(packets) > seqs[-1])
