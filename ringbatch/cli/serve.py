@@ -146,6 +146,11 @@ def _announce(status: dict[str, Any]) -> None:
                 f"  {decimal(each * (stream['capacity'] + stream['hold']))} of that is for originals, at "
                 f"{decimal(each)} a frame. If your images are smaller, lower convert.max_bytes."
             )
+        if history := stream["history"]:
+            print(
+                f"  history: {history['seconds']:g} s of its input, in up to {decimal(history['max_bytes'])} "
+                "of host memory (history_bytes)."
+            )
     for kind in ("listen", "pull", "inputs"):
         for endpoint in status[kind]:
             print(kind, plain(endpoint))

@@ -31,6 +31,7 @@ def describe(served: ServedStream) -> dict[str, Any]:
         "hold": settings.hold,
         "memory_bytes": sum(block.size for block in store.ring),
         "bookkeeping_bytes": settings.capacity * RECORD_BYTES,
+        "history": _history(served),
         "frames": window.head,
         "stored": stored,
         "unread": min(stored, max((consumer["behind"] for consumer in consumers), default=stored)),
@@ -48,6 +49,14 @@ def describe(served: ServedStream) -> dict[str, Any]:
         "producers": [feed.describe() for feed in served.queue.producers.values() if isinstance(feed, Feed)],
         "consumers": consumers,
     }
+
+
+def _history(served: ServedStream) -> dict[str, Any] | None:
+    if not (history := served.input.history):
+        return None
+    now = time.monotonic_ns()
+    held = (now - history.whole_since(now)) / 1e9
+    return {"seconds": served.settings.history, "held": held, "bytes": history.size, "max_bytes": history.cap}
 
 
 def _source(source: str, counts: Counts, newest: Clock | None, now: float) -> dict[str, Any]:

@@ -1,24 +1,32 @@
 """A stream inside the daemon: its queue on one side of the ledger, and its consumers on the other."""
 
 import logging
+import socket
 import time
 from concurrent.futures import Executor
 from typing import Any, Protocol
 
 from ringbatch.daemon.config import StreamSettings
+from ringbatch.daemon.history import DEFAULT_BYTES, History, span_of
+from ringbatch.daemon.input_log import InputLog
+from ringbatch.daemon.input_peer import InputPeer
 from ringbatch.errors import Timeout, quoted
 from ringbatch.ingest.loop import Loop
 from ringbatch.ingest.queue import SMALL_BYTES, IngestQueue
 from ringbatch.protocol.credit import frames_in_flight
+from ringbatch.protocol.input_messages import InputWelcome, ReadInput
 from ringbatch.ring.events import Event
 from ringbatch.ring.ledger import Events
 from ringbatch.ring.reader import Reader
 from ringbatch.ring.settings import ReadOptions
 from ringbatch.ring.stream import Stream
-from ringbatch.transform.conversion import stored_spec, warm_up
+from ringbatch.transform.conversion import stored_spec, table_of, warm_up
 from ringbatch.transform.image_check import check_for
 
 log = logging.getLogger("ringbatch")
+
+# Input is noted just before the ring takes its frame.
+_NOTED_BEFORE = 0.005
 
 
 class Recipient(Protocol):
@@ -41,6 +49,8 @@ class ServedStream:
         self.ledger = self.stream.ledger
         self.queue = IngestQueue(name, self.stream, check, loop, pool, self.deliver)
         self.queue.derived_from = settings.parent
+        history = History(settings.history, settings.history_bytes or DEFAULT_BYTES) if settings.history else None
+        self.input = InputLog(self.queue, history)
         self.consumers: dict[Reader, Recipient] = {}
         self.has_successor = False  # Once it is retired: whether another ring has its name.
 
@@ -56,6 +66,26 @@ class ServedStream:
         if self.consumers.pop(reader, None):
             self.deliver(self.ledger.detach(reader, finished, time.monotonic()))
             self._close_if_unused()
+
+    def send_input(self, connection: socket.socket, request: ReadInput) -> None:
+        """Hands a recorder's socket to a thread, which closes it."""
+        settings, history, window, now = self.settings, self.input.history, self.ledger.window, time.monotonic_ns()
+        self.input.check_room()
+        if (since := request.since) is None:
+            since = int((window.arrival(window.tail) - _NOTED_BEFORE) * 1e9) if window.head > window.tail else now
+        snapshot = history.snapshot() if history else {}
+        # A "block" stream waits for the recorder's consumer, which is then at most a ring behind.
+        room = DEFAULT_BYTES + settings.capacity * sum(self.queue.check.sent_bytes) * (settings.overflow == "block")
+        peer = InputPeer(connection, span_of(snapshot, since, request.follow), set(snapshot), room * request.follow)
+        whole_since, capped = (history.whole_since(now), history.is_capped(now)) if history else (now, False)
+
+        def leave() -> None:
+            self.input.leave(peer)
+            connection.close()
+
+        welcome = InputWelcome(str(settings.spec), table_of(settings.spec), whole_since, capped, False)
+        peer.start(welcome, lambda: self.loop.post(leave))
+        self.input.join(peer)
 
     def deliver(self, events: Events) -> None:
         for reader, event in events:

@@ -6,6 +6,7 @@ import os
 import socket
 import threading
 import time
+import weakref
 from contextlib import ExitStack
 from typing import Any, Protocol
 
@@ -25,6 +26,7 @@ from ringbatch.ingest.queue import find
 from ringbatch.ingest.refusals import Refusals
 from ringbatch.protocol import address
 from ringbatch.protocol.channel import Channel, Disconnected
+from ringbatch.protocol.input_messages import READ_INPUT, ReadInput
 from ringbatch.protocol.messages import (
     LANE_PROTOCOL,
     LOCAL_PROTOCOL,
@@ -86,6 +88,7 @@ class UnixListener:
         self.host, self.loop, self.refusals = host, host.loop, host.refusals
         self.access = claim.access
         self._channels: set[Channel] = set()
+        self.recorders = weakref.WeakSet[Channel]()
         self._sweep_at = 0
         self.callers: dict[Peer, float] = {}  # Those who are no producer or consumer yet, and how long they may stay.
         self._socket = cleanup.enter_context(socket.socket(socket.AF_UNIX))
@@ -139,6 +142,9 @@ class UnixListener:
 
     def _hang_up(self) -> None:
         for channel in self._channels:
+            if channel in self.recorders:
+                with contextlib.suppress(OSError):
+                    channel.socket.shutdown(socket.SHUT_RDWR)  # Closing it wouldn't wake its thread.
             channel.close()
 
 
@@ -161,7 +167,7 @@ class _Caller(Peer):
             self.send(Refusal.of(error))
             raise
 
-    def _admit(self, hello: Greeting) -> None:
+    def _admit(self, hello: Greeting | ReadInput) -> None:
         if isinstance(hello, Status):
             return self.send({"pid": os.getpid(), **self._host.describe()})
         del self._listener.callers[self]
@@ -172,6 +178,10 @@ class _Caller(Peer):
             raise ResourceError(OUT_OF_DESCRIPTORS)
         if isinstance(hello, Consume):
             ConsumerPeer(self.channel, served, hello, self._pid)
+        elif isinstance(hello, ReadInput):
+            served.send_input(self.channel.socket, hello)
+            self.loop.unwatch(self.channel.socket.fileno())
+            self._listener.recorders.add(self.channel)
         else:
             LanePeer(self.channel, served.queue, hello, self._pid, trusted=self._uid == os.geteuid())
 
@@ -184,7 +194,7 @@ class _Caller(Peer):
         self.loop.post(lambda: self.send(reply))
 
 
-def _greeting(packed: Raw) -> Greeting:
+def _greeting(packed: Raw) -> Greeting | ReadInput:
     try:
         hello = unpacking.unpack(bytes(packed))
     except ValueError:
@@ -195,5 +205,6 @@ def _greeting(packed: Raw) -> Greeting:
         check_version(hello["lane"], LANE_PROTOCOL, "lane protocol")
     else:
         check_version(hello.get("protocol"), LOCAL_PROTOCOL)
-    greeting: Greeting = parsed(hello, Greeting, "a ringbatch greeting")
+    kind = ReadInput if hello.get("op") == READ_INPUT else Greeting
+    greeting: Greeting | ReadInput = parsed(hello, kind, "a ringbatch greeting")
     return greeting

@@ -1,0 +1,81 @@
+"""Copies a stream's input once, for its history and for recorders. With neither, it costs the stream nothing."""
+
+import time
+
+import numpy as np
+
+from ringbatch.daemon.history import History, Kept
+from ringbatch.daemon.input_peer import InputPeer
+from ringbatch.errors import ResourceError
+from ringbatch.frames.arrays import Array, dtype_name
+from ringbatch.frames.chunk import Chunk
+from ringbatch.frames.copying import copy_past_cache
+from ringbatch.frames.packet import Packet
+from ringbatch.graph_capture import relaxed_if_torch_uses_cuda
+from ringbatch.ingest.queue import IngestQueue
+from ringbatch.transform.image import Image
+
+# Each has a thread, and may keep as much memory alive again as the history has.
+MAX_RECORDERS = 8
+# About what Python's heap spends on keeping a chunk or a packet, and on each of a chunk's arrays.
+_ITEM_BYTES = 400
+_ARRAY_BYTES = 200
+
+
+class InputLog:
+    def __init__(self, queue: IngestQueue, history: History | None) -> None:
+        self.history = history
+        self._queue, self._fields = queue, len(queue.check.spec.fields)
+        self._peers: list[InputPeer] = []
+        self._listen()
+
+    def check_room(self) -> None:
+        if len(self._peers) >= MAX_RECORDERS:
+            raise ResourceError(f"the stream has {MAX_RECORDERS} recorders of its input already, which is the limit.")
+
+    def join(self, peer: InputPeer) -> None:
+        self._peers.append(peer)
+        self._listen()
+
+    def leave(self, peer: InputPeer) -> None:
+        self._peers.remove(peer)
+        self._listen()
+
+    def _listen(self) -> None:
+        taps = self._queue.taps
+        if self._take in taps:
+            taps.remove(self._take)
+        if self.history or self._peers:
+            taps.append(self._take)
+
+    def _take(self, item: Chunk | Packet) -> None:
+        label = item.label
+        size = _ITEM_BYTES + len(label.meta or b"") + (0 if isinstance(label.stamps, int) else len(label.stamps))
+        if isinstance(item, Packet):
+            size += len(item.data)
+        else:
+            try:  # Arrays beyond the spec's are room for originals.
+                copies = [_copy(array) for array in item.arrays[: self._fields]]
+            except (MemoryError, RuntimeError) as error:
+                return self._queue.refusals.add(ResourceError(f"can't keep {item.count} frames of input: {error!r}"))
+            for copy in copies:
+                size += copy.nbytes + _ARRAY_BYTES
+            item = Chunk(item.count, copies, item.bounds[: self._fields], label, item.transform)
+        kept = Kept(time.monotonic_ns(), size, item)
+        if self.history:
+            self.history.add(kept)
+        for peer in self._peers:
+            peer.offer(kept)
+
+
+def _copy(array: Array) -> Array:
+    """In host memory. A field that is converted has a list of one image, which becomes that image."""
+    if isinstance(array, list):
+        image = array[0]
+        return Image(image.color, [_copy(plane) for plane in image.planes], image.bits, image.matrix, image.full_range)
+    if not isinstance(array, np.ndarray):
+        with relaxed_if_torch_uses_cuda():
+            copy_past_cache(copy := np.empty(array.shape, dtype_name(array)), array)
+        return copy
+    copy_past_cache(copy := np.empty(array.shape, array.dtype), array)
+    return copy

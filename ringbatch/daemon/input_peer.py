@@ -1,0 +1,93 @@
+"""A recorder that reads a stream's input. A thread of its own talks to it, so the loop only hands over references."""
+
+import contextlib
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ringbatch.daemon.history import Kept
+from ringbatch.frames.packet import Packet
+from ringbatch.protocol.input_messages import PAGE_LENGTH, InputWelcome, Page, Part, Piece
+from ringbatch.protocol.messages import encode
+from ringbatch.transform.image import Image
+
+_PAGE_BYTES = 1 << 20
+
+
+class InputPeer:
+    """New input waits here, up to `room` bytes. Past that it is missed, and a video goes on at its next key frame."""
+
+    def __init__(self, connection: socket.socket, past: Iterator[Kept], videos: set[str | None], room: int) -> None:
+        self._socket, self._past, self._room = connection, past, room
+        self._unbroken = videos  # The sources whose next packet it can decode.
+        self._broken: set[str | None] = set()
+        self._waiting: deque[Kept] = deque()
+        self._offered = self._missed = 0  # Only the loop changes these,
+        self._taken = 0  # and only the thread this.
+
+    def start(self, welcome: InputWelcome, done: Callable[[], None]) -> None:
+        threading.Thread(target=self._run, args=(welcome, done), name="ringbatch recorder", daemon=True).start()
+
+    def offer(self, kept: Kept) -> None:
+        if not self._room:
+            return
+        source, item = kept.video_source, kept.item
+        fits = self._offered - self._taken < self._room
+        if fits and (kept.key or source in self._unbroken):
+            self._unbroken.add(source)
+            self._offered += kept.size
+            self._waiting.append(kept)
+        elif not fits or source in self._broken:
+            self._unbroken.discard(source)
+            self._broken.add(source)
+            self._missed += item.shown if isinstance(item, Packet) else item.count
+
+    def _run(self, welcome: InputWelcome, done: Callable[[], None]) -> None:
+        try:
+            with contextlib.suppress(OSError), self._socket.makefile("wb") as output:
+                self._socket.setblocking(True)
+                self._socket.sendall(encode(welcome))
+                in_past = True
+                while self._socket.recv(1):
+                    page = _page_of(self._past if in_past else self._new())
+                    in_past &= bool(page)
+                    described = [_described(kept) for kept in page]
+                    head = encode(Page([piece for piece, _ in described], bool(self._waiting), self._missed))
+                    output.write(PAGE_LENGTH.pack(len(head)) + head)
+                    output.writelines(buffer for _, buffers in described for buffer in buffers)
+                    output.flush()
+        finally:
+            done()
+
+    def _new(self) -> Iterator[Kept]:
+        while self._waiting:
+            kept = self._waiting.popleft()
+            self._taken += kept.size
+            yield kept
+
+
+def _page_of(source: Iterator[Kept]) -> list[Kept]:
+    page, size = [], 0
+    while size < _PAGE_BYTES and (kept := next(source, None)):
+        page.append(kept)
+        size += kept.size
+    return page
+
+
+def _described(kept: Kept) -> tuple[Piece, list[Any]]:
+    item = kept.item
+    if isinstance(item, Packet):
+        parts = [Part("uint8", [len(item.data)])]
+        piece = Piece(kept.arrival, item.label, parts, encoding=item.encoding, key=item.key, shown=item.shown)
+        return piece, [item.data]
+    parts, buffers = [], list[Any]()
+    for array in item.arrays:
+        if isinstance(array, Image):
+            parts.append(Part("uint8", [array.nbytes], array.describe()))
+            buffers += array.planes
+        else:
+            parts.append(Part(array.dtype.name, list(array.shape)))
+            buffers.append(array)
+    return Piece(kept.arrival, item.label, parts, item.count, item.bounds, not item.transform), buffers

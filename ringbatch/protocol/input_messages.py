@@ -1,0 +1,64 @@
+"""How a recorder reads a stream's input, as that came, from the daemon's Unix socket.
+
+After the greeting and its reply, each `MORE` from the recorder gets one `Page`: its length, the page, and then the
+bytes of its pieces. So the daemon sends nothing that wasn't asked for.
+"""
+
+import struct
+from typing import Any
+
+from msgspec import Struct
+
+from ringbatch.frames.chunk import Label
+from ringbatch.protocol.messages import LOCAL_PROTOCOL
+
+READ_INPUT = "read_input"
+MORE = b"+"
+PAGE_LENGTH = struct.Struct("<I")
+
+
+class ReadInput(Struct, tag_field="op", tag=READ_INPUT):
+    """Times are nanoseconds on the monotonic clock. Without `since`, history begins at the ring's oldest frame."""
+
+    stream: str
+    since: int | None
+    follow: bool  # Whether new input comes after the history.
+    protocol: int = LOCAL_PROTOCOL
+
+
+class InputWelcome(Struct):
+    spec: str
+    convert: dict[str, Any] | None
+    whole_since: int  # The history lacks nothing that came from then on.
+    capped: bool  # Whether `history_bytes` is why it has no more.
+    decodes: bool  # Whether some of the stream's frames come compressed.
+
+
+class Part(Struct, array_like=True):
+    """An array's bytes. With `image`, they are the planes that it describes."""
+
+    dtype: str
+    shape: list[int]
+    image: list[Any] | None = None
+
+
+class Piece(Struct, array_like=True):
+    """A chunk, with a part for each field, or a packet, with one part."""
+
+    arrival: int
+    label: Label
+    parts: list[Part]
+    count: int = 1
+    bounds: tuple[list[int] | None, ...] = ()
+    finished: bool = False  # Whether it is as the ring holds it.
+    encoding: str | None = None
+    key: bool = True
+    shown: bool = True
+
+
+class Page(Struct):
+    """It has history or new input, and never both. An empty one follows the history."""
+
+    pieces: list[Piece]
+    more: bool  # Whether another page is ready.
+    missed: int  # All the frames that the recorder has been too slow for.
