@@ -15,10 +15,10 @@ from ringbatch.files.source import unreadable
 from ringbatch.files.video.decoding import Decoder, Gap, gap_text, packet_of
 from ringbatch.transform.video_frames import image_of
 
-_VIDEO = "foxglove_msgs/msg/CompressedVideo"
-_VIDEO_DEFINITION = "builtin_interfaces/Time timestamp\nstring frame_id\nuint8[] data\nstring format"
+VIDEO = "foxglove_msgs/msg/CompressedVideo"
+VIDEO_DEFINITION = "builtin_interfaces/Time timestamp\nstring frame_id\nuint8[] data\nstring format"
 # The name of each kind that is read. Their definitions are the same in every release of ROS.
-_TYPES = {kind: f"sensor_msgs/msg/{kind}" for kind in messages.DECODERS} | {"CompressedVideo": _VIDEO}
+_TYPES = {kind: f"sensor_msgs/msg/{kind}" for kind in messages.DECODERS} | {"CompressedVideo": VIDEO}
 _ZSTD = b"\x28\xb5\x2f\xfd"
 _MAX_LISTED = 100
 
@@ -154,5 +154,5 @@ def _chosen(counts: dict[Topic, int | None], wanted: str | None, bag: str) -> To
 def _types(encoding: str) -> Any:
     library = import_extra("rosbags.typesys", "sensors")
     store = library.get_typestore(library.Stores.ROS2_HUMBLE if encoding == "cdr" else library.Stores.ROS1_NOETIC)
-    store.register(library.get_types_from_msg(_VIDEO_DEFINITION, _VIDEO))
+    store.register(library.get_types_from_msg(VIDEO_DEFINITION, VIDEO))
     return store

@@ -1,29 +1,20 @@
-"""MCAP files. The library parses records, but it gives up at the first damage, so this walks them."""
+"""The MCAP files of ROS 2 bags."""
 
 import heapq
-import io
 import itertools
 import math
-import struct
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ringbatch.errors import FrameError, import_extra
-from ringbatch.files.bags.storage import Message, Storage, Topic, decompressed
-
-_MAGIC = b"\x89MCAP0\r\n"
-_SCHEMA, _CHANNEL, _MESSAGE, _CHUNK, _DATA_END = 3, 4, 5, 6, 15
-_RECORD = struct.Struct("<BQ")  # Opcode and length.
-_MESSAGE_HEAD = struct.Struct("<H4xQ8x")  # Channel and time of recording.
-_CHUNK_HEAD = struct.Struct("<24xII")  # CRC, and the length of the compression's name.
+from ringbatch.files.bags import mcap_records as mcap
+from ringbatch.files.bags.storage import Message, Storage, Topic
 
 
 class McapFile(Storage):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._records, self._streams = (import_extra(f"mcap.{name}", "sensors") for name in ("records", "data_stream"))
         with path.open("rb") as file:
             reader = import_extra("mcap.reader", "sensors").SeekingReader(file)
             try:
@@ -59,10 +50,11 @@ class McapFile(Storage):
                 if isinstance(record, FrameError):
                     yield from _due(waiting, next_start)
                     yield record
-                elif record[0] == _MESSAGE and len(record[1]) >= _MESSAGE_HEAD.size:
-                    channel, recorded = _MESSAGE_HEAD.unpack_from(record[1])
+                elif record.opcode == mcap.MESSAGE and len(record.content) >= mcap.MESSAGE_HEAD.size:
+                    channel, _, recorded, _ = mcap.MESSAGE_HEAD.unpack_from(record.content)
                     if channel in channels:
-                        heapq.heappush(waiting, (recorded, next(arrival), bytes(record[1][_MESSAGE_HEAD.size :])))
+                        data = bytes(record.content[mcap.MESSAGE_HEAD.size :])
+                        heapq.heappush(waiting, (recorded, next(arrival), data))
                     if next_start is None:
                         yield from _due(waiting, None)
             yield from _due(waiting, next_start)
@@ -71,7 +63,7 @@ class McapFile(Storage):
         """The chunks that hold these channels, each with the time at which the next starts. Or else the whole file."""
         data = self.mapped()
         if not (self._summary and self._summary.chunk_indexes):
-            return [(data[len(_MAGIC) :], None)]
+            return [(data[len(mcap.MAGIC) :], None)]
         chunks = [
             chunk
             for chunk in sorted(self._summary.chunk_indexes, key=lambda chunk: chunk.message_start_time)
@@ -81,43 +73,33 @@ class McapFile(Storage):
         return [(data[c.chunk_start_offset :][: c.chunk_length], at) for c, at in zip(chunks, starts, strict=False)]
 
     def _scan(self) -> tuple[dict[int, Any], dict[int, Any]]:
-        found: dict[int, dict[int, Any]] = {_SCHEMA: {}, _CHANNEL: {}}
-        for record in self._walk(self.mapped()[len(_MAGIC) :]):
-            if not isinstance(record, FrameError) and record[0] in found:
-                kind = self._records.Schema if record[0] == _SCHEMA else self._records.Channel
-                parsed = kind.read(self._streams.ReadDataStream(io.BytesIO(record[1])))
-                found[record[0]][parsed.id] = parsed
-        return found[_SCHEMA], found[_CHANNEL]
+        found: dict[int, dict[int, Any]] = {mcap.SCHEMA: {}, mcap.CHANNEL: {}}
+        for record in self._walk(self.mapped()[len(mcap.MAGIC) :]):
+            if not isinstance(record, FrameError) and record.opcode in found:
+                parsed = mcap.parsed(record, "Schema" if record.opcode == mcap.SCHEMA else "Channel")
+                found[record.opcode][parsed.id] = parsed
+        return found[mcap.SCHEMA], found[mcap.CHANNEL]
 
-    def _walk(self, data: memoryview, in_chunk: bool = False) -> Iterator[tuple[int, memoryview] | FrameError]:
-        """Each whole record's opcode and content, with those of a chunk in its place."""
-        while data:
-            opcode, length = _RECORD.unpack_from(data) if len(data) >= _RECORD.size else (0, 0)
-            content, data = data[_RECORD.size :][:length], data[_RECORD.size + length :]
-            whole = opcode != 0 and len(content) == length
-            if opcode == _DATA_END:
+    def _walk(self, data: memoryview, in_chunk: bool = False) -> Iterator[mcap.Record | FrameError]:
+        """Each whole record, with those of a chunk in its place."""
+        for record in mcap.walk(data):
+            if record.opcode == mcap.DATA_END:
                 return
-            if opcode == _CHUNK and not in_chunk:
-                yield from self._chunk(content, whole)
-            elif whole:
-                yield opcode, content
-            if not whole:
+            if record.opcode == mcap.CHUNK and not in_chunk:
+                yield from self._chunk(record)
+            elif record.whole:
+                yield record
+            if not record.whole:
                 yield self.damage("it is cut off or damaged in the middle of a record")
-                return
 
-    def _chunk(self, content: memoryview, whole: bool) -> Iterator[tuple[int, memoryview] | FrameError]:
+    def _chunk(self, chunk: mcap.Record) -> Iterator[mcap.Record | FrameError]:
         try:
-            crc, length = _CHUNK_HEAD.unpack_from(content)
-            rest = content[_CHUNK_HEAD.size :]
-            (size,) = struct.unpack_from("<Q", rest, length)
-            records = decompressed(rest[length + 8 :][:size], str(rest[:length], "ascii"))
-            if whole and crc not in (0, zlib.crc32(records)):
-                raise ValueError("its checksum is wrong")
+            records = mcap.inside(chunk)
         except Exception as error:  # Each codec has its own kind.
-            if whole:
+            if chunk.whole:
                 yield self.damage(f"a chunk of messages is damaged, and is left out ({error})")
             return
-        yield from (record for record in self._walk(records, True) if whole or not isinstance(record, FrameError))
+        yield from (record for record in self._walk(records, True) if chunk.whole or not isinstance(record, FrameError))
 
 
 def _due(waiting: list[tuple[int, int, bytes]], until: float | None) -> Iterator[Message]:

@@ -1,0 +1,62 @@
+"""Entries into one file, in either format."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from ringbatch.files.recording import index
+from ringbatch.files.recording.container import CHUNK_BYTES, Container
+from ringbatch.files.recording.entry import Entry, RecordedStream, describe
+from ringbatch.files.recording.plain_format import PlainFormat
+from ringbatch.files.recording.ros_format import RosFormat
+
+# Files of every version so far must stay readable: tests/recording keeps one of each.
+FORMATS: dict[str, type[PlainFormat] | type[RosFormat]] = {"ringbatch": PlainFormat, "ros2": RosFormat}
+
+
+class WriteOptions(NamedTuple):
+    streams: Mapping[str, RecordedStream]
+    format: str = "ringbatch"
+    overwrite: bool = False
+    hurried: bool = False  # Whether frames are lost if it is slow.
+    note: Callable[[str], None] = lambda text: None
+
+
+class Writer:
+    """`part` marks the file as one of a series, which its recorder may delete."""
+
+    def __init__(self, path: Path, options: WriteOptions, part: bool = False) -> None:
+        kind = FORMATS[options.format]
+        about = {"version": kind.version, "streams": describe(options.streams)} | ({"part": path.name} if part else {})
+        self.frames = 0
+        self._index = index.IndexBuilder()
+        self._container = Container(path, kind.profile, about, options.overwrite, options.hurried)
+        self._format = kind(self._container, options.streams, options.note)
+
+    def write(self, entry: Entry) -> None:
+        place = self._container.place
+        self._format.write(entry)
+        self._index.add(entry, *place)
+        self.frames += entry.shown
+        if self._container.place[1] >= CHUNK_BYTES:
+            self._container.end_chunk()
+
+    def end_chunk(self) -> None:
+        self._container.end_chunk()
+
+    def is_over(self, limit: float) -> bool:
+        """Whether the file would have more bytes than that if it were closed now."""
+        limit -= self._index.entries * index.BYTES_PER_ENTRY
+        if self._container.most_bytes > limit:
+            self._container.drain()
+        return self._container.most_bytes > limit
+
+    def close(self) -> None:
+        channels = {record.id: self._format.channel_of(record) for record in self._container.channels.values()}
+        self._container.close(lambda offsets, own: index.packed(channels, self._index.tables(offsets), own))
+
+    def __enter__(self) -> "Writer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
