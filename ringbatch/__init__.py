@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from ringbatch.consumer.dataset import Dataset
     from ringbatch.consumer.sync import Sync
     from ringbatch.daemon.server import Server
+    from ringbatch.files.recording.dataset import Recording
+    from ringbatch.files.recording.incident import record_last
     from ringbatch.ring.embedded import Ring
 
 # These load torch or the daemon, which a sensor's process has no use for.
@@ -36,10 +38,12 @@ _ON_FIRST_USE = {
     "Consumer": "consumer.consumer",
     "Dataset": "consumer.dataset",
     "Ragged": "consumer.batch.ragged",
+    "Recording": "files.recording.dataset",
     "Ring": "ring.embedded",
     "Server": "daemon.server",
     "Sync": "consumer.sync",
     "peek": "consumer.consumer",
+    "record_last": "files.recording.incident",
 }
 
 __all__ = [
@@ -55,6 +59,7 @@ __all__ = [
     "Producer",
     "Ragged",
     "ReadOnlyError",
+    "Recording",
     "ResourceError",
     "Ring",
     "Server",
@@ -64,6 +69,7 @@ __all__ = [
     "get_include",
     "peek",
     "read",
+    "record_last",
     "status",
 ]
 

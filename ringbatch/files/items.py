@@ -26,7 +26,7 @@ class Item(NamedTuple):
 class ItemSource(Source):
     def __init__(self, name: str, pictures: bool, fields: str | None) -> None:
         super().__init__(name)
-        self._pictures = pictures
+        self.pictures = pictures
         self._choice = columns.parse_choice(fields)
 
     @abstractmethod
@@ -36,19 +36,19 @@ class ItemSource(Source):
     def natural_spec(self) -> Spec:
         errors: list[Error] = []
         decoded = (reading.frame for reading in self._each(lambda data: data, errors.append))
-        samples = list(itertools.islice(decoded, 1 if self._pictures else _LOOKED_AT))
-        if not self._pictures:  # A sensor that is starting up sends empty clouds, which may have no columns.
+        samples = list(itertools.islice(decoded, 1 if self.pictures else _LOOKED_AT))
+        if not self.pictures:  # A sensor that is starting up sends empty clouds, which may have no columns.
             full = (table for table in itertools.chain(samples, decoded) if table.rows)
             samples = list(itertools.islice(full, _LOOKED_AT)) or samples
         if not samples:
             raise errors[0] if errors else unreadable(self.name, "it has no frames")
         try:
-            return picture.natural_spec(samples[0]) if self._pictures else columns.natural_spec(samples, self._choice)
+            return picture.natural_spec(samples[0]) if self.pictures else columns.natural_spec(samples, self._choice)
         except FrameError as error:
             raise unreadable(self.name, error) from None
 
     def read(self, spec: Spec, on_error: OnError) -> Iterator[Reading]:
-        if self._pictures:
+        if self.pictures:
             return self._each(picture.Picture(spec).fit, on_error)
         return self._each(lambda data: columns.fit(data, spec, self._choice), on_error)
 
@@ -79,4 +79,4 @@ class Files(ItemSource):
             yield Item(path.name, functools.partial(self._decode, path))
 
     def _decode(self, path: Path) -> tuple[Any, None]:
-        return decode_image(path, quoted(path.name)) if self._pictures else clouds.read_cloud(path), None
+        return decode_image(path, quoted(path.name)) if self.pictures else clouds.read_cloud(path), None

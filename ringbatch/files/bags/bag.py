@@ -1,14 +1,16 @@
 """One topic of a bag, as a source of frames."""
 
 import functools
-import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ringbatch.errors import ConfigError, FrameError, ResourceError, import_extra, quoted
 from ringbatch.files.bags.parts import open_parts
-from ringbatch.files.bags.storage import Storage, Topic, decompressed
+from ringbatch.files.bags.storage import Message, Storage, Topic, decompressed, log
 from ringbatch.files.items import Item, ItemSource
 from ringbatch.files.ros import images, messages
 from ringbatch.files.source import unreadable
@@ -49,34 +51,56 @@ class Bag(ItemSource):
                 video = video or _VideoTopic(codec, f"{self._path.name}, {self.name}")
                 yield from video.add(*entry)
             else:
-                yield Item(self._name_of(index), functools.partial(self._decode, *entry))
+                yield Item(self._name_of(index), functools.partial(self.decode, *entry))
         yield from video.finish() if video else ()
 
+    def places(self) -> NDArray[np.int64]:
+        """A row for each message, in order, for `message_at`. Files that can't be read are left out, with a warning."""
+        found = [np.empty((0, 4), np.int64)]
+        for number, part in enumerate(self._parts):
+            if isinstance(part, FrameError):
+                log.warning("%s", part)
+                continue
+            places = part.places(self._topic)
+            found.append(np.insert(places[np.lexsort(places.T[::-1])], 0, number, axis=1))
+        return np.concatenate(found)
+
+    def message_at(self, place: NDArray[np.int64]) -> tuple[Any, int]:
+        number, recorded, outer, inner = place.tolist()
+        part = self._parts[number]
+        assert isinstance(part, Storage)
+        try:
+            data = part.message_at(outer, inner)
+        except ResourceError:
+            raise
+        except Exception as error:  # Each codec has its own kind.
+            raise FrameError(f"it is damaged ({error!r}).") from None
+        return self._deserialized(Message(recorded, data))
+
     def _messages(self) -> Iterator[tuple[Any, int] | FrameError]:
-        """Each with its stamp. Some drivers leave the header's at 0."""
-        store, index = _types(self._topic.encoding), itertools.count()
+        entries = (entry for part in self._parts for entry in _entries(part, self._topic))
+        for index, entry in enumerate(entries):
+            try:
+                yield entry if isinstance(entry, FrameError) else self._deserialized(entry)
+            except FrameError as error:
+                yield unreadable(self._name_of(index), error)
+
+    def _deserialized(self, entry: Message) -> tuple[Any, int]:
+        """With its stamp. Some drivers leave the header's at 0."""
+        store = _types(self._topic.encoding)
         deserialize = store.deserialize_cdr if self._topic.encoding == "cdr" else store.deserialize_ros1
-        for part in self._parts:
-            for entry in _entries(part, self._topic):
-                name = self._name_of(next(index))
-                if isinstance(entry, FrameError):
-                    yield entry
-                    continue
-                try:
-                    # ROS 2 can compress each message. One that isn't starts with a 0.
-                    packed = self._topic.encoding == "cdr" and entry.data[:4] == _ZSTD
-                    message = deserialize(
-                        decompressed(entry.data, "zstd") if packed else entry.data, _TYPES[self._kind]
-                    )
-                except Exception as error:  # The library raises many kinds.
-                    yield unreadable(name, f"it is not a whole {self._kind} ({error!r})")
-                else:
-                    yield message, messages.stamp(message) or entry.recorded
+        try:
+            # ROS 2 can compress each message. One that isn't starts with a 0.
+            packed = self._topic.encoding == "cdr" and entry.data[:4] == _ZSTD
+            message = deserialize(decompressed(entry.data, "zstd") if packed else entry.data, _TYPES[self._kind])
+        except Exception as error:  # The library raises many kinds.
+            raise FrameError(f"it is not a whole {self._kind} ({error!r})") from None
+        return message, messages.stamp(message) or entry.recorded
 
     def _name_of(self, index: int) -> str:
         return f"{self._path.name}, {self.name}, message {index}"
 
-    def _decode(self, message: Any, stamp: int) -> tuple[Any, int]:
+    def decode(self, message: Any, stamp: int) -> tuple[Any, int]:
         return messages.DECODERS[self._kind](message), stamp
 
 

@@ -7,14 +7,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ringbatch.errors import FrameError, import_extra
 from ringbatch.files.bags import mcap_records as mcap
-from ringbatch.files.bags.storage import Message, Storage, Topic
+from ringbatch.files.bags.storage import Message, Storage, Topic, as_places, log
 
 
 class McapFile(Storage):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
+        self._last_chunk: tuple[int, memoryview] | None = None
         with path.open("rb") as file:
             reader = import_extra("mcap.reader", "sensors").SeekingReader(file)
             try:
@@ -58,6 +62,35 @@ class McapFile(Storage):
                     if next_start is None:
                         yield from _due(waiting, None)
             yield from _due(waiting, next_start)
+
+    def places(self, topic: Topic) -> NDArray[np.int64]:
+        channels, data = {key for key, each in self._topics.items() if each == topic}, self.mapped()
+        chunks = self._summary.chunk_indexes if self._summary else []
+        if not chunks or not all(chunk.message_index_offsets for chunk in chunks):
+            return as_places(self._searched(data, channels))
+        found = [as_places(())]
+        for chunk in chunks:
+            for channel in channels & chunk.message_index_offsets.keys():
+                listing = next(mcap.walk(data, chunk.message_index_offsets[channel])).content[6:]
+                pairs = np.frombuffer(listing, "<i8", len(listing) // 16 * 2).reshape(-1, 2)
+                found.append(np.insert(pairs, 1, chunk.chunk_start_offset, axis=1))
+        return np.concatenate(found)
+
+    def message_at(self, outer: int, inner: int) -> bytes:
+        if not (last := self._last_chunk) or last[0] != outer:
+            record = next(mcap.walk(data := self.mapped(), outer))
+            last = self._last_chunk = outer, mcap.inside(record) if record.opcode == mcap.CHUNK else data[outer:]
+        return bytes(next(mcap.walk(last[1], inner)).content[mcap.MESSAGE_HEAD.size :])
+
+    def _searched(self, data: memoryview, channels: set[int]) -> Iterator[tuple[int, int, int]]:
+        for outer in itertools.takewhile(lambda record: record.opcode != mcap.DATA_END, mcap.walk(data, len(mcap.MAGIC))):
+            for record in self._chunk(outer) if outer.opcode == mcap.CHUNK else [outer._replace(offset=0)]:
+                if isinstance(record, FrameError):
+                    log.warning("%s", record)
+                elif record.whole and record.opcode == mcap.MESSAGE and len(record.content) >= mcap.MESSAGE_HEAD.size:
+                    channel, _, recorded, _ = mcap.MESSAGE_HEAD.unpack_from(record.content)
+                    if channel in channels:
+                        yield recorded, outer.offset, record.offset
 
     def _parts(self, channels: set[int]) -> list[tuple[memoryview, float | None]]:
         """The chunks that hold these channels, each with the time at which the next starts. Or else the whole file."""

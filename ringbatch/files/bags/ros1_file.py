@@ -5,8 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ringbatch.errors import FrameError, import_extra
-from ringbatch.files.bags.storage import Message, Storage, Topic, decompressed
+from ringbatch.files.bags.storage import Message, Storage, Topic, as_places, decompressed, log
 
 _MAGIC = b"#ROSBAG V2.0\n"
 _MESSAGE, _CHUNK, _CONNECTION = b"\x02", b"\x05", b"\x07"
@@ -20,7 +23,22 @@ def open_ros1(path: Path) -> Storage:
         return UnindexedBag(path)
 
 
-class IndexedBag(Storage):
+class _Ros1File(Storage):
+    _last_chunk: tuple[int, memoryview] | None = None
+
+    def message_at(self, outer: int, inner: int) -> bytes:
+        if not (last := self._last_chunk) or last[0] != outer:
+            raw, rest = _sized(data := self.mapped()[outer:])
+            if (header := _fields(raw))[b"op"] == _CHUNK:
+                data = decompressed(rest[4:][: _chunk_length(rest)], header[b"compression"].decode())
+            last = self._last_chunk = outer, data
+        raw, rest = _sized(last[1][inner:])
+        while _fields(raw)[b"op"] != _MESSAGE:  # An index may point at the connection before it.
+            raw, rest = _sized(_sized(rest)[1])
+        return bytes(_sized(rest)[0])
+
+
+class IndexedBag(_Ros1File):
     def __init__(self, path: Path, library: Any) -> None:
         super().__init__(path)
         self._library = library
@@ -52,8 +70,13 @@ class IndexedBag(Storage):
                     ):
                         at += 1
 
+    def places(self, topic: Topic) -> NDArray[np.int64]:
+        with self._library.Reader(self.path) as reader:
+            indexes = (reader.indexes[each.id] for each in reader.connections if _topic(each) == topic)
+            return as_places((entry.time, entry.chunk_pos, entry.offset) for index in indexes for entry in index)
 
-class UnindexedBag(Storage):
+
+class UnindexedBag(_Ros1File):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         if self.mapped()[: len(_MAGIC)] != _MAGIC:
@@ -62,7 +85,7 @@ class UnindexedBag(Storage):
         self._topics: dict[bytes, Topic] = {}
         for record in self._walk(self.mapped()[len(_MAGIC) :]):
             if not isinstance(record, FrameError) and record[0][b"op"] == _CONNECTION:
-                header, data = record
+                header, data, _ = record
                 name, kind = header[b"topic"].decode(), _fields(data)[b"type"].decode()
                 self._topics[header[b"conn"]] = Topic(name, kind.replace("/", "/msg/"), "ros1")
 
@@ -74,23 +97,32 @@ class UnindexedBag(Storage):
             if isinstance(record, FrameError):
                 yield record
             elif record[0][b"op"] == _MESSAGE and self._topics.get(record[0][b"conn"]) == topic:
-                seconds, nanoseconds = struct.unpack("<II", record[0][b"time"])
-                yield Message(seconds * 1_000_000_000 + nanoseconds, bytes(record[1]))
+                yield Message(_time(record[0]), bytes(record[1]))
+
+    def places(self, topic: Topic) -> NDArray[np.int64]:
+        found = []
+        for record in self._walk(self.mapped()[len(_MAGIC) :]):
+            if isinstance(record, FrameError):
+                log.warning("%s", record)
+            elif record[0][b"op"] == _MESSAGE and self._topics.get(record[0][b"conn"]) == topic:
+                found.append((_time(record[0]), *record[2]))
+        return as_places(found)
 
     def _walk(
-        self, data: memoryview, in_chunk: bool = False
-    ) -> Iterator[tuple[dict[bytes, bytes], memoryview] | FrameError]:
-        """Each whole record's header and data, with those of a chunk in its place."""
+        self, data: memoryview, chunk: int = 0
+    ) -> Iterator[tuple[dict[bytes, bytes], memoryview, tuple[int, int]] | FrameError]:
+        """Each whole record's header, data and place, with those of a chunk for it. `chunk` is the offset of one."""
+        end = len(data) + (0 if chunk else len(_MAGIC))
         while data:
+            offset = end - len(data)
             try:
                 raw, data = _sized(data)
                 header = _fields(raw)
-                if header[b"op"] != _CHUNK or in_chunk:
+                if header[b"op"] != _CHUNK or chunk:
                     content, data = _sized(data)
-                    yield header, content
+                    yield header, content, (chunk, offset) if chunk else (offset, 0)
                     continue
-                # The chunk that was being written still has the length 0, and runs to the end of the file.
-                length = struct.unpack_from("<I", data)[0] or len(data)
+                length = _chunk_length(data)
             except (struct.error, KeyError):
                 yield self.damage("it is cut off or damaged in the middle of a record")
                 return
@@ -100,9 +132,19 @@ class UnindexedBag(Storage):
             except Exception as error:  # Each codec has its own kind.
                 yield self.damage(f"a chunk of messages is damaged, and is left out ({error})")
                 continue
-            yield from self._walk(records, True)
+            yield from self._walk(records, offset)
             if content and not records:
                 yield self.damage("it is cut off in the middle of a compressed chunk")
+
+
+def _chunk_length(data: memoryview) -> int:
+    """The chunk that was being written still has the length 0, and runs to the end of the file."""
+    return struct.unpack_from("<I", data)[0] or len(data)
+
+
+def _time(header: dict[bytes, bytes]) -> int:
+    seconds, nanoseconds = struct.unpack("<II", header[b"time"])
+    return int(seconds * 1_000_000_000 + nanoseconds)
 
 
 def _topic(connection: Any) -> Topic:

@@ -5,8 +5,11 @@ import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ringbatch.errors import FrameError
-from ringbatch.files.bags.storage import Message, Storage, Topic
+from ringbatch.files.bags.storage import Message, Storage, Topic, as_places
 
 
 class SqliteFile(Storage):
@@ -31,14 +34,7 @@ class SqliteFile(Storage):
 
     def messages(self, topic: Topic) -> Iterator[Message | FrameError]:
         with self._open() as database:
-            listed, failure = [], None
-            try:
-                # The table's own order gets furthest in a file that is cut off.
-                for recorded, row, key in database.execute("SELECT timestamp, id, topic_id FROM messages NOT INDEXED"):
-                    if self._topics.get(key) == topic:
-                        listed.append((recorded, row))
-            except sqlite3.DatabaseError as error:
-                failure = error
+            listed, failure = self._listed(database, topic)
             for recorded, row in sorted(listed):
                 try:
                     yield Message(recorded, *database.execute("SELECT data FROM messages WHERE id=?", [row]).fetchone())
@@ -46,6 +42,25 @@ class SqliteFile(Storage):
                     yield self.damage(f"the message in row {row} is damaged ({error})")
             if failure:
                 yield self.damage(f"it is cut off or damaged after {len(listed)} messages ({failure})")
+
+    def places(self, topic: Topic) -> NDArray[np.int64]:
+        with self._open() as database:
+            return as_places((max(0, recorded), row, 0) for recorded, row in self._listed(database, topic)[0])
+
+    def message_at(self, outer: int, inner: int) -> bytes:
+        with self._open() as database:  # Anew each time, since a connection must not cross a fork.
+            return bytes(database.execute("SELECT data FROM messages WHERE id=?", [outer]).fetchone()[0])
+
+    def _listed(self, database: sqlite3.Connection, topic: Topic) -> tuple[list[tuple[int, int]], Exception | None]:
+        listed = []
+        try:
+            # The table's own order gets furthest in a file that is cut off.
+            for recorded, row, key in database.execute("SELECT timestamp, id, topic_id FROM messages NOT INDEXED"):
+                if self._topics.get(key) == topic:
+                    listed.append((recorded, row))
+        except sqlite3.DatabaseError as error:
+            return listed, error
+        return listed, None
 
     def _open(self) -> "contextlib.closing[sqlite3.Connection]":
         # A killed recorder leaves its last messages in a log beside the file, which "immutable" would ignore.

@@ -2,12 +2,16 @@
 
 import contextlib
 import io
+import itertools
 import logging
 import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ringbatch.errors import FrameError, import_extra, quoted
 from ringbatch.files.source import unreadable
@@ -44,6 +48,14 @@ class Storage(ABC):
     def messages(self, topic: Topic) -> Iterator[Message | FrameError]:
         """In the order of recording, with an error in the place of what is damaged."""
 
+    @abstractmethod
+    def places(self, topic: Topic) -> NDArray[np.int64]:
+        """For each message, its time of recording, and two numbers for `message_at`. They may be in any order."""
+
+    @abstractmethod
+    def message_at(self, outer: int, inner: int) -> bytes:
+        """Damage raises any kind of error."""
+
     def mapped(self) -> memoryview:
         with self.path.open("rb") as file:
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
@@ -55,6 +67,10 @@ class Storage(ABC):
         log.warning(
             "%s has no index, as when its recorder is killed. Reading all that is whole.", quoted(self.path.name)
         )
+
+
+def as_places(rows: Iterable[tuple[int, int, int]]) -> NDArray[np.int64]:
+    return np.fromiter(itertools.chain.from_iterable(rows), np.uint64).astype(np.int64).reshape(-1, 3)
 
 
 def decompressed(data: bytes | memoryview, compression: str) -> memoryview:

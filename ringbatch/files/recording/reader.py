@@ -55,6 +55,7 @@ class RecordingFile:
                 f"{path} has format version {quoted(version)}, but this ringbatch reads up to {max(_VERSIONS)}."
             )
         self._format = _VERSIONS[version]
+        self.keeps_input = self._format.keeps_input
         self._channels: dict[int, index.Channel] = {}
         self._unpacked: tuple[int, memoryview] | None = None  # The last chunk, by its offset.
         try:

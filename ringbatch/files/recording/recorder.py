@@ -1,89 +1,174 @@
-"""Turns a daemon's batches into a file's entries: as they come, or those that its rings hold now."""
+"""Records a daemon's streams as they come."""
 
 import contextlib
 import heapq
+import math
 import select
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from operator import attrgetter
 from typing import Any
 
-import torch
+from msgspec.structs import replace
 
 from ringbatch.consumer.batch.batch import Batch
-from ringbatch.consumer.consumer import Consumer, peek
-from ringbatch.errors import EndOfStream, Timeout
-from ringbatch.files.recording.file import Entry, Writer
-from ringbatch.frames.spec import Spec
+from ringbatch.consumer.consumer import Consumer
+from ringbatch.errors import EndOfStream, ResourceError, Timeout
+from ringbatch.files.recording.batches import entries_of
+from ringbatch.files.recording.entry import Entry, RecordedStream
+from ringbatch.files.recording.input_link import InputLink, WallClock, changed
+from ringbatch.files.recording.series import Series
+from ringbatch.files.recording.writer import CHUNK_SECONDS, Writer
+from ringbatch.frames.check import Offer
+from ringbatch.protocol.input_messages import ReadInput
+from ringbatch.transform.conversion import ConvertingSpec
 
 _BATCH_BYTES = 8 << 20
 _MAX_BATCH = 256
 _MAX_WAIT = 0.02
-# The most that a killed recorder loses of a slow stream, in seconds.
-_CHUNK_SECONDS = 0.5
+_ARRIVAL = attrgetter("arrival")
 
 
-def record_last(name: str, streams: Mapping[str, Any], writer: Writer) -> None:
-    """`streams` are as `status` describes them."""
-    _write(
-        writer, {stream: peek(name, stream, about["capacity"]) for stream, about in streams.items() if about["stored"]}
-    )
+class _Frames:
+    """A stream's frames, as its ring holds them."""
+
+    def __init__(self, name: str, stream: str, about: Mapping[str, Any], recorded: RecordedStream, clock: WallClock):
+        self._name, self._stream, self._spec, self._clock = name, stream, recorded.spec, clock
+        self._stored, self._blocks = recorded.stored, about["overflow"] == "block"
+        self.missed = 0
+        size = max(1, min(_BATCH_BYTES // self._spec.max_bytes, _MAX_BATCH, about["capacity"] // 4))
+        copy = self._needs_bytes() or about["hold"] < 4 * size
+        self.consumer = Consumer(name, stream, size, max_wait=_MAX_WAIT, copy=copy, device="cpu")
+
+    def entries(self, batch: Batch) -> Iterable[Entry]:
+        if batch.restarted and self.consumer.connect().fields != self._spec.fields:
+            raise changed(self._stream)
+        if not self._stored:
+            return ()
+        self.missed += batch.missed
+        return entries_of(self._stream, self._spec, batch, self._clock)
+
+    def rest(self) -> Iterable[Entry]:
+        return ()
+
+    def close(self) -> None:
+        self.consumer.close()
+
+    def _needs_bytes(self) -> bool:
+        return self._stored
+
+
+class _Input(_Frames):
+    """A stream's input. Its consumer sets the pace, and gives the frames whose input had gone before it began."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._waiting: deque[Entry] = deque()
+        self._link: InputLink | None = None
+        self._connect()
+
+    def entries(self, batch: Batch) -> Iterable[Entry]:
+        earlier: list[Entry] = []
+        if batch.restarted:
+            earlier = list(self.rest())
+            with contextlib.suppress(ResourceError):  # It has stopped again, and these frames are all that is left.
+                self._connect()
+        until = self._clock.at(int(batch.arrivals[-1]))
+        self._fetch(until)
+        due = [self._waiting.popleft() for _ in range(sum(entry.arrival <= until for entry in self._waiting))]
+        ring = []
+        if self._fills_in:
+            ring = [
+                self._kept(entry)
+                for entry in entries_of(self._stream, self._spec, batch, self._clock)
+                if entry.arrival < (first := self._first.get(entry.label.source, (math.inf, math.inf)))[0]
+                and entry.seq != first[1]
+            ]
+        return [*earlier, *heapq.merge(ring, due, key=_ARRIVAL)]
+
+    def rest(self) -> Iterable[Entry]:
+        self._fetch(self._clock.at(time.monotonic_ns()), to_the_end=True)
+        rest, self._waiting = self._waiting, deque()
+        return rest
+
+    def close(self) -> None:
+        super().close()
+        if self._link:
+            self._link.close()
+
+    def _needs_bytes(self) -> bool:
+        return False
+
+    def _connect(self) -> None:
+        if self._link:
+            self._link.close()
+        self._link = None
+        self._first: dict[str, tuple[int, int]] = {}  # The arrival and seq of each source's first input.
+        self._fills_in = True
+        link = self._link = InputLink(self._name, ReadInput(self._stream, None, True), self._spec, self._clock)
+        # A camera's converted frames would outweigh minutes of its packets. But "block" promises to lose none.
+        self._fills_in = self._blocks or not link.welcome.decodes
+        self._past = link.past()
+
+    def _fetch(self, until: int, to_the_end: bool = False) -> None:
+        if not (link := self._link) or (self._waiting and self._waiting[-1].arrival > until and not to_the_end):
+            return
+        before = link.missed
+        for entry in self._past:
+            self._add(entry)
+            if entry.arrival > until:
+                return
+        for entry in link.fresh(until):
+            self._add(entry)
+        self.missed += link.missed - before
+
+    def _add(self, entry: Entry) -> None:
+        self._first.setdefault(entry.label.source, (entry.arrival, entry.seq))
+        self._waiting.append(entry)
+
+    def _kept(self, entry: Entry) -> Entry:
+        self.missed += entry.missed
+        return replace(entry, fields={name: Offer(one.dtype, one.array.copy()) for name, one in entry.fields.items()})
 
 
 def record(
-    name: str, streams: Mapping[str, Any], writer: Writer, ready: Callable[[], None], stop: Callable[[], bool]
+    name: str,
+    running: Mapping[str, Any],
+    streams: Mapping[str, RecordedStream],
+    writer: Writer | Series,
+    keeps_input: bool,
+    ready: Callable[[], None],
+    stop: Callable[[], bool],
 ) -> int:
     """Until every stream has ended, or `stop` says so. Returns how many frames it was too slow for."""
-    missed = 0
+    clock, poll, readers = WallClock(), select.poll(), {}
     with contextlib.ExitStack() as stack:
-        consumers = {}
-        for stream, about in streams.items():
-            size = max(1, min(_BATCH_BYTES // writer.specs[stream].max_bytes, _MAX_BATCH, about["capacity"] // 4))
-            consumers[stream] = stack.enter_context(
-                Consumer(name, stream, size, max_wait=_MAX_WAIT, copy=True, device="cpu")
-            )
-        poll, chunk_ends = select.poll(), time.monotonic() + _CHUNK_SECONDS
-        for consumer in consumers.values():
-            poll.register(consumer, select.POLLIN)
+        for stream, recorded in streams.items():
+            as_input = keeps_input and recorded.stored and isinstance(recorded.spec, ConvertingSpec)
+            reader = (_Input if as_input else _Frames)(name, stream, running[stream], recorded, clock)
+            stack.callback(reader.close)
+            readers[reader.consumer.fileno()] = reader
+            poll.register(reader.consumer, select.POLLIN)
+        everyone, chunk_ends = list(readers.values()), time.monotonic() + CHUNK_SECONDS
         ready()
-        while consumers and not stop():
-            readable, batches = dict(poll.poll(_CHUNK_SECONDS * 200)), {}
-            for stream in [stream for stream, consumer in consumers.items() if consumer.fileno() in readable]:
+        while readers and not stop():
+            each = []
+            for descriptor, _ in poll.poll(CHUNK_SECONDS * 200):
+                reader = readers[descriptor]
                 try:
-                    batches[stream] = consumers[stream].get(0)
-                    missed += batches[stream].missed
+                    each.append(reader.entries(reader.consumer.get(0)))
                 except Timeout:
                     pass
                 except EndOfStream:
-                    poll.unregister(consumers[stream])
-                    consumers.pop(stream).close()
-            _write(writer, batches)
+                    each.append(reader.rest())
+                    poll.unregister(descriptor)
+                    readers.pop(descriptor).close()
+            for entry in heapq.merge(*each, key=_ARRIVAL):
+                writer.write(entry)
             if time.monotonic() >= chunk_ends:
                 writer.end_chunk()
-                chunk_ends = time.monotonic() + _CHUNK_SECONDS
-    return missed
-
-
-def _write(writer: Writer, batches: Mapping[str, Batch]) -> None:
-    each = (_entries(stream, writer.specs[stream], batch) for stream, batch in batches.items())
-    for entry in heapq.merge(*each, key=lambda entry: entry.arrival):
-        writer.write(entry)
-
-
-def _entries(stream: str, spec: Spec, batch: Batch) -> Iterator[Entry]:
-    wall_ahead = time.time_ns() - time.monotonic_ns()
-    for row in range(len(batch)):
-        tensors = [batch[name][row] for name in spec.names]
-        message = {
-            "stream": stream,
-            "source": batch.sources[row],
-            "seq": int(batch.seqs[row]),
-            "stamp": int(batch.stamps[row]),
-            "meta": batch.meta[row] or None,
-            "missed": 0 if row else batch.missed,
-            "fields": [
-                {"name": field.name, "dtype": field.dtype, "shape": list(tensor.shape)}
-                for field, tensor in zip(spec.fields, tensors, strict=True)
-            ],
-            "payloads": [tensor.reshape(-1).view(torch.uint8).numpy().data for tensor in tensors],
-        }
-        yield Entry(max(0, int(batch.arrivals[row]) + wall_ahead), message)
+                chunk_ends = time.monotonic() + CHUNK_SECONDS
+        for entry in heapq.merge(*(reader.rest() for reader in readers.values()), key=_ARRIVAL):
+            writer.write(entry)
+    return sum(reader.missed for reader in everyone)

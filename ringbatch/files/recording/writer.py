@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ringbatch.files.recording import index
 from ringbatch.files.recording.container import CHUNK_BYTES, Container
@@ -12,6 +12,24 @@ from ringbatch.files.recording.ros_format import RosFormat
 
 # Files of every version so far must stay readable: tests/recording keeps one of each.
 FORMATS: dict[str, type[PlainFormat] | type[RosFormat]] = {"ringbatch": PlainFormat, "ros2": RosFormat}
+# The most that a killed recorder loses of a slow stream.
+CHUNK_SECONDS = 0.5
+
+
+def chosen_streams(running: Mapping[str, Any], format: str, last: bool) -> dict[str, RecordedStream]:
+    """From their `status`. A format that keeps input leaves out a derived stream whose parent goes as far back."""
+
+    def history(stream: str) -> float:
+        return float((running[stream].get("history") or {"seconds": 0})["seconds"])
+
+    def is_stored(stream: str) -> bool:
+        if (parent := running[stream].get("from")) not in running or not FORMATS[format].keeps_input:
+            return True
+        while not is_stored(parent):
+            parent = running[parent]["from"]
+        return last and not 0 < history(parent) >= history(stream)
+
+    return {stream: RecordedStream.of(about)._replace(stored=is_stored(stream)) for stream, about in running.items()}
 
 
 class WriteOptions(NamedTuple):

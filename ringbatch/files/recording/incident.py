@@ -1,0 +1,170 @@
+"""Saves the seconds before a trigger, and some after it. It is no consumer, so it makes no stream wait."""
+
+import contextlib
+import heapq
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from ringbatch import checks
+from ringbatch.errors import Error, ResourceError, quoted
+from ringbatch.files.recording.entry import Entry, RecordedStream
+from ringbatch.files.recording.fitting import converted
+from ringbatch.files.recording.input_link import InputLink, WallClock
+from ringbatch.files.recording.playback import Playback
+from ringbatch.files.recording.series import Series
+from ringbatch.files.recording.writer import CHUNK_SECONDS, FORMATS, WriteOptions, Writer, chosen_streams
+from ringbatch.ingest.queue import find
+from ringbatch.protocol import dialer
+from ringbatch.protocol.input_messages import ReadInput
+
+log = logging.getLogger("ringbatch")
+
+_ARRIVAL = attrgetter("arrival")
+_POLL = 0.02
+# A history of just the length that is asked for lacks the moment between the trigger and the request.
+_SLACK = 0.25
+_FOR_EVER = 1e9
+
+
+def record_last(
+    name: str,
+    path: str | os.PathLike[str],
+    seconds: float | None = None,
+    *,
+    after: float = 0.0,
+    streams: str | Sequence[str] | None = None,
+    format: str = "ros2",
+    overwrite: bool = False,
+) -> dict[str, float]:
+    """Saves the last `seconds` of the daemon's streams, or all that it has, and then `after` seconds more.
+
+    Returns how many seconds before the call the file covers, for each stream. Where that is too few, it logs why.
+    """
+    trigger, format = time.monotonic_ns(), checks.choice("format", format, FORMATS)
+    seconds, after = None if seconds is None else checks.seconds("seconds", seconds), checks.seconds("after", after)
+    running = dialer.status(name)["streams"]
+    running = {stream: find(running, stream) for stream in checks.listed(streams or list(running))}
+    notes = set[str]()
+
+    def note(text: str) -> None:
+        if text not in notes:
+            notes.add(text)
+            log.warning("%s", text)
+
+    chosen = chosen_streams(running, format, last=True)
+    options = WriteOptions(chosen, format, checks.switch("overwrite", overwrite), bool(after), note)
+    with Writer(Path(path), options) as writer:
+        return Incident(name, running, options, trigger, seconds, after).save(writer, lambda: False)
+
+
+class Incident:
+    def __init__(
+        self,
+        name: str,
+        running: Mapping[str, Any],
+        options: WriteOptions,
+        trigger: int,
+        seconds: float | None,
+        after: float,
+    ) -> None:
+        self._name, self._running, self._streams, self._note = name, running, options.streams, options.note
+        self._trigger, self._seconds, self._clock = trigger, seconds, WallClock()
+        self._since = 0 if seconds is None else max(0, trigger - int(min(seconds, _FOR_EVER) * 1e9))
+        self._until = trigger + int(min(after, _FOR_EVER) * 1e9)
+        specs = {stream: about.spec for stream, about in self._streams.items()}
+        self._playback = None if FORMATS[options.format].keeps_input else Playback(specs, self._report)
+        self._from_ring = set[tuple[str, str, int]]()
+        self._covered: dict[str, float] = {}
+        self.missed = 0
+
+    def save(self, writer: Writer | Series, stop: Callable[[], bool]) -> dict[str, float]:
+        stored = {stream: about for stream, about in self._streams.items() if about.stored}
+        follows, links = self._until > self._trigger, dict[str, InputLink]()
+        with contextlib.ExitStack() as stack:
+            for stream, about in stored.items():  # These first, since they fix what there is to save.
+                if follows or self._running[stream].get("history"):
+                    link = InputLink(self._name, ReadInput(stream, self._since, follows), about.spec, self._clock)
+                    links[stream] = stack.enter_context(contextlib.closing(link))
+            self._write(writer, [self._past(stream, about, links.get(stream)) for stream, about in stored.items()])
+            chunk_ends, last_turn = 0.0, not follows
+            while not last_turn:
+                time.sleep(_POLL)
+                now = time.monotonic_ns()
+                last_turn = now >= self._until or stop() or all(link.lost for link in links.values())
+                self._write(writer, [self._new(link, min(now, self._until)) for link in links.values()])
+                if time.monotonic() >= chunk_ends:
+                    writer.end_chunk()
+                    chunk_ends = time.monotonic() + CHUNK_SECONDS
+            for entry in self._playback.flush() if self._playback else ():
+                writer.write(converted(entry, self._streams[entry.stream].spec))
+        self.missed = sum(link.missed for link in links.values())
+        if any(link.lost for link in links.values()):
+            raise ResourceError(f"daemon {quoted(self._name)} stopped meanwhile. The file has all that came before.")
+        return {stream: self._covered[self._stored_for(stream)] for stream in self._streams}
+
+    def _stored_for(self, stream: str) -> str:
+        about = self._streams[stream]
+        return stream if about.stored else self._stored_for(str(about.parent))
+
+    def _past(self, stream: str, about: RecordedStream, link: InputLink | None) -> Iterable[Entry]:
+        entries: Iterable[Entry] = link.past() if link else ()
+        if link and (history := self._running[stream].get("history")):
+            covered = (self._trigger - link.welcome.whole_since) / 1e9
+            cause = "Nothing came before that."
+            if link.welcome.capped:
+                cause = f"Its history is full at {history['max_bytes']} bytes: raise history_bytes."
+            elif covered > history["seconds"] - _SLACK:
+                cause = f"It keeps history = {history['seconds']:g}."
+        else:
+            entries = [*entries, *self._ring(stream, about)]
+            covered = (self._clock.at(self._trigger) - entries[0].arrival) / 1e9 if entries else 0.0
+            entries = [entry for entry in entries if entry.arrival >= self._clock.at(self._since)]
+            self._from_ring.update((stream, entry.label.source, entry.seq) for entry in entries if link)
+            cause = "It has no history, so this is what its ring holds."
+        covered = self._covered[stream] = max(0.0, min(covered, (self._trigger - self._since) / 1e9))
+        if self._seconds is not None and covered < self._seconds - _SLACK:
+            self._note(f"stream {quoted(stream)} has only {covered:.1f} of the {self._seconds:g} s. {cause}")
+        return entries
+
+    def _ring(self, stream: str, about: RecordedStream) -> Iterable[Entry]:
+        if not self._running[stream]["stored"]:
+            return ()
+        from ringbatch.consumer.consumer import peek  # These load torch, which a history has no need of.
+        from ringbatch.files.recording.batches import entries_of
+
+        return entries_of(stream, about.spec, peek(self._name, stream, self._running[stream]["capacity"]), self._clock)
+
+    def _new(self, link: InputLink, until: int) -> Iterator[Entry]:
+        for entry in link.fresh(self._clock.at(until)):
+            if entry.arrival > self._clock.at(self._until):
+                continue
+            if (key := (entry.stream, entry.label.source, entry.seq)) not in self._from_ring or not entry.shown:
+                yield entry
+                continue
+            self._from_ring.remove(key)
+            if entry.packet:
+                yield replace(entry, packet=replace(entry.packet, shown=False))
+
+    def _write(self, writer: Writer | Series, each: list[Iterable[Entry]]) -> None:
+        for entry in heapq.merge(*each, key=_ARRIVAL):
+            if not self._playback:
+                writer.write(entry)
+                continue
+            if entry.packet:
+                self._note(compressed_note(entry.stream))
+            for frame in self._playback.feed(entry):
+                writer.write(frame if frame.finished else converted(frame, self._streams[frame.stream].spec))
+
+    def _report(self, error: Error) -> None:
+        self._note(str(error))
+
+
+def compressed_note(stream: str) -> str:
+    return f"stream {quoted(stream)} comes compressed, and this format stores it decoded. --format ros2 is far smaller."
