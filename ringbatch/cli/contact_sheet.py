@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,13 +24,23 @@ _HEIGHT_COLOURS = np.array([(40, 90, 255), (40, 220, 140), (255, 230, 40), (255,
 
 
 def contact_sheet(batch: Batch, spec: Spec, name: str | None) -> Image.Image:
+    ages = (time.monotonic_ns() - batch.arrivals) / 1e9
+    captions = [caption(*about) for about in zip(batch.seqs, ages, batch.sources, strict=True)]
+    return sheet_of(lambda field: [batch[field][row] for row in range(len(batch))], captions, spec, name)
+
+
+def caption(seq: int, age: float, source: str) -> str:
+    return f"#{seq}  {age:.2f} s  {ascii(source)[1:-1]}"
+
+
+def sheet_of(frames_of: Callable[[str], list[Any]], captions: list[str], spec: Spec, name: str | None) -> Image.Image:
     fields = [field for field in spec.fields if name in (None, field.name) and (_is_image(field) or _is_cloud(field))]
     if not fields:
         which = f"field {quoted(name)} of " * bool(name)
         raise ConfigError(
             f"can't draw {which}{spec}. It takes images with 1, 3 or 4 channels, or points with x, y and z."
         )
-    frames = [batch[fields[0].name][row] for row in range(len(batch))]
+    frames = frames_of(fields[0].name)
     recipe = recipe_of(spec, spec.fields.index(fields[0]))
     tiles = _top_views(frames) if _is_cloud(fields[0]) else _pictures(frames, recipe)
     width, height = max(_MIN_CELL, tiles[0].width) + GAP, tiles[0].height + CAPTION + GAP
@@ -38,10 +49,7 @@ def contact_sheet(batch: Batch, spec: Spec, name: str | None) -> Image.Image:
     for index, tile in enumerate(tiles):
         cell = Image.new("RGB", (width - GAP, height - GAP), (24, 24, 24))
         cell.paste(tile)
-        age = (time.monotonic_ns() - batch.arrivals[index]) / 1e9
-        ImageDraw.Draw(cell).text(
-            (2, tile.height + 1), f"#{batch.seqs[index]}  {age:.2f} s  {ascii(batch.sources[index])[1:-1]}"
-        )
+        ImageDraw.Draw(cell).text((2, tile.height + 1), captions[index])
         sheet.paste(cell, (index % columns * width, index // columns * height))
     return sheet
 

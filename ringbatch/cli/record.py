@@ -1,64 +1,93 @@
 """`ringbatch record` and `ringbatch replay`."""
 
+import functools
 import math
+import re
 import signal
 import threading
+import time
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import ringbatch as rb
-from ringbatch import deadline
+from ringbatch import checks, deadline
 from ringbatch.cli.options import Daemon, End, Force, Key, Patience, Rate, ServerKey, Target
 from ringbatch.cli.terminal import Complaints, console, errors, plain
 from ringbatch.errors import quoted
 from ringbatch.files.pace import Pace
-from ringbatch.files.recording import file
-from ringbatch.files.recording.player import Player
-from ringbatch.frames.spec import Spec
+from ringbatch.files.recording.incident import Incident
+from ringbatch.files.recording.player import Player, entries_for, to_send
+from ringbatch.files.recording.reader import RecordingFile
+from ringbatch.files.recording.series import Limits, Series
+from ringbatch.files.recording.writer import FORMATS, WriteOptions, Writer, chosen_streams
 from ringbatch.ingest.queue import find
 from ringbatch.protocol import dialer
 
 Words = Annotated[
     list[str], typer.Argument(metavar="[STREAM]... FILE", help="Which streams, if not all, and the MCAP file.")
 ]
+_SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]*)?)\s*(?:([kmgt])(i?))?b?")
 
 
 def record(
     name: Daemon,
     words: Words,
-    last: Annotated[bool, typer.Option("--last", help="Save what the rings hold now, and stop.")] = False,
-    seconds: Annotated[float | None, typer.Option(min=0, help="Stop after this long.")] = None,
+    last: Annotated[bool, typer.Option("--last", help="Save each stream's history, or else its ring.")] = False,
+    seconds: Annotated[
+        float | None, typer.Option(min=0, help="Stop after this long. With --last, go back this far.")
+    ] = None,
+    after: Annotated[float, typer.Option(min=0, help="With --last, go on for this many seconds.")] = 0.0,
+    format: Annotated[
+        str, typer.Option(help="ringbatch: frames as the model got them. ros2: what the sensors sent, for ROS tools.")
+    ] = "ringbatch",
+    split_size: Annotated[str | None, typer.Option(help="Start a new file at a size such as 500MB.")] = None,
+    split_seconds: Annotated[float | None, typer.Option(help="Start a new file after this long.")] = None,
+    keep: Annotated[str | None, typer.Option(help="Delete its oldest files to stay under a size such as 20GB.")] = None,
     force: Force = False,
     timeout: Patience = 30.0,
 ) -> None:
     """Save streams to an MCAP file, until they end or Ctrl-C."""
+    trigger, format = time.monotonic_ns(), checks.choice("--format", format, FORMATS)
+    seconds, after = None if seconds is None else checks.seconds("--seconds", seconds), checks.seconds("--after", after)
+    if after and not last:
+        raise rb.ConfigError("--after goes with --last. To stop a recording after some time, use --seconds.")
+    limits = Limits.checked(_size("--split-size", split_size), split_seconds, _size("--keep", keep))
     *wanted, path = words
     running = dialer.status_when_up(name, 0 if last else timeout)["streams"]
     if path in running:
         raise rb.ConfigError(
             f"the last argument is the file, but {quoted(path)} is a stream. Add one such as run.mcap."
         )
-    streams = {stream: find(running, stream) for stream in wanted or running}
-    from ringbatch.files.recording import recorder  # Loads torch, which the other commands shouldn't wait for.
-
-    missed, stopped, until = 0, threading.Event(), math.inf
+    running = {stream: find(running, stream) for stream in wanted or running}
+    options = WriteOptions(chosen_streams(running, format, last), format, force, not last or after > 0, _note)
+    for stream in (stream for stream, about in running.items() if about.get("compressed") and format != "ros2"):
+        _note(f"stream {quoted(stream)} comes compressed, and this format stores it decoded. --format ros2 is smaller.")
+    stopped, until = threading.Event(), math.inf
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: stopped.set())
 
     def begin() -> None:
         nonlocal until
         until = deadline.after(seconds)
-        errors.print(f"recording {', '.join(streams)} to {plain(path)}")
+        errors.print(f"recording {', '.join(running)} to {plain(writer.first if isinstance(writer, Series) else path)}")
 
-    with file.Writer(
-        Path(path), {stream: Spec.parse(about["spec"]) for stream, about in streams.items()}, force
-    ) as writer:
+    writer = Series(Path(path), options, limits) if min(limits) < math.inf else Writer(Path(path), options)
+    with writer:
         if last:
-            recorder.record_last(name, streams, writer)
+            incident = Incident(name, running, options, trigger, seconds, after)
+            incident.save(writer, stopped.is_set)
+            missed = incident.missed
         else:
-            missed = recorder.record(name, streams, writer, begin, lambda: stopped.is_set() or deadline.passed(until))
+            from ringbatch.files.recording import recorder  # Loads torch, which the other commands shouldn't wait for.
+
+            missed = recorder.record(
+                name, running, options, writer, begin, lambda: stopped.is_set() or deadline.passed(until)
+            )
+    if isinstance(writer, Series):
+        path = f"{writer.first}" + f" ... {writer.last}" * (writer.last != writer.first)
     console.print(
         f"recorded {writer.frames} frames to {plain(path)}" + f", and was too slow for {missed}" * bool(missed)
     )
@@ -75,23 +104,41 @@ def replay(
 ) -> None:
     """Send a recording to a daemon, with its sources, stamps and meta. What can't be read is reported and left out."""
     *wanted, path = words
-    pace, report, sent, seen = Pace(rate), Complaints(), 0, set()
-    refused: dict[str, int] = {}
-    with Player(name, timeout, key=key, server_key=server_key) as player:
-        for arrival, message in file.read(Path(path), report, lambda cut: errors.print(f"note: {plain(cut)}")):
-            seen.add(stream := message["stream"])
-            if wanted and stream not in wanted:
+    pace, report, file = Pace(rate), Complaints(), RecordingFile(Path(path))
+    target = None if ":" in name or len(file.streams) < 2 else dialer.status_when_up(name, timeout)["streams"]
+    chosen, seen, sent, refused = to_send(file.streams, wanted, target), set[str](), 0, Counter[str]()
+    with Player(name, file.streams, timeout, report, key=key, server_key=server_key) as player:
+        for entry in entries_for(file.streams, chosen, file.entries(report, _note), report):
+            if wanted and entry.stream not in wanted:
                 continue
-            pace.wait(max(arrival, pace.stamp or 0))
+            seen.add(entry.stream)
+            if entry.shown:
+                pace.wait(max(entry.arrival, pace.stamp or 0))
             try:
-                player.play(message)
-                sent += 1
+                player.play(entry)
+                sent += entry.shown
             except rb.FrameError as error:
-                if stream not in refused:  # The rest of its frames will most likely say the same.
+                if entry.stream not in refused:  # The rest of its frames will most likely say the same.
                     report(error)
-                refused[stream] = refused.get(stream, 0) + 1
+                refused[entry.stream] += entry.shown
         player.finish(end)
-    if absent := [stream for stream in wanted if stream not in seen]:
-        report(rb.ConfigError(f"{path} has no frame of {quoted(absent)}, only of {quoted(sorted(seen))}."))
-    console.print(f"replayed {sent} frames" + f", and {sum(refused.values())} were refused" * bool(refused))
+    if absent := [one for one in wanted if one not in seen and (one in chosen or one not in file.streams)]:
+        others = sorted(file.streams.keys() - absent)
+        report(rb.ConfigError(f"{path} has no frame of {quoted(absent)}, only of {quoted(others)}."))
+    lost = refused.total() + player.failed
+    console.print(f"replayed {sent - player.failed} frames" + f", and {lost} were refused" * bool(lost))
     raise typer.Exit(int(report.any))
+
+
+@functools.lru_cache(256)
+def _note(text: object) -> None:
+    """Each only once."""
+    errors.print(f"note: {plain(text)}")
+
+
+def _size(flag: str, text: str | None) -> int | None:
+    if text is None:
+        return None
+    if not (found := _SIZE.fullmatch(text.strip().lower())):
+        raise rb.ConfigError(f"{flag} takes a size such as 500MB, 1.5GB or 2GiB, not {quoted(text)}.")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))

@@ -1,4 +1,4 @@
-"""Copies a stream's input once, for its history and for recorders. With neither, it costs the stream nothing."""
+"""Copies a stream's input once, for its history and for recorders."""
 
 import time
 
@@ -13,6 +13,7 @@ from ringbatch.frames.copying import copy_past_cache
 from ringbatch.frames.packet import Packet
 from ringbatch.graph_capture import relaxed_if_torch_uses_cuda
 from ringbatch.ingest.queue import IngestQueue
+from ringbatch.transform.decoding.target import decoding_spec
 from ringbatch.transform.image import Image
 
 # Each has a thread, and may keep as much memory alive again as the history has.
@@ -27,6 +28,7 @@ class InputLog:
         self.history = history
         self._queue, self._fields = queue, len(queue.check.spec.fields)
         self._peers: list[InputPeer] = []
+        self.compressed = False  # Whether a packet has ever come. Until then, a stream that could take one looks out.
         self._listen()
 
     def check_room(self) -> None:
@@ -42,13 +44,17 @@ class InputLog:
         self._listen()
 
     def _listen(self) -> None:
-        taps = self._queue.taps
-        if self._take in taps:
-            taps.remove(self._take)
-        if self.history or self._peers:
-            taps.append(self._take)
+        taps = [tap for tap in self._queue.taps if tap != self._take]
+        looks_out = not self.compressed and decoding_spec(self._queue.check.spec)
+        self._queue.taps = [*taps, self._take] if self.history or self._peers or looks_out else taps
 
     def _take(self, item: Chunk | Packet) -> None:
+        if type(item) is Packet and not self.compressed:
+            self.compressed = True
+            self._listen()
+        peers = [peer for peer in self._peers if peer.wants(item)] if self._peers else ()
+        if not peers and not self.history:
+            return
         label = item.label
         size = _ITEM_BYTES + len(label.meta or b"") + (0 if isinstance(label.stamps, int) else len(label.stamps))
         if isinstance(item, Packet):
@@ -64,7 +70,7 @@ class InputLog:
         kept = Kept(time.monotonic_ns(), size, item)
         if self.history:
             self.history.add(kept)
-        for peer in self._peers:
+        for peer in peers:
             peer.offer(kept)
 
 

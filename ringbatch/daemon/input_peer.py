@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ringbatch.daemon.history import Kept
+from ringbatch.frames.chunk import Chunk
 from ringbatch.frames.packet import Packet
 from ringbatch.protocol.input_messages import PAGE_LENGTH, InputWelcome, Page, Part, Piece
 from ringbatch.protocol.messages import encode
@@ -19,10 +20,14 @@ _PAGE_BYTES = 1 << 20
 class InputPeer:
     """New input waits here, up to `room` bytes. Past that it is missed, and a video goes on at its next key frame."""
 
-    def __init__(self, connection: socket.socket, past: Iterator[Kept], videos: set[str | None], room: int) -> None:
+    def __init__(
+        self, connection: socket.socket, past: Iterator[Kept], videos: set[str | None], room: int, packets_only: bool
+    ) -> None:
         self._socket, self._past, self._room = connection, past, room
+        self._compressed = set[str]() if packets_only else None  # From these it takes all.
         self._unbroken = videos  # The sources whose next packet it can decode.
         self._broken: set[str | None] = set()
+        self._awaited: frozenset[str] = frozenset()
         self._waiting: deque[Kept] = deque()
         self._offered = self._missed = 0  # Only the loop changes these,
         self._taken = 0  # and only the thread this.
@@ -30,16 +35,24 @@ class InputPeer:
     def start(self, welcome: InputWelcome, done: Callable[[], None]) -> None:
         threading.Thread(target=self._run, args=(welcome, done), name="ringbatch recorder", daemon=True).start()
 
+    def wants(self, item: Chunk | Packet) -> bool:
+        if self._compressed is not None and isinstance(item, Packet):
+            self._compressed.add(item.label.source)
+        return bool(self._room) and (self._compressed is None or item.label.source in self._compressed)
+
     def offer(self, kept: Kept) -> None:
-        if not self._room:
-            return
         source, item = kept.video_source, kept.item
         fits = self._offered - self._taken < self._room
         if fits and (kept.key or source in self._unbroken):
             self._unbroken.add(source)
             self._offered += kept.size
             self._waiting.append(kept)
-        elif not fits or source in self._broken:
+            if source in self._awaited:
+                self._awaited -= {source}
+            return
+        if source is not None and source not in self._awaited:
+            self._awaited |= {source}
+        if not fits or source in self._broken:
             self._unbroken.discard(source)
             self._broken.add(source)
             self._missed += item.shown if isinstance(item, Packet) else item.count
@@ -51,10 +64,11 @@ class InputPeer:
                 self._socket.sendall(encode(welcome))
                 in_past = True
                 while self._socket.recv(1):
+                    awaited = list(self._awaited)  # A source leaves it only once its key frame is waiting.
                     page = _page_of(self._past if in_past else self._new())
                     in_past &= bool(page)
                     described = [_described(kept) for kept in page]
-                    head = encode(Page([piece for piece, _ in described], bool(self._waiting), self._missed))
+                    head = encode(Page([piece for piece, _ in described], bool(self._waiting), self._missed, awaited))
                     output.write(PAGE_LENGTH.pack(len(head)) + head)
                     output.writelines(buffer for _, buffers in described for buffer in buffers)
                     output.flush()

@@ -31,6 +31,7 @@ def describe(served: ServedStream) -> dict[str, Any]:
         "hold": settings.hold,
         "memory_bytes": sum(block.size for block in store.ring),
         "bookkeeping_bytes": settings.capacity * RECORD_BYTES,
+        "compressed": served.input.compressed,
         "history": _history(served),
         "frames": window.head,
         "stored": stored,

@@ -76,14 +76,15 @@ class ServedStream:
         snapshot = history.snapshot() if history else {}
         # A "block" stream waits for the recorder's consumer, which is then at most a ring behind.
         room = DEFAULT_BYTES + settings.capacity * sum(self.queue.check.sent_bytes) * (settings.overflow == "block")
-        peer = InputPeer(connection, span_of(snapshot, since, request.follow), set(snapshot), room * request.follow)
+        past, packets_only = span_of(snapshot, since, request.follow), request.packets_only and not history
+        peer = InputPeer(connection, past, set(snapshot), room * request.follow, packets_only)
         whole_since, capped = (history.whole_since(now), history.is_capped(now)) if history else (now, False)
 
         def leave() -> None:
             self.input.leave(peer)
             connection.close()
 
-        welcome = InputWelcome(str(settings.spec), table_of(settings.spec), whole_since, capped, False)
+        welcome = InputWelcome(str(settings.spec), table_of(settings.spec), whole_since, capped, self.input.compressed)
         peer.start(welcome, lambda: self.loop.post(leave))
         self.input.join(peer)
 

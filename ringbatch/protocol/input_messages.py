@@ -23,6 +23,7 @@ class ReadInput(Struct, tag_field="op", tag=READ_INPUT):
     stream: str
     since: int | None
     follow: bool  # Whether new input comes after the history.
+    packets_only: bool = False  # For a stream whose other frames are in its ring just as they came.
     protocol: int = LOCAL_PROTOCOL
 
 
@@ -62,3 +63,4 @@ class Page(Struct):
     pieces: list[Piece]
     more: bool  # Whether another page is ready.
     missed: int  # All the frames that the recorder has been too slow for.
+    awaited: list[str]  # The sources of video that have sent no key frame since it came, or since it fell behind.

@@ -87,7 +87,8 @@ class RecordedFrames:
         self.spec = converting(Spec(fitter.spec.fields) if spec is None else Spec.parse(spec), convert)
         self.table = file.index.tables.get(fitter.stored) or index.table_of(np.zeros(0, index.ROW))
         as_live = fitter.stored != stream or (convert is None and self.spec.fields == fitter.spec.fields)
-        self._seeker = Seeker(self.table, self._entry, fitter.decoded_for if as_live else None)
+        decoded_for = fitter.decoded_for if as_live else None if convert is None else self.spec
+        self._seeker = Seeker(self.table, self._entry, decoded_for)
         if self._as_live:
             self.spec = fitter.spec
 

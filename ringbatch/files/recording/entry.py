@@ -44,6 +44,7 @@ class Entry(Struct):
     finished: bool = True
     packet: Packet | None = None
     missed: int = 0  # The frames that the recorder lost just before it.
+    reduction: int = 0  # Once its packet is decoded, by how much the image is smaller than the packet says.
 
     @property
     def seq(self) -> int:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import replace as changed
 from typing import Any
 
 import numpy as np
@@ -10,20 +9,20 @@ from msgspec.structs import replace
 
 from ringbatch.errors import ConfigError, FrameError, quoted
 from ringbatch.files.picture import Picture, Pixels
+from ringbatch.files.recording.decoding import target_of
 from ringbatch.files.recording.entry import Entry, RecordedStream
 from ringbatch.frames.check import FrameCheck, Offer
 from ringbatch.frames.spec import Spec
 from ringbatch.transform.colors import FORMATS
-from ringbatch.transform.conversion import ConvertingSpec, recipe_of
+from ringbatch.transform.conversion import ConvertingSpec, recipe_of, stored_spec
 from ringbatch.transform.image import Image, copy_to
 from ringbatch.transform.image_check import check_for
+from ringbatch.transform.originals import shown_label
 from ringbatch.transform.recipe import Recipe
 
 
 @functools.lru_cache(64)
 def _check(stream: str, spec: Spec) -> FrameCheck:
-    if isinstance(spec, ConvertingSpec):
-        spec = ConvertingSpec(spec.fields, tuple(one and changed(one, originals=False) for one in spec.recipes))
     return check_for(stream, spec, converts=True)
 
 
@@ -34,24 +33,27 @@ def offers_for(check: FrameCheck, entry: Entry) -> list[Offer]:
 
 def converted(entry: Entry, spec: Spec) -> Entry:
     """As a stream of this spec would hold it, by the daemon's own steps. Its packet must have been decoded."""
-    check = _check(entry.stream, spec)
     if len(spec.fields) == len(entry.fields) == 1:
         entry = replace(entry, fields={spec.names[0]: next(iter(entry.fields.values()))})
-    chunk = check.admit(offers_for(check, entry), entry.label)
-    if chunk.count != 1:
-        raise check.refusal(entry.label.source, f"{chunk.count} frames at once.")
-    if not chunk.transform:
-        return replace(entry, finished=True)
-    chunk = chunk.transform.plan(chunk)
-    shapes = [(rows[-1] if rows else 1, *field.row_shape) for field, rows in zip(spec.fields, chunk.bounds, strict=True)]
-    slots = [np.empty(shape, field.carrier) for field, shape in zip(spec.fields, shapes, strict=True)]
+    if entry.reduction and (target := target_of(spec)):
+        chunk = target.planned(entry.fields[spec.names[0]].array, entry.reduction, entry.label)
+    else:
+        check = _check(entry.stream, spec)
+        if (chunk := check.admit(offers_for(check, entry), entry.label)).count != 1:
+            raise check.refusal(entry.label.source, f"{chunk.count} frames at once.")
+        if not chunk.transform:
+            return replace(entry, finished=True)
+        chunk = chunk.transform.plan(chunk)
+    stored = stored_spec(spec)
+    sizes = zip(stored.fields, chunk.bounds, strict=True)
+    slots = [np.empty((rows[-1] if rows else 1, *field.row_shape), field.carrier) for field, rows in sizes]
     assert chunk.transform
     chunk.transform.fill(chunk, slots)
     fields = {
         field.name: Offer(field.dtype, slot if field.ragged else slot[0, ...])
-        for field, slot in zip(spec.fields, slots, strict=True)
+        for field, slot in zip(spec.fields, slots, strict=False)
     }
-    return replace(entry, label=chunk.label, fields=fields, finished=True)
+    return replace(entry, label=shown_label(stored, chunk.label), fields=fields, finished=True, reduction=0)
 
 
 def as_sent(image: Image, recipe: Recipe) -> Any:
@@ -96,7 +98,7 @@ class Fitter:
             return self.for_producer(entry, spec)
         entry, fields = self._input(entry), {}
         for index, name in enumerate(spec.names):
-            offer, recipe = self._offer(entry, name if len(spec.fields) > 1 or name else None), recipe_of(spec, index)
+            offer, recipe = self._offer(entry, name or None), recipe_of(spec, index)
             if recipe and not isinstance(offer.array, Image) and not recipe.size_of(offer.array.shape):
                 pixels = _pixels(offer)  # Such as [3,H,W], for a recipe that says nothing of layout.
                 image = pixels if isinstance(pixels, Image) else Image("grey" if pixels.ndim == 2 else "rgb", [pixels])
@@ -114,12 +116,12 @@ class Fitter:
             raise ConfigError(
                 f"the frames of {quoted(self.stream)} are converted already. Send them with `ringbatch replay`."
             )
-        if len(spec.fields) > 1 or spec.ragged or spec.names[0] in self.spec.names[len(self.spec.fields) == 1 :]:
+        if len(spec.fields) > 1 or spec.ragged or spec.fields[0] in self.spec.fields[len(self.spec.fields) == 1 :]:
             frame = entry if converts else self.live(entry)
             names = frame.fields if len(frame.fields) == 1 else set(spec.names) & frame.fields.keys()
             frame = replace(frame, fields={name: frame.fields[name] for name in names})
             return frame if converts else converted(frame, spec)
-        array = _picture(spec).fit(_pixels(self._offer(entry, None)))
+        array = _picture(spec).fit(_pixels(self._offer(entry, spec.names[0] or None)))
         return replace(entry, fields={spec.names[0]: Offer(array.dtype.name, array)})
 
     def _input(self, entry: Entry) -> Entry:

@@ -90,7 +90,7 @@ class Incident:
         with contextlib.ExitStack() as stack:
             for stream, about in stored.items():  # These first, since they fix what there is to save.
                 if follows or self._running[stream].get("history"):
-                    link = InputLink(self._name, ReadInput(stream, self._since, follows), about.spec, self._clock)
+                    link = InputLink(self._name, ReadInput(stream, self._since, follows), about, self._clock)
                     links[stream] = stack.enter_context(contextlib.closing(link))
             self._write(writer, [self._past(stream, about, links.get(stream)) for stream, about in stored.items()])
             chunk_ends, last_turn = 0.0, not follows
@@ -157,14 +157,8 @@ class Incident:
             if not self._playback:
                 writer.write(entry)
                 continue
-            if entry.packet:
-                self._note(compressed_note(entry.stream))
             for frame in self._playback.feed(entry):
                 writer.write(frame if frame.finished else converted(frame, self._streams[frame.stream].spec))
 
     def _report(self, error: Error) -> None:
         self._note(str(error))
-
-
-def compressed_note(stream: str) -> str:
-    return f"stream {quoted(stream)} comes compressed, and this format stores it decoded. --format ros2 is far smaller."

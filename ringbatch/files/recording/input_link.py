@@ -15,7 +15,7 @@ from ringbatch.files.recording.fitting import as_sent, converted
 from ringbatch.frames.check import Offer
 from ringbatch.frames.chunk import Chunk
 from ringbatch.frames.packet import Packet
-from ringbatch.frames.spec import CARRIERS, Spec
+from ringbatch.frames.spec import CARRIERS
 from ringbatch.protocol import address
 from ringbatch.protocol.channel import Channel, Disconnected
 from ringbatch.protocol.input_messages import MORE, PAGE_LENGTH, InputWelcome, Page, Piece, ReadInput
@@ -39,8 +39,10 @@ class WallClock:
 
 
 class InputLink:
-    def __init__(self, name: str, request: ReadInput, spec: Spec, clock: WallClock) -> None:
-        self._stream, self._spec, self._clock = request.stream, spec, clock
+    def __init__(self, name: str, request: ReadInput, about: RecordedStream, clock: WallClock) -> None:
+        self._stream, self._spec, self._clock = request.stream, about.spec, clock
+        self._derived = bool(about.parent)  # A replay can send such a stream only finished frames.
+        self.awaited: list[str] = []
         self.missed, self.lost = 0, False
         gone = ResourceError(f"daemon {quoted(name)} has stopped, or doesn't answer.")
         if not (channel := Channel.connect(address.socket_path(name))):
@@ -54,7 +56,7 @@ class InputLink:
             raise gone from None
         raise_if_refusal(reply)
         self.welcome: InputWelcome = parsed(reply, InputWelcome, "a welcome")
-        if RecordedStream.of(msgspec.structs.asdict(self.welcome)).spec != spec:
+        if RecordedStream.of(msgspec.structs.asdict(self.welcome)).spec != about.spec:
             raise changed(request.stream)
         channel.socket.settimeout(_PATIENCE)
         self._input = channel.socket.makefile("rb")
@@ -88,7 +90,7 @@ class InputLink:
             return [], False
         if entries and page.missed > self.missed:
             entries[0].missed = page.missed - self.missed
-        self.missed = page.missed
+        self.missed, self.awaited = page.missed, page.awaited
         return entries, page.more
 
     def _read(self, size: int) -> bytes:
@@ -122,7 +124,7 @@ class InputLink:
         fields = dict(entry.fields)
         for index, name in enumerate(self._spec.names):
             if recipe := recipe_of(self._spec, index):
-                if (array := as_sent(Image.of(fields[name].array, recipe), recipe)) is None:
+                if self._derived or (array := as_sent(Image.of(fields[name].array, recipe), recipe)) is None:
                     return converted(entry, self._spec)
                 fields[name] = Offer(array.dtype.name, array)
         return replace(entry, fields=fields, finished=False)

@@ -2,7 +2,6 @@
 
 import contextlib
 import heapq
-import math
 import select
 import time
 from collections import deque
@@ -19,10 +18,11 @@ from ringbatch.files.recording.batches import entries_of
 from ringbatch.files.recording.entry import Entry, RecordedStream
 from ringbatch.files.recording.input_link import InputLink, WallClock, changed
 from ringbatch.files.recording.series import Series
-from ringbatch.files.recording.writer import CHUNK_SECONDS, Writer
+from ringbatch.files.recording.writer import CHUNK_SECONDS, FORMATS, WriteOptions, Writer
 from ringbatch.frames.check import Offer
 from ringbatch.protocol.input_messages import ReadInput
 from ringbatch.transform.conversion import ConvertingSpec
+from ringbatch.transform.decoding.target import decoding_spec
 
 _BATCH_BYTES = 8 << 20
 _MAX_BATCH = 256
@@ -35,6 +35,7 @@ class _Frames:
 
     def __init__(self, name: str, stream: str, about: Mapping[str, Any], recorded: RecordedStream, clock: WallClock):
         self._name, self._stream, self._spec, self._clock = name, stream, recorded.spec, clock
+        self._recorded = recorded
         self._stored, self._blocks = recorded.stored, about["overflow"] == "block"
         self.missed = 0
         size = max(1, min(_BATCH_BYTES // self._spec.max_bytes, _MAX_BATCH, about["capacity"] // 4))
@@ -77,14 +78,7 @@ class _Input(_Frames):
         until = self._clock.at(int(batch.arrivals[-1]))
         self._fetch(until)
         due = [self._waiting.popleft() for _ in range(sum(entry.arrival <= until for entry in self._waiting))]
-        ring = []
-        if self._fills_in:
-            ring = [
-                self._kept(entry)
-                for entry in entries_of(self._stream, self._spec, batch, self._clock)
-                if entry.arrival < (first := self._first.get(entry.label.source, (math.inf, math.inf)))[0]
-                and entry.seq != first[1]
-            ]
+        ring = [self._kept(one) for one in entries_of(self._stream, self._spec, batch, self._clock) if self._lacks(one)]
         return [*earlier, *heapq.merge(ring, due, key=_ARRIVAL)]
 
     def rest(self) -> Iterable[Entry]:
@@ -104,12 +98,20 @@ class _Input(_Frames):
         if self._link:
             self._link.close()
         self._link = None
-        self._first: dict[str, tuple[int, int]] = {}  # The arrival and seq of each source's first input.
-        self._fills_in = True
-        link = self._link = InputLink(self._name, ReadInput(self._stream, None, True), self._spec, self._clock)
-        # A camera's converted frames would outweigh minutes of its packets. But "block" promises to lose none.
-        self._fills_in = self._blocks or not link.welcome.decodes
-        self._past = link.past()
+        self._first: dict[str, tuple[int, int, bool]] = {}  # Of each source's input: arrival, seq, and if a packet.
+        request = ReadInput(self._stream, None, True, not isinstance(self._spec, ConvertingSpec))
+        self._link = InputLink(self._name, request, self._recorded, self._clock)
+        self._past, self._began = self._link.past(), self._clock.at(time.monotonic_ns())
+
+    def _lacks(self, entry: Entry) -> bool:
+        """Whether a frame of the ring must stand in for its input."""
+        if (first := self._first.get(entry.label.source)) and (entry.arrival >= first[0] or entry.seq == first[1]):
+            return False
+        if self._blocks or not (link := self._link):
+            return True
+        # A camera's decoded frames would outweigh minutes of its packets, so it is recorded from its next key frame.
+        compressed = entry.label.source in link.awaited or (first is not None and first[2])
+        return not compressed and not (link.welcome.decodes and entry.arrival < self._began)
 
     def _fetch(self, until: int, to_the_end: bool = False) -> None:
         if not (link := self._link) or (self._waiting and self._waiting[-1].arrival > until and not to_the_end):
@@ -124,7 +126,7 @@ class _Input(_Frames):
         self.missed += link.missed - before
 
     def _add(self, entry: Entry) -> None:
-        self._first.setdefault(entry.label.source, (entry.arrival, entry.seq))
+        self._first.setdefault(entry.label.source, (entry.arrival, entry.seq, bool(entry.packet)))
         self._waiting.append(entry)
 
     def _kept(self, entry: Entry) -> Entry:
@@ -135,17 +137,17 @@ class _Input(_Frames):
 def record(
     name: str,
     running: Mapping[str, Any],
-    streams: Mapping[str, RecordedStream],
+    options: WriteOptions,
     writer: Writer | Series,
-    keeps_input: bool,
     ready: Callable[[], None],
     stop: Callable[[], bool],
 ) -> int:
     """Until every stream has ended, or `stop` says so. Returns how many frames it was too slow for."""
     clock, poll, readers = WallClock(), select.poll(), {}
     with contextlib.ExitStack() as stack:
-        for stream, recorded in streams.items():
-            as_input = keeps_input and recorded.stored and isinstance(recorded.spec, ConvertingSpec)
+        for stream, recorded in options.streams.items():
+            differs = isinstance(recorded.spec, ConvertingSpec) or decoding_spec(recorded.spec)
+            as_input = FORMATS[options.format].keeps_input and differs and not recorded.parent
             reader = (_Input if as_input else _Frames)(name, stream, running[stream], recorded, clock)
             stack.callback(reader.close)
             readers[reader.consumer.fileno()] = reader

@@ -1,14 +1,11 @@
-"""Any frame of a stream by its number, decoded from the nearest key frame if it is a video's."""
+"""Any frame of a stream by its row, decoded from the nearest key frame if it is a video's."""
 
-import os
 from collections.abc import Callable
 
-from ringbatch.errors import FrameError, quoted
-from ringbatch.files.recording.decoding import SourceDecoder
+from ringbatch.errors import FrameError
+from ringbatch.files.recording.decoding import SourceDecoder, decoded_alone
 from ringbatch.files.recording.entry import Entry
 from ringbatch.files.recording.index import KEY, VIDEO, Table
-from ringbatch.files.recording.playback import MAX_DELAY
-from ringbatch.frames.chunk import Label
 from ringbatch.frames.spec import Spec
 
 _MAX_CURSORS = 32
@@ -19,69 +16,57 @@ _MAX_READY = 20
 class _Cursor:
     """A decoder that began at the row `start`, so that reading in order decodes each packet once."""
 
-    def __init__(self, start: int, decoder: SourceDecoder) -> None:
+    def __init__(self, start: int, spec: Spec | None) -> None:
         self.start = self.next = start
-        self.decoder = decoder
-        self.waiting: dict[int, Label] = {}  # By row.
-        self.ready: dict[int, Entry] = {}
+        self.decoder = SourceDecoder(spec)
+        self.ready: dict[int, Entry | FrameError] = {}
         self.finished = False
 
-    def take(self, entries: list[Entry]) -> None:
-        for entry in entries:
-            row = next(row for row, label in self.waiting.items() if label is entry.label)
-            del self.waiting[row]
-            self.ready[row] = entry
-
     def reaches(self, row: int, start: int) -> bool:
-        ahead = row >= self.next or row in self.waiting
-        return row in self.ready or (self.start <= start <= self.next and ahead and not self.finished)
+        if isinstance(self.ready.get(row), Entry):
+            return True
+        ahead = row >= self.next or row in self.decoder.waiting
+        return ahead and self.start <= start <= self.next and not self.finished
 
 
 class Seeker:
     def __init__(self, table: Table, load: Callable[[int], Entry], spec: Spec | None) -> None:
         self._rows, self._load, self._spec = table.rows, load, spec
-        self._cursors: dict[tuple[int, int], _Cursor] = {}  # By process and source.
+        self._cursors: dict[int, _Cursor] = {}  # By source.
 
     def at(self, row: int) -> Entry:
         """With an image in the place of a packet."""
         if self._rows["flags"][row] & VIDEO:
             found = self._from_video(row)
-        elif (found := self._load(row)).packet:
-            decoder = SourceDecoder(found.packet.encoding, self._spec)
-            found = next(iter(decoder.feed(found) + decoder.flush()), None)
-        if not found:
-            entry = self._load(row)
-            raise FrameError(f"frame {entry.seq} of {quoted(entry.label.source)} doesn't decode whole.")
+        else:
+            found = decoded_alone(entry, self._spec) if (entry := self._load(row)).packet else entry
+        if isinstance(found, FrameError):
+            raise found
         return found
 
-    def _from_video(self, row: int) -> Entry | None:
+    def _from_video(self, row: int) -> Entry | FrameError:
         rows, start = self._rows, self._key_before(row)
         if rows["seq"][row] < rows["seq"][start]:
-            start = self._key_before(start - 1)
-        source = int(rows["source"][row])
-        cursor = self._cursors.pop((os.getpid(), source), None)  # After an error or an interrupt it is not used again.
+            start = self._key_before(max(0, start - 1))
+        # While it is in use it is nobody else's, and after an error or an interrupt it is not used again.
+        cursor = self._cursors.pop(source := int(rows["source"][row]), None)
         if not cursor or not cursor.reaches(row, start):
-            packet = self._load(start).packet
-            assert packet
-            cursor = _Cursor(start, SourceDecoder(packet.encoding, self._spec))
+            cursor = _Cursor(start, self._spec)
         while row not in cursor.ready and not cursor.finished:
             while len(cursor.ready) > _MAX_READY:
                 del cursor.ready[next(iter(cursor.ready))]
             at, cursor.next = cursor.next, cursor.next + 1
-            there = at < min(len(rows), row + MAX_DELAY) and rows["source"][at] == source
+            there = at < len(rows) and rows["source"][at] == source
             if there and not rows["flags"][at] & VIDEO:
                 continue
-            if (entry := self._following(at, row) if there else None) and cursor.decoder.takes(entry):
-                cursor.waiting[at] = entry.label
-                cursor.waiting.pop(at - MAX_DELAY, None)
-                cursor.take(cursor.decoder.feed(entry))
-            else:
-                cursor.finished = True
-                cursor.take(cursor.decoder.flush())
+            entry = self._following(at, row) if there else None
+            cursor.finished = not (entry and entry.packet)
+            cursor.ready |= cursor.decoder.feed(at, entry) if entry and entry.packet else cursor.decoder.flush()
         if len(self._cursors) >= _MAX_CURSORS:
-            del self._cursors[next(iter(self._cursors))]
-        self._cursors[os.getpid(), source] = cursor
-        return cursor.ready.get(row)
+            self._cursors.pop(next(iter(self._cursors)), None)
+        found = cursor.ready.get(row) or FrameError("the recording's index is damaged.")
+        self._cursors[source] = cursor
+        return found
 
     def _following(self, at: int, wanted: int) -> Entry | None:
         """Damage after the packet that is wanted only ends the video there."""

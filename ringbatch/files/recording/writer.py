@@ -1,8 +1,11 @@
 """Entries into one file, in either format."""
 
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from ringbatch.files.recording import index
 from ringbatch.files.recording.container import CHUNK_BYTES, Container
@@ -47,11 +50,18 @@ class Writer:
         kind = FORMATS[options.format]
         about = {"version": kind.version, "streams": describe(options.streams)} | ({"part": path.name} if part else {})
         self.frames = 0
+        self._first_keys: dict[tuple[str, str], int] = {}  # Of each video, the seq until its second key frame.
         self._index = index.IndexBuilder()
         self._container = Container(path, kind.profile, about, options.overwrite, options.hurried)
         self._format = kind(self._container, options.streams, options.note)
 
     def write(self, entry: Entry) -> None:
+        if entry.packet and entry.is_video:
+            source = entry.stream, entry.label.source
+            if entry.key:
+                self._first_keys[source] = 0 if source in self._first_keys else entry.seq
+            if entry.seq < self._first_keys.get(source, math.inf):  # It is built on a picture that the file lacks.
+                entry = replace(entry, packet=replace(entry.packet, shown=False))
         place = self._container.place
         self._format.write(entry)
         self._index.add(entry, *place)
