@@ -41,7 +41,14 @@ class InputLog:
 
     def leave(self, peer: InputPeer) -> None:
         self._peers.remove(peer)
-        self._listen()
+        if not peer.ended:
+            self._listen()
+
+    def close(self) -> None:
+        """Recorders still get what is waiting for them."""
+        self.history = None
+        for peer in self._peers:
+            peer.ended = True
 
     def _listen(self) -> None:
         taps = [tap for tap in self._queue.taps if tap != self._take]

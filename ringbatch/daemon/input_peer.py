@@ -29,6 +29,7 @@ class InputPeer:
         self._broken: set[str | None] = set()
         self._awaited: frozenset[str] = frozenset()
         self._waiting: deque[Kept] = deque()
+        self.ended = False  # Whether the stream takes nothing more.
         self._offered = self._missed = 0  # Only the loop changes these,
         self._taken = 0  # and only the thread this.
 
@@ -63,7 +64,7 @@ class InputPeer:
                 self._socket.setblocking(True)
                 self._socket.sendall(encode(welcome))
                 in_past = True
-                while self._socket.recv(1):
+                while self._socket.recv(1) and (in_past or not self.ended or self._waiting):
                     awaited = list(self._awaited)  # A source leaves it only once its key frame is waiting.
                     page = _page_of(self._past if in_past else self._new())
                     in_past &= bool(page)

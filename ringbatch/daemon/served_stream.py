@@ -105,7 +105,10 @@ class ServedStream:
         self._close_if_unused()
 
     def _close_if_unused(self) -> None:
-        if self.queue.retired and not self.consumers and (waiting := self.queue.close()):
+        if not self.queue.retired or self.consumers:
+            return
+        self.input.close()
+        if waiting := self.queue.close():
             log.warning("stream %s is gone, with %d frames that were waiting for room.", quoted(self.name), waiting)
 
     def _time_out(self) -> None:

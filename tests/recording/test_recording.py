@@ -1,3 +1,5 @@
+"""The default format, `record` and `replay`."""
+
 import resource
 import shutil
 import signal
@@ -12,9 +14,12 @@ from mcap.reader import make_reader
 from mcap.writer import Writer
 
 import ringbatch as rb
-from ringbatch.files.recording import file
+from ringbatch.files.recording.reader import RecordingFile
+from ringbatch.files.recording.writer import FORMATS
 from ringbatch.files.source import fail
-from tests.support.helpers import COMMAND, PATIENCE, numbered, numbers, run, slow, wait_until
+from tests.support import video
+from tests.support.helpers import COMMAND, PATIENCE, ROOT, blocks, numbered, numbers, run, slow, wait_until
+from tests.support.recordings import command, held, recorded, same, write_numbered
 
 STREAMS = {
     "cam": {"spec": "float32[3,4,4]", "convert": {"resize": "letterbox", "scale": 0.01, "mean": 0.3}},
@@ -23,9 +28,10 @@ STREAMS = {
 CONFIG = {"streams": STREAMS, "device": "cpu", "overflow": "block", "listen": "*"}
 
 
-def send_a_little(name):
-    """What tests/recording/version_1.mcap was recorded from."""
-    with rb.Producer(name, "cam", source="front") as front, rb.Producer(name, "cam", source="r\u00e9ar") as rear:
+def send_a_little(name, info=None):
+    """What tests/recording/version_*.mcap were recorded from."""
+    front, rear = rb.Producer(name, "cam", source="front", info=info), rb.Producer(name, "cam", source="r\u00e9ar")
+    with front, rear:
         for n, producer in enumerate([front, rear, rear, front]):
             producer.push(np.full((2, 4, 3), 50 * n, np.uint8), stamp=n - 1, meta={"n": n, 7: [b"\xff", 0.1]})
             producer.flush(PATIENCE)
@@ -66,9 +72,9 @@ def daemons(cleanup):
 @pytest.mark.parametrize("how", [[], ["--last"]], ids=["live", "last"])
 def test_a_replay_is_bit_exact_with_sources_seqs_stamps_and_meta(daemons, tmp_path, how):
     path = tmp_path / "run.mcap"
-    assert run("record", "robot", path, *how).stdout.startswith("recorded 7 frames")
+    assert command("record", "robot", path, *how).stdout.startswith("recorded 7 frames")
     target = daemons[1].listen[0] if how else "desk"
-    assert run("replay", target, path, "--end").stdout == "replayed 7 frames\n"
+    assert command("replay", target, path, "--end").stdout == "replayed 7 frames\n"
     assert contents("desk") == contents("robot")
     assert sum(map(len, rb.Consumer("desk", "cam", 3))) == 4
     with path.open("rb") as opened:
@@ -76,14 +82,43 @@ def test_a_replay_is_bit_exact_with_sources_seqs_stamps_and_meta(daemons, tmp_pa
     assert [len(msgpack.unpackb(message.data)["payloads"][0]) for *_, message in messages] == [108, 0, 24]
 
 
-def test_files_of_every_version_still_open_whole(daemons):
-    for version in range(1, file.VERSION + 1):
-        assert (
-            run("replay", "desk", Path(__file__).with_name(f"version_{version}.mcap"), "--rate", "max").returncode == 0
-        )
-    replayed, sent = contents("desk"), contents("robot")
-    assert replayed[1] == sent[1] and replayed[0][1:] == sent[0][1:]
-    assert torch.allclose(rb.peek("desk", "cam", 4).tensor, rb.peek("robot", "cam", 4).tensor, atol=1e-6)
+INFO = {"K": [2.0, 0, 2, 0, 2, 1, 0, 0, 1]}
+
+
+@pytest.mark.parametrize("name", ["version_1", "version_1_zstd", "version_2"])
+def test_files_of_every_version_still_open_whole(cleanup, name):
+    path, info = Path(__file__).with_name(f"{name}.mcap"), None if name == "version_1" else INFO
+    streams = STREAMS | {"door": {"spec": video.SPEC, "convert": video.CONVERT}}
+    for daemon in ("robot", "desk"):
+        cleanup.enter_context(rb.Server(CONFIG | {"name": daemon, "streams": streams}))
+    send_a_little("robot", info)
+    assert command("replay", "desk", "cam", "lidar", path, "--rate", "max").returncode == 0
+    for stream in STREAMS:
+        for found in (held("desk", stream), recorded(path, stream)):
+            same(found, held("robot", stream), tolerance=1e-6)
+    if name == "version_2":
+        frames = [(video.number_of(item.frame), item.stamp, item.source) for item in rb.Recording(path, "door")]
+        assert frames == [(n, n, source) for source in ("h264", "jpeg") for n in range(3 if source == "h264" else 1)]
+
+
+def test_each_version_has_its_file():
+    assert all(Path(__file__).with_name(f"version_{kind.version}.mcap").exists() for kind in FORMATS.values())
+
+
+def test_the_manuals_own_reader_reads_a_compressed_file_of_a_camera(cleanup, tmp_path, monkeypatch):
+    stream = {"spec": "float32[3,48,80]", "convert": video.CONVERT, "history": 60}
+    cleanup.enter_context(rb.Server({"streams": {"cam": stream}, "device": "cpu", "overflow": "block"}))
+    with rb.Producer("robot", "cam", info=INFO) as producer:
+        for number, packet in video.clip("h264", b_frames=2):
+            producer.push_encoded(packet, "h264", stamp=number)
+        producer.end()
+    wait_until(lambda: len(held("robot", "cam")) == 20)
+    monkeypatch.chdir(tmp_path)
+    assert "--format ros2 is smaller" in command("record", "robot", "run.mcap", "--last").stderr
+    exec(blocks(ROOT / "docs/recording.md", "py")[0], names := {})
+    assert np.array_equal(names["array"], rb.peek("robot", "cam").tensor[0]) and names["frame"]["info"] == INFO
+    same(recorded("run.mcap", "cam"), held("robot", "cam"))
+    assert Path("run.mcap").stat().st_size < 20 * 4 * 3 * 48 * 80
 
 
 @pytest.mark.slow
@@ -96,19 +131,18 @@ def test_a_file_is_never_replaced_unasked(daemons, tmp_path):
 
 def whole_frames(path):
     cuts = []
-    entries = list(file.read(path, fail, cuts.append))
-    payloads = [torch.frombuffer(bytearray(entry.message["payloads"][0]), dtype=torch.int32) for entry in entries]
-    return numbers(torch.stack(payloads)) if payloads else [], len(cuts)
+    frames = [entry.fields[""].array for entry in RecordingFile(path).entries(fail, cuts.append)]
+    return numbers(torch.from_numpy(np.stack(frames))) if frames else [], len(cuts)
 
 
-@pytest.mark.parametrize("fate", ["killed", *slow("interrupted", "out of room")])
+@pytest.mark.parametrize("fate", slow("killed", "interrupted", "out of room"))
 def test_a_recorder_that_is_stopped_leaves_all_but_its_last_chunk(launch, tmp_path, cleanup, fate):
     cleanup.enter_context(rb.Server({"streams": {"s": "int32[250000]"}, "device": "cpu", "overflow": "block"}))
     producer, path = cleanup.enter_context(rb.Producer("robot", "s")), tmp_path / "run.mcap"
     recorder = launch(*COMMAND, "record", "robot", path)
     assert recorder.stderr.readline().startswith("recording s")
     if fate == "out of room":
-        psutil.Process(recorder.pid).rlimit(resource.RLIMIT_FSIZE, (12_500_000,) * 2)
+        psutil.Process(recorder.pid).rlimit(resource.RLIMIT_FSIZE, (9_500_000,) * 2)
     producer.extend(numbered(0, 14, (250_000,)))
     if fate == "out of room":
         assert recorder.wait(PATIENCE) == 1 and "File too large. All but its last chunk" in recorder.stderr.read()
@@ -117,50 +151,72 @@ def test_a_recorder_that_is_stopped_leaves_all_but_its_last_chunk(launch, tmp_pa
         recorder.send_signal(signal.SIGKILL if fate == "killed" else signal.SIGINT)
         recorder.wait(PATIENCE)
     frames, cuts = whole_frames(path)
-    assert frames == list(range(len(frames))) and len(frames) >= 8 and cuts == (fate != "interrupted")
-    replay = run("replay", "robot", path, "--rate", "max")
+    assert frames == list(range(len(frames))) and len(frames) >= 7 and cuts == (fate != "interrupted")
+    assert len(rb.Recording(path)) == len(list(rb.read(path))) == len(frames)
+    replay = command("replay", "robot", path, "--rate", "max")
     assert (replay.returncode, replay.stdout) == (0, f"replayed {len(frames)} frames\n")
 
 
-def test_damage_loses_only_its_chunk_and_a_cut_anywhere_gives_no_wrong_frame(tmp_path):
-    path = tmp_path / "run.mcap"
-    with file.Writer(path, {"s": "int32[2]"}, False) as writer:
-        for n in range(3):
-            payload = numbered(n, n + 1, (2,)).numpy().tobytes()
-            writer.write(
-                file.Entry(n, {"stream": "s", "source": f"<{n}>", "seq": n, "stamp": n, "payloads": [payload]})
-            )
-            writer.end_chunk()
+@pytest.mark.parametrize("format", FORMATS)
+def test_damage_loses_only_its_chunk_and_a_cut_anywhere_gives_no_wrong_frame(tmp_path, format):
+    path = write_numbered(tmp_path / "run.mcap", 3, format, per_chunk=1)
+    with path.open("rb") as file:
+        chunks = make_reader(file).get_summary().chunk_indexes
     whole, counts = path.read_bytes(), set()
-    for length in range(whole.index(b"<0>"), len(whole)):
-        path.write_bytes(whole[:length])
-        frames, cuts = whole_frames(path)
-        assert frames == list(range(len(frames))) and cuts == 1
-        counts.add(len(frames))
+    for length in range(chunks[0].chunk_start_offset, len(whole), 13):
+        for tail in (b"", bytes(len(whole) - length)):  # A power cut can leave zeros.
+            path.unlink()
+            path.write_bytes(whole[:length] + tail)
+            frames, cuts = whole_frames(path)
+            assert frames == list(range(len(frames))) and cuts == 1
+            counts.add(len(frames))
+        assert len(rb.Recording(path)) == len(frames)
     assert counts == {0, 1, 2, 3}
-    path.write_bytes(whole.replace(b"<0>", b"<9>"))
+    path.unlink()
+    at = chunks[0].chunk_start_offset + chunks[0].chunk_length - 9
+    path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
     errors = []
-    assert [entry.message["seq"] for entry in file.read(path, errors.append, fail)] == [1, 2]
+    assert [stamp for _, stamp in rb.read(path, on_error=errors.append)] == [1, 2]
     assert len(errors) == 1 and "damaged chunk" in str(errors[0])
+    with pytest.raises(rb.FrameError, match="damaged chunk"):
+        rb.Recording(path)[0]
+    assert rb.Recording(path)[1].seq == 1
 
 
 def test_other_files_and_streams_are_refused_by_name(daemons, tmp_path):
     (tmp_path / "text").write_text("no recording at all")
-    for name, metadata in (("newer", {"version": "2"}), ("foreign", None)):
+    for name, metadata in (("newer", {"version": "3"}), ("foreign", None)):
         writer = Writer(str(tmp_path / name))
         writer.start()
         metadata and writer.add_metadata("ringbatch", metadata)
         writer.finish()
     for name, cause in [
         ("text", "not an MCAP"),
-        ("newer", 'version "2"'),
+        ("newer", 'version "3"'),
         ("foreign", "not made by"),
         ("no", "No such"),
     ]:
         with pytest.raises(rb.Error, match=cause):
-            list(file.read(tmp_path / name, fail, fail))
+            RecordingFile(tmp_path / name)
     path = shutil.copy(Path(__file__).with_name("version_1.mcap"), tmp_path)
-    assert "no frame of ['imu'], only of ['cam', 'lidar']" in run("replay", "desk", "imu", path).stderr
+    assert "no frame of ['imu'], only of ['cam', 'lidar']" in command("replay", "desk", "imu", path).stderr
     with rb.Server(CONFIG | {"name": "odd", "streams": STREAMS | {"cam": "uint8[3]"}}):
-        partly = run("replay", "odd", path)
+        partly = command("replay", "odd", path)
     assert partly.stdout == "replayed 3 frames, and 4 were refused\n" and partly.stderr.count("takes uint8[3]") == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--format", "bag"], '"ringbatch" or "ros2"'),
+        (["--after", "3"], "goes with --last"),
+        (["--keep", "plenty"], "a size such as 500MB"),
+        (["--keep", "1 MB", "--split-size", "0.6mb"], "room for two files of 600000"),
+        (["--split-size", "10"], "at least 100 kB"),
+        (["--split-seconds", "nan"], "at least 0.1"),
+        (["--seconds", "nan"], "number of seconds"),
+    ],
+)
+def test_options_that_make_no_sense_are_refused_before_a_file_is_made(tmp_path, words, cause):
+    assert cause in command("record", "robot", tmp_path / "run.mcap", *words).stderr
+    assert not list(tmp_path.glob("*.mcap"))

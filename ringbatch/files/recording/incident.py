@@ -106,7 +106,9 @@ class Incident:
                 writer.write(converted(entry, self._streams[entry.stream].spec))
         self.missed = sum(link.missed for link in links.values())
         if any(link.lost for link in links.values()):
-            raise ResourceError(f"daemon {quoted(self._name)} stopped meanwhile. The file has all that came before.")
+            raise ResourceError(
+                f"daemon {quoted(self._name)} stopped or changed its streams meanwhile. The file has what came before."
+            )
         return {stream: self._covered[self._stored_for(stream)] for stream in self._streams}
 
     def _stored_for(self, stream: str) -> str:
