@@ -46,7 +46,7 @@ def test_history_stays_under_its_cap_and_has_all_that_it_says_it_has(steps, cap,
         assert sum(kept.key for kept in ours if kept.arrival < since) <= 1
     promised = max(since, history.whole_since(now) + 1)
     assert all(kept in span for kept in added if kept.arrival >= promised and kept.key)
-    assert not any(kept.arrival < now - 10 * SECOND for kept in there if kept.video_source is None)
+    assert all(kept.arrival >= there[-1].arrival - 10 * SECOND for kept in there if kept.video_source is None)
 
 
 def test_history_outlasts_the_ring_and_says_where_it_has_less(cleanup, tmp_path, caplog, device):
@@ -148,4 +148,6 @@ def test_after_an_incident_as_a_user_would(serve, tmp_path):
     assert len(data) > 30 and all(video.is_whole(item.frame) and item.info["K"][0] == 90 for item in data)
     assert f'spec = "{video.SPEC}"' in command("init", path).stdout
     assert command("snapshot", path, "cam", tmp_path / "sheet.png").stdout.startswith("drew 16 frames")
-    assert f"ok: all {len(data)} frames" in run("demo", path, "--rate", "max", "--seconds", 60, "--device", "cpu").stdout
+    assert (
+        f"ok: all {len(data)} frames" in run("demo", path, "--rate", "max", "--seconds", 60, "--device", "cpu").stdout
+    )

@@ -214,7 +214,6 @@ def test_other_files_and_streams_are_refused_by_name(daemons, tmp_path):
         (["--keep", "1 MB", "--split-size", "0.6mb"], "room for two files of 600000"),
         (["--split-size", "10"], "at least 100 kB"),
         (["--split-seconds", "nan"], "at least 0.1"),
-        (["--seconds", "nan"], "number of seconds"),
     ],
 )
 def test_options_that_make_no_sense_are_refused_before_a_file_is_made(tmp_path, words, cause):

@@ -94,7 +94,9 @@ def test_raw_input_opens_in_ros_readers_and_gives_the_live_frames_again(cleanup,
         rb.record_last("robot", path)
     topics = by_topic(path)
     expected = {
-        f"/{name}/n1/{leaf}": encoding for name, kind in KINDS.items() for leaf, encoding in (kind[2] | {"frame": ""}).items()
+        f"/{name}/n1/{leaf}": encoding
+        for name, kind in KINDS.items()
+        for leaf, encoding in (kind[2] | {"frame": ""}).items()
     }
     assert {topic: getattr(found[0], "encoding", None) for topic, found in topics.items()} == expected
     assert topics["/chw/n1/image_raw"][0].data == KINDS["chw"][1].transpose(1, 2, 0).tobytes()
@@ -110,7 +112,9 @@ def test_raw_input_opens_in_ros_readers_and_gives_the_live_frames_again(cleanup,
 
 
 @pytest.mark.parametrize(
-    "case", [("h264", 0), *slow(("h264", 2), ("h265", 2), ("jpeg", 0), ("png", 0))], ids=lambda case: f"{case[0]}-{case[1]}"
+    "case",
+    [("h264", 0), *slow(("h264", 2), ("h265", 2), ("jpeg", 0), ("png", 0))],
+    ids=lambda case: f"{case[0]}-{case[1]}",
 )
 def test_packets_are_kept_as_they_came_and_decode_with_ffmpeg(cleanup, tmp_path, case):
     (encoding, b_frames), path = case, tmp_path / "run.mcap"
@@ -123,7 +127,9 @@ def test_packets_are_kept_as_they_came_and_decode_with_ffmpeg(cleanup, tmp_path,
     assert ("B-frames" in str(result.notes)) == bool(b_frames) and result.missed == 0
     topics = by_topic(path)
     messages = topics["/cam/door/video" if encoding in video.CODECS else "/cam/door/image_raw/compressed"]
-    assert all(m.data.endswith(packet) and m.format == encoding for m, (_, packet) in zip(messages, packets, strict=True))
+    assert all(
+        m.data.endswith(packet) and m.format == encoding for m, (_, packet) in zip(messages, packets, strict=True)
+    )
     camera = topics["/cam/door/camera_info"][-1]
     assert (camera.height, camera.width, camera.k[2], camera.d[0], camera.p[6]) == (96, 160, 80, 0.1, 48)
     if encoding in video.CODECS:  # From the second key frame on, which must bring its own parameter sets.

@@ -23,7 +23,9 @@ VERSION_1 = Path(__file__).with_name("version_1.mcap")
 @pytest.mark.parametrize("format", FORMATS)
 def test_one_frame_costs_one_chunk(tmp_path, monkeypatch, format):
     path, unpacked = write_numbered(tmp_path / "run.mcap", 200, format), []
-    monkeypatch.setattr(mcap_records, "inside", lambda chunk, real=mcap_records.inside: unpacked.append(1) or real(chunk))
+    monkeypatch.setattr(
+        mcap_records, "inside", lambda chunk, real=mcap_records.inside: unpacked.append(1) or real(chunk)
+    )
     data = rb.Recording(path)
     assert (len(data), numbers(data[137].frame[None]), data[137].stamp, len(unpacked)) == (200, [137], 137, 1)
     assert data[-1].seq == data[np.int64(199)].seq == 199
@@ -132,7 +134,9 @@ def unindexed_ros1(folder, images):
 
 
 BAGS = {
-    "mcap": lambda folder, images: bags.write_mcap(folder / "a.mcap", images[::-1], times=range(12, 0, -1), chunk_size=25_000),
+    "mcap": lambda folder, images: bags.write_mcap(
+        folder / "a.mcap", images[::-1], times=range(12, 0, -1), chunk_size=25_000
+    ),
     "killed": lambda folder, images: bags.write_mcap(folder / "a.mcap", images, finish=False, chunk_size=25_000),
     "unchunked": lambda folder, images: bags.write_mcap(folder / "a.mcap", images, use_chunking=False),
     "db3": lambda folder, images: bags.write_ros2(folder / "drive", images, compression="MESSAGE"),

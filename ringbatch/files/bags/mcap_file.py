@@ -83,7 +83,9 @@ class McapFile(Storage):
         return bytes(next(mcap.walk(last[1], inner)).content[mcap.MESSAGE_HEAD.size :])
 
     def _searched(self, data: memoryview, channels: set[int]) -> Iterator[tuple[int, int, int]]:
-        for outer in itertools.takewhile(lambda record: record.opcode != mcap.DATA_END, mcap.walk(data, len(mcap.MAGIC))):
+        for outer in itertools.takewhile(
+            lambda record: record.opcode != mcap.DATA_END, mcap.walk(data, len(mcap.MAGIC))
+        ):
             for record in self._chunk(outer) if outer.opcode == mcap.CHUNK else [outer._replace(offset=0)]:
                 if isinstance(record, FrameError):
                     log.warning("%s", record)

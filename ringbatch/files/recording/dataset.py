@@ -132,7 +132,9 @@ class Recording(Dataset[Sample]):
         self._frames = _open(Path(path), stream, spec, convert, fields)
         if self._clip:
             table = self._frames.table
-            self._order, self._starts = _clips(table.rows["source"][table.frames], self._frames.seqs(), self._clip, step)
+            self._order, self._starts = _clips(
+                table.rows["source"][table.frames], self._frames.seqs(), self._clip, step
+            )
 
     @property
     def spec(self) -> Spec:
@@ -173,7 +175,9 @@ def _open(path: Path, stream: str | None, spec: Any, convert: Any, fields: str |
         file = RecordingFile(path)
         if name := chosen_stream(file, stream, "as the second argument"):
             if fields:
-                raise ConfigError("fields picks the columns of a bag's clouds, and a recording's columns have no names.")
+                raise ConfigError(
+                    "fields picks the columns of a bag's clouds, and a recording's columns have no names."
+                )
             return RecordedFrames(file, name, spec, convert)
     if path.name == parts.METADATA:
         path = path.resolve().parent

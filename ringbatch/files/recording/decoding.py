@@ -32,7 +32,9 @@ class SourceDecoder:
         assert packet
         if packet.shown:
             self.waiting[number] = entry
-        return self._settled(self._decoder.decode(Coded(number, packet.encoding, packet.data, packet.key, packet.shown)))
+        return self._settled(
+            self._decoder.decode(Coded(number, packet.encoding, packet.data, packet.key, packet.shown))
+        )
 
     def flush(self) -> dict[int, Entry | FrameError]:
         return self._settled(self._decoder.drain())

@@ -109,11 +109,15 @@ class InputLink:
         for part, buffer in zip(piece.parts, buffers, strict=True):
             array = np.frombuffer(buffer, CARRIERS[part.dtype]).reshape(part.shape)
             arrays.append([Image.from_bytes(array, part.image)] if part.image else array)
-        chunk = Chunk(piece.count, arrays, piece.bounds, label if piece.finished else shown_label(stored_spec(spec), label))
+        chunk = Chunk(
+            piece.count, arrays, piece.bounds, label if piece.finished else shown_label(stored_spec(spec), label)
+        )
         for number in range(piece.count):
             frame = chunk.part(number, number + 1)
             fields = {
-                field.name: Offer(field.dtype, rows if field.ragged else rows[0] if type(rows) is list else rows[0, ...])
+                field.name: Offer(
+                    field.dtype, rows if field.ragged else rows[0] if type(rows) is list else rows[0, ...]
+                )
                 for field, rows in zip(spec.fields, frame.arrays, strict=True)
             }
             entry = Entry(self._stream, arrival, replace(frame.label, stamps=frame.label.stamp(0)), fields)

@@ -21,7 +21,9 @@ class PlainFormat:
     version, profile = "1", ""
     keeps_input = False
 
-    def __init__(self, container: Container, streams: Mapping[str, RecordedStream], note: Callable[[str], None]) -> None:
+    def __init__(
+        self, container: Container, streams: Mapping[str, RecordedStream], note: Callable[[str], None]
+    ) -> None:
         self._container = container
         self._channels = {
             name: container.channel(name, "msgpack", {"spec": str(about.spec)}, None) for name, about in streams.items()

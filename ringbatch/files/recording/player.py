@@ -21,7 +21,9 @@ from ringbatch.transform.conversion import ConvertingSpec
 _MAX_OPEN = 128
 
 
-def to_send(streams: Mapping[str, RecordedStream], wanted: Sequence[str], target: Mapping[str, Any] | None) -> list[str]:
+def to_send(
+    streams: Mapping[str, RecordedStream], wanted: Sequence[str], target: Mapping[str, Any] | None
+) -> list[str]:
     """Without the streams that the target derives from others among them. `target` is its `status`, if that is known."""
     chosen = [stream for stream in wanted or streams if stream in streams]
 

@@ -34,7 +34,9 @@ class RosFormat:
     version, profile = "2", "ros2"
     keeps_input = True
 
-    def __init__(self, container: Container, streams: Mapping[str, RecordedStream], note: Callable[[str], None]) -> None:
+    def __init__(
+        self, container: Container, streams: Mapping[str, RecordedStream], note: Callable[[str], None]
+    ) -> None:
         self._container, self._streams, self._note = container, streams, note
         self._names: dict[tuple[str, str], str] = {}  # By what it lies in, and what it is for.
         self._taken: set[str] = set()
@@ -155,4 +157,6 @@ class RosFormat:
 
 def _tensor(name: str, dtype: str, shape: Any, topic: str, channels_first: bool, data: Any = _NO_BYTES) -> Any:
     sizes = np.array(shape, np.uint64)
-    return ros.make(ros.TENSOR, name=name, dtype=dtype, shape=sizes, topic=topic, channels_first=channels_first, data=data)
+    return ros.make(
+        ros.TENSOR, name=name, dtype=dtype, shape=sizes, topic=topic, channels_first=channels_first, data=data
+    )

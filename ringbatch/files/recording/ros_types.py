@@ -136,7 +136,9 @@ def _cloud(points: NDArray[Any]) -> Fit:
     (rows, columns), size = points.shape, points.itemsize
     names = ["x", "y", "z", *(["intensity"] if columns == 4 else (f"column_{at}" for at in range(3, columns)))]
     fields = [
-        make("sensor_msgs/msg/PointField", name=name, offset=at * size, datatype=_POINT_TYPES[points.dtype.name], count=1)
+        make(
+            "sensor_msgs/msg/PointField", name=name, offset=at * size, datatype=_POINT_TYPES[points.dtype.name], count=1
+        )
         for at, name in enumerate(names)
     ]
     sizes = {"height": 1, "width": rows, "point_step": columns * size, "row_step": points.nbytes}
