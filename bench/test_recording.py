@@ -11,7 +11,6 @@ import msgpack
 import numpy as np
 import psutil
 import pytest
-from mcap.reader import make_reader
 from mcap.writer import CompressionType
 from mcap.writer import Writer as PlainWriter
 
@@ -35,16 +34,16 @@ def scene(number, size):
     random = np.random.default_rng(number)
     coarse = av.VideoFrame.from_ndarray(np.random.default_rng(0).integers(0, 250, (18, 32, 3), np.uint8))
     pixels = coarse.to_ndarray(height=size[0], width=size[1], format="rgb24")
-    return np.roll(pixels, 4 * number, 1) + random.integers(0, 4, pixels.shape, np.uint8)
+    return np.roll(pixels, 4 * number, 1) + random.integers(0, 6, pixels.shape, np.uint8)
 
 
 @functools.cache
 def camera(size=(1080, 1920), bit_rate=4_000_000):
-    """Two seconds of H.264 from one key frame, which can be sent again and again."""
+    """Two seconds of H.264 from one key frame, which can be sent again and again. It has no filler for zstd to save."""
     encoder = av.CodecContext.create("libx264", "w")
     (encoder.height, encoder.width), encoder.pix_fmt, encoder.time_base = size, "yuv420p", Fraction(1, RATE)
     encoder.bit_rate, encoder.framerate, kilobits = bit_rate, Fraction(RATE), bit_rate // 1000
-    rate = f"nal-hrd=cbr:vbv-maxrate={kilobits}:vbv-bufsize={kilobits // 8}:keyint={2 * RATE}:scenecut=0"
+    rate = f"vbv-maxrate={kilobits}:vbv-bufsize={kilobits}:keyint={2 * RATE}:scenecut=0"
     encoder.options = {"preset": "ultrafast", "tune": "zerolatency", "x264-params": rate}
     packets = []
     for number in range(2 * RATE):
@@ -113,12 +112,9 @@ def test_size_of_a_live_recording(daemon, tmp_path, size, bit_rate):
             producer.push_encoded(packet, "h264", timeout=60)
         producer.end()
     assert len(rb.Recording(path)) == 4 * len(packets)
-    with path.open("rb") as file:
-        summary = make_reader(file).get_summary()
-    # An encoder pads a constant rate with filler, which a real scene wouldn't leave for zstd to save.
-    saved = sum(chunk.uncompressed_size - chunk.compressed_size for chunk in summary.chunk_indexes)
-    ours, theirs, case = path.stat().st_size, 4 * sum(map(len, packets)), f"8 s of {size[0]}p H.264 at {bit_rate / 1e6:g} Mbit/s"
-    row(case, f"{ours:,} bytes, {ours + saved:,} before zstd", f"its bitstream, {theirs:,}", ours / theirs, 1.2)
+    ours, theirs = path.stat().st_size, 4 * sum(map(len, packets))
+    case = f"8 s of {size[0]}p H.264 at {theirs / 1e6:.1f} Mbit/s"
+    row(case, f"recording, {ours:,} bytes", f"its bitstream, {theirs:,}", ours / theirs, 1.2)
 
 
 def test_memory_of_30_s_of_four_cameras(daemon):
@@ -135,7 +131,7 @@ def test_memory_of_30_s_of_four_cameras(daemon):
         producer.close(60)
     grown, counted = process.memory_info().rss - before, rb.status("robot")["streams"]["cam"]["history"]["bytes"]
     assert counted > 4 * 16 * sum(map(len, camera()))
-    row("history of four 1080p cameras", f"{grown / 1e6:.0f} MB resident, {counted / 1e6:.0f} counted", "100 MB", grown / 1e8, 1)
+    row(f"history of four 1080p cameras at {sum(map(len, camera())) * 4 / 1e6:.1f} Mbit/s", f"{grown / 1e6:.0f} MB resident, {counted / 1e6:.0f} counted", "100 MB", grown / 1e8, 1)
 
 
 INGEST = {

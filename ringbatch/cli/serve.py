@@ -151,6 +151,8 @@ def _announce(status: dict[str, Any]) -> None:
                 f"  history: {history['seconds']:g} s of its input, in up to {decimal(history['max_bytes'])} "
                 "of host memory (history_bytes)."
             )
+    for name, camera in status.get("cameras", {}).items():  # Their URLs come without passwords.
+        print(f"camera {plain(name)}: {plain(camera['url'])} to {', '.join(camera['streams'])}")
     for kind in ("listen", "pull", "inputs"):
         for endpoint in status[kind]:
             print(kind, plain(endpoint))

@@ -12,7 +12,7 @@ from ringbatch.frames.chunk import Chunk
 from ringbatch.frames.copying import copy_past_cache
 from ringbatch.frames.packet import Packet
 from ringbatch.graph_capture import relaxed_if_torch_uses_cuda
-from ringbatch.ingest.queue import IngestQueue
+from ringbatch.ingest.queue import SMALL_BYTES, IngestQueue
 from ringbatch.transform.decoding.target import decoding_spec
 from ringbatch.transform.image import Image
 
@@ -83,6 +83,8 @@ class InputLog:
 
 def _copy(array: Array) -> Array:
     """In host memory. A field that is converted has a list of one image, which becomes that image."""
+    if type(array) is np.ndarray and array.nbytes <= SMALL_BYTES:
+        return array.copy()
     if isinstance(array, list):
         image = array[0]
         return Image(image.color, [_copy(plane) for plane in image.planes], image.bits, image.matrix, image.full_range)

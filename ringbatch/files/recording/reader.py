@@ -46,7 +46,7 @@ class RecordingFile:
 
     def __init__(self, path: Path) -> None:
         self.path, self._data = path, _mapped(path)
-        if self._data[: len(mcap.MAGIC)] != mcap.MAGIC:
+        if not self._data:
             raise ConfigError(f"{path} is not an MCAP file.")
         if (about := _about(self._data)) is None:
             raise ConfigError(f"{path} was not made by `ringbatch record`. For a ROS bag, use `ringbatch publish`.")
@@ -183,16 +183,16 @@ class RecordingFile:
 
 
 def _mapped(path: Path) -> memoryview:
+    """Empty unless it is an MCAP file."""
     try:
         with path.open("rb") as file:
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.read(1) else b"")
+            is_mcap = file.read(len(mcap.MAGIC)) == mcap.MAGIC
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if is_mcap else b"")
     except OSError as error:
         raise ResourceError(f"can't read {path}: {error.strerror}.") from error
 
 
 def _about(data: memoryview) -> dict[str, str] | None:
-    if data[: len(mcap.MAGIC)] != mcap.MAGIC:
-        return None
     for record in mcap.walk(data, len(mcap.MAGIC)):
         if record.opcode in (mcap.CHUNK, mcap.MESSAGE, mcap.DATA_END) or not record.whole:
             break
