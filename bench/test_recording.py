@@ -79,7 +79,9 @@ def send(producer, packets, repeats=1):
 
 
 def row(case, ours, theirs, value, at_most):
-    ROWS.append(f"| {case} | {ours} | {theirs} | {value:.3g} | ≤ {at_most}, {'met' if value <= at_most else '**missed**'} |")
+    ROWS.append(
+        f"| {case} | {ours} | {theirs} | {value:.3g} | ≤ {at_most}, {'met' if value <= at_most else '**missed**'} |"
+    )
 
 
 def rounds_of(compare, **ways):
@@ -99,12 +101,17 @@ def rounds_of(compare, **ways):
     compare.take(measure)
 
 
-@pytest.mark.parametrize(("size", "bit_rate"), [((1080, 1920), 4_000_000), ((360, 640), 500_000)], ids=["1080p", "360p"])
+@pytest.mark.parametrize(
+    ("size", "bit_rate"), [((1080, 1920), 4_000_000), ((360, 640), 500_000)], ids=["1080p", "360p"]
+)
 def test_size_of_a_live_recording(daemon, tmp_path, size, bit_rate):
     daemon(cam=MODEL)
     path, packets = tmp_path / "run.mcap", camera(size, bit_rate)
     words = [*COMMAND, "record", "robot", path, "--format", "ros2"]
-    with subprocess.Popen(words, stderr=subprocess.PIPE) as recorder, rb.Producer("robot", "cam", info=INFO) as producer:
+    with (
+        subprocess.Popen(words, stderr=subprocess.PIPE) as recorder,
+        rb.Producer("robot", "cam", info=INFO) as producer,
+    ):
         assert recorder.stderr.readline().startswith(b"recording")
         began = time.monotonic()
         for number, packet in enumerate(packets * 4):  # At the camera's pace, which decides the number of chunks.
@@ -131,7 +138,13 @@ def test_memory_of_30_s_of_four_cameras(daemon):
         producer.close(60)
     grown, counted = process.memory_info().rss - before, rb.status("robot")["streams"]["cam"]["history"]["bytes"]
     assert counted > 4 * 16 * sum(map(len, camera()))
-    row(f"history of four 1080p cameras at {sum(map(len, camera())) * 4 / 1e6:.1f} Mbit/s", f"{grown / 1e6:.0f} MB resident, {counted / 1e6:.0f} counted", "100 MB", grown / 1e8, 1)
+    row(
+        f"history of four 1080p cameras at {sum(map(len, camera())) * 4 / 1e6:.1f} Mbit/s",
+        f"{grown / 1e6:.0f} MB resident, {counted / 1e6:.0f} counted",
+        "100 MB",
+        grown / 1e8,
+        1,
+    )
 
 
 INGEST = {
@@ -170,7 +183,9 @@ def test_opening_a_file_ten_times_as_long(compare, tmp_path, format):
     rate, readings = RATE if is_video else 200, np.random.default_rng(0).random((997, 10), np.float32)
 
     def opener(minutes):
-        with Writer(path := tmp_path / f"{minutes}.mcap", WriteOptions({"s": RecordedStream.of(about)}, format)) as writer:
+        with Writer(
+            path := tmp_path / f"{minutes}.mcap", WriteOptions({"s": RecordedStream.of(about)}, format)
+        ) as writer:
             for seq in range(60 * minutes * rate):
                 entry = Entry("s", seq, label := Label("s", seq, seq), {"": Offer("float32", readings[seq % 997])})
                 if is_video:

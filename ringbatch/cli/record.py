@@ -22,8 +22,7 @@ from ringbatch.files.recording.incident import Incident
 from ringbatch.files.recording.player import Player, entries_for, to_send
 from ringbatch.files.recording.reader import RecordingFile
 from ringbatch.files.recording.series import Limits, Series
-from ringbatch.files.recording.writer import FORMATS, WriteOptions, Writer, chosen_streams
-from ringbatch.ingest.queue import find
+from ringbatch.files.recording.writer import FORMATS, WriteOptions, Writer, chosen_streams, running_streams
 from ringbatch.protocol import dialer
 
 Words = Annotated[
@@ -56,12 +55,12 @@ def record(
         raise rb.ConfigError("--after goes with --last. To stop a recording after some time, use --seconds.")
     limits = Limits.checked(_size("--split-size", split_size), split_seconds, _size("--keep", keep))
     *wanted, path = words
-    running = dialer.status_when_up(name, 0 if last else timeout)["streams"]
-    if path in running:
+    status = dialer.status_when_up(name, 0 if last else timeout)
+    if path in status["streams"]:
         raise rb.ConfigError(
             f"the last argument is the file, but {quoted(path)} is a stream. Add one such as run.mcap."
         )
-    running = {stream: find(running, stream) for stream in wanted or running}
+    running = running_streams(status, wanted)
     options = WriteOptions(chosen_streams(running, format, last), format, force, not last or after > 0, _note)
     for stream in (stream for stream, about in running.items() if about.get("compressed") and format != "ros2"):
         _note(f"stream {quoted(stream)} comes compressed, and this format stores it decoded. --format ros2 is smaller.")

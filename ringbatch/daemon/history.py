@@ -87,10 +87,16 @@ class History:
     def snapshot(self) -> dict[str | None, list[Kept]]:
         return {source: list(track.kept) for source, track in self._tracks.items()}
 
+    def clear(self) -> None:
+        """Piece by piece, so that the loop gets its turns while another thread does this."""
+        while self._tracks:
+            self._cut(next(iter(self._tracks)))
+
     def _expire(self, source: str | None, cutoff: int) -> None:
         kept, keys = self._tracks[source].kept, self._tracks[source].keys
+        following = int(source is not None)  # A video's packets are needed until its next key frame is too old.
         for _ in range(_MOST_EXPIRED):
-            if not kept or (keys[1] if len(keys) > 1 else kept[-1].arrival) >= cutoff:
+            if not kept or (keys[following] if len(keys) > following else kept[-1].arrival) >= cutoff:
                 return
             self._cut(source)
 

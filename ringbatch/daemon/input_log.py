@@ -1,5 +1,6 @@
 """Copies a stream's input once, for its history and for recorders."""
 
+import threading
 import time
 
 import numpy as np
@@ -46,7 +47,9 @@ class InputLog:
 
     def close(self) -> None:
         """Recorders still get what is waiting for them."""
-        self.history = None
+        history, self.history = self.history, None
+        if history:
+            threading.Thread(target=history.clear, name="ringbatch history", daemon=True).start()
         for peer in self._peers:
             peer.ended = True
 

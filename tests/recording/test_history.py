@@ -151,3 +151,31 @@ def test_after_an_incident_as_a_user_would(serve, tmp_path):
     assert (
         f"ok: all {len(data)} frames" in run("demo", path, "--rate", "max", "--seconds", 60, "--device", "cpu").stdout
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("codec", "b_frames", "more"), [("h264", 2, {"fps": 12}), ("h265", 2, {}), ("mjpeg", 0, {}), ("mpeg4", 0, {})]
+)
+def test_a_camera_that_loops_is_recorded_as_each_of_its_streams_saw_it(cleanup, tmp_path, codec, b_frames, more):
+    url = video.write_clip(tmp_path / "door.mkv", codec, b_frames=b_frames)
+    streams = {
+        "large": {"spec": video.SPEC, "convert": video.CONVERT | {"originals": True, "max_bytes": 50_000}},
+        "small": {"spec": "float32[3,12,20]", "convert": video.CONVERT},
+    }
+    config = {"streams": streams, "device": "cpu", "history": 600, "capacity": 2000, "hold": 0}
+    camera = {"url": str(url), "streams": list(streams), "info": {"serial": 7}} | more
+    server = cleanup.enter_context(rb.Server(config | {"cameras": {"door": camera}}))
+    cleanup.enter_context(rb.Server(config | {"name": "desk"}))
+    wait_until(lambda: rb.status("robot")["streams"]["small"]["frames"] > (15 if more else 60))
+    rb.record_last("robot", path := tmp_path / "run.mcap")
+    server.reload(config)
+    assert command("replay", "desk", path, "--rate", "max", "--end").returncode == 0
+    for stream in streams:
+        found, live = recorded(path, stream), {label[1]: (frame, label) for frame, label in held("robot", stream)}
+        same(found, [live[label[1]] for _, label in found])
+        assert (
+            len(found) > (10 if more else 55) and [label[1] for _, label in found][:-3] == list(live)[: len(found) - 3]
+        )
+        if (codec, stream) != ("mjpeg", "small"):  # Alone, that one would be decoded at a smaller scale.
+            same(held("desk", stream), found)

@@ -18,7 +18,7 @@ from ringbatch.files.recording.reader import RecordingFile
 from ringbatch.files.recording.writer import FORMATS
 from ringbatch.files.source import fail
 from tests.support import video
-from tests.support.helpers import COMMAND, PATIENCE, ROOT, blocks, numbered, numbers, run, slow, wait_until
+from tests.support.helpers import COMMAND, PATIENCE, ROOT, blocks, numbered, numbers, slow, wait_until
 from tests.support.recordings import command, held, recorded, same, write_numbered
 
 STREAMS = {
@@ -121,12 +121,11 @@ def test_the_manuals_own_reader_reads_a_compressed_file_of_a_camera(cleanup, tmp
     assert Path("run.mcap").stat().st_size < 20 * 4 * 3 * 48 * 80
 
 
-@pytest.mark.slow
 def test_a_file_is_never_replaced_unasked(daemons, tmp_path):
     (path := tmp_path / "run.mcap").write_text("precious")
-    refused = run("record", "robot", "cam", path, "--last")
+    refused = command("record", "robot", "cam", path, "--last")
     assert refused.returncode == 1 and "--force" in refused.stderr and path.read_text() == "precious"
-    assert run("record", "robot", "cam", path, "--last", "--force").stdout.startswith("recorded 4 frames")
+    assert command("record", "robot", "cam", path, "--last", "--force").stdout.startswith("recorded 4 frames")
 
 
 def whole_frames(path):

@@ -13,7 +13,7 @@ from ringbatch.cli import record as record_command
 from ringbatch.cli.app import app
 from ringbatch.files.recording import recorder
 from ringbatch.files.recording.entry import Entry, RecordedStream
-from ringbatch.files.recording.writer import WriteOptions, Writer, chosen_streams
+from ringbatch.files.recording.writer import WriteOptions, Writer, chosen_streams, running_streams
 from ringbatch.frames.check import Offer
 from ringbatch.frames.chunk import Label
 from ringbatch.frames.spec import Spec
@@ -40,7 +40,7 @@ def command(*words):
 @contextlib.contextmanager
 def recording(name, path, format="ros2"):
     """A live recorder on a thread. The block must end every stream."""
-    running, ready = rb.status(name)["streams"], threading.Event()
+    running, ready = running_streams(rb.status(name), []), threading.Event()
     result = SimpleNamespace(notes=set(), missed=None, stop=False, error=None)
     options = WriteOptions(chosen_streams(running, format, False), format, note=result.notes.add)
 

@@ -19,7 +19,7 @@ from ringbatch.errors import ConfigError, FrameError, quoted
 from ringbatch.files.bags import parts
 from ringbatch.files.recording import index
 from ringbatch.files.recording.bag_frames import BagFrames
-from ringbatch.files.recording.entry import Entry
+from ringbatch.files.recording.entry import Entry, RecordedStream
 from ringbatch.files.recording.fitting import Fitter
 from ringbatch.files.recording.reader import RecordingFile, about_recording
 from ringbatch.files.recording.seeking import Seeker
@@ -87,7 +87,7 @@ class RecordedFrames:
         self.spec = converting(Spec(fitter.spec.fields) if spec is None else Spec.parse(spec), convert)
         self.table = file.index.tables.get(fitter.stored) or index.table_of(np.zeros(0, index.ROW))
         as_live = fitter.stored != stream or (convert is None and self.spec.fields == fitter.spec.fields)
-        decoded_for = fitter.decoded_for if as_live else None if convert is None else self.spec
+        decoded_for = fitter.decoded_for if as_live else None if convert is None else RecordedStream(self.spec)
         self._seeker = Seeker(self.table, self._entry, decoded_for)
         if self._as_live:
             self.spec = fitter.spec

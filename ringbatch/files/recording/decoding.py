@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from ringbatch.errors import FrameError, quoted
-from ringbatch.files.recording.entry import Entry
+from ringbatch.files.recording.entry import Entry, RecordedStream
 from ringbatch.frames.check import Offer
 from ringbatch.frames.packet import Packet
 from ringbatch.frames.spec import Spec
@@ -15,15 +15,16 @@ from ringbatch.transform.decoding.target import Target, decoding_spec
 
 
 @functools.lru_cache(64)
-def target_of(spec: Spec | None) -> Target | None:
-    return Target("", spec) if spec and decoding_spec(spec) else None
+def target_of(spec: Spec) -> Target | None:
+    return Target("", spec) if decoding_spec(spec) else None
 
 
 class SourceDecoder:
-    """For one source. With a spec, a JPEG is decoded at the scale at which a stream of that spec decodes it."""
+    """For one source. With a stream, a JPEG is decoded at the scale at which the daemon did so for that."""
 
-    def __init__(self, spec: Spec | None) -> None:
-        self._decoder = Decoder([target] if (target := target_of(spec)) else [])
+    def __init__(self, stream: RecordedStream | None, source: str) -> None:
+        specs = [stream.spec, *stream.beside.get(source, ())] if stream else []
+        self._decoder = Decoder([target for target in map(target_of, specs) if target])
         self.waiting: dict[int, Entry] = {}
 
     def feed(self, number: int, entry: Entry) -> dict[int, Entry | FrameError]:
@@ -53,8 +54,8 @@ class SourceDecoder:
         return settled
 
 
-def decoded_alone(entry: Entry, spec: Spec | None) -> Entry | FrameError:
-    decoder = SourceDecoder(spec)
+def decoded_alone(entry: Entry, stream: RecordedStream | None) -> Entry | FrameError:
+    decoder = SourceDecoder(stream, entry.label.source)
     return (decoder.feed(0, entry) | decoder.flush())[0]
 
 

@@ -1,6 +1,5 @@
 """What a recording holds, whatever its format."""
 
-import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -17,21 +16,26 @@ class RecordedStream(NamedTuple):
     spec: Spec  # With its recipes, if it converts.
     parent: str | None = None
     stored: bool = True  # If not, its frames are made again from its parent's.
+    # By source, the other streams of a camera. The most demanding one decides the scale of a JPEG for all.
+    beside: Mapping[str, list[Spec]] = {}
 
     @classmethod
     def of(cls, about: Mapping[str, Any]) -> "RecordedStream":
         """From a stream as `status` or a file describes it."""
-        spec = converting(Spec.parse(about["spec"]), about.get("convert"))
-        return cls(spec, about.get("from"), not about.get("left_out"))
+        beside = {source: list(map(_spec_of, others)) for source, others in about.get("beside", {}).items()}
+        return cls(_spec_of(about), about.get("from"), not about.get("left_out"), beside)
+
+    def describe(self) -> dict[str, Any]:
+        beside = {source: list(map(_described, specs)) for source, specs in self.beside.items()}
+        return {**_described(self.spec), "from": self.parent, "left_out": not self.stored, "beside": beside}
 
 
-def describe(streams: Mapping[str, RecordedStream]) -> str:
-    return json.dumps(
-        {
-            name: {"spec": str(spec), "convert": table_of(spec), "from": parent, "left_out": not stored}
-            for name, (spec, parent, stored) in streams.items()
-        }
-    )
+def _spec_of(about: Mapping[str, Any]) -> Spec:
+    return converting(Spec.parse(about["spec"]), about.get("convert"))
+
+
+def _described(spec: Spec) -> dict[str, Any]:
+    return {"spec": str(spec), "convert": table_of(spec)}
 
 
 class Entry(Struct):

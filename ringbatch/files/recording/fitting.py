@@ -82,11 +82,11 @@ class Fitter:
     def __init__(self, streams: Mapping[str, RecordedStream], stream: str) -> None:
         self.stream, self.spec, line = stream, streams[stream].spec, [stream]
         while not streams[line[0]].stored:
-            if (parent := streams[line[0]].parent) not in streams or parent in line:
+            if (parent := streams[line[0]].parent or "") not in streams or parent in line:
                 raise ConfigError(f"stream {quoted(line[0])} is from {quoted(parent)}, which the recording lacks.")
             line.insert(0, parent)
         self.stored, self._parents = line[0], [streams[name].spec for name in line[:-1]]
-        self.decoded_for = streams[self.stored].spec
+        self.decoded_for = streams[self.stored]
 
     def live(self, entry: Entry) -> Entry:
         entry = self._input(entry)

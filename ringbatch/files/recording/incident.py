@@ -19,8 +19,14 @@ from ringbatch.files.recording.fitting import converted
 from ringbatch.files.recording.input_link import InputLink, WallClock
 from ringbatch.files.recording.playback import Playback
 from ringbatch.files.recording.series import Series
-from ringbatch.files.recording.writer import CHUNK_SECONDS, FORMATS, WriteOptions, Writer, chosen_streams
-from ringbatch.ingest.queue import find
+from ringbatch.files.recording.writer import (
+    CHUNK_SECONDS,
+    FORMATS,
+    WriteOptions,
+    Writer,
+    chosen_streams,
+    running_streams,
+)
 from ringbatch.protocol import dialer
 from ringbatch.protocol.input_messages import ReadInput
 
@@ -49,8 +55,7 @@ def record_last(
     """
     trigger, format = time.monotonic_ns(), checks.choice("format", format, FORMATS)
     seconds, after = None if seconds is None else checks.seconds("seconds", seconds), checks.seconds("after", after)
-    running = dialer.status(name)["streams"]
-    running = {stream: find(running, stream) for stream in checks.listed(streams or list(running))}
+    running = running_streams(dialer.status(name), checks.listed(streams or []))
     notes = set[str]()
 
     def note(text: str) -> None:
@@ -78,8 +83,7 @@ class Incident:
         self._trigger, self._seconds, self._clock = trigger, seconds, WallClock()
         self._since = 0 if seconds is None else max(0, trigger - int(min(seconds, _FOR_EVER) * 1e9))
         self._until = trigger + int(min(after, _FOR_EVER) * 1e9)
-        specs = {stream: about.spec for stream, about in self._streams.items()}
-        self._playback = None if FORMATS[options.format].keeps_input else Playback(specs, self._report)
+        self._playback = None if FORMATS[options.format].keeps_input else Playback(self._streams, self._report)
         self._from_ring = set[tuple[str, str, int]]()
         self._covered: dict[str, float] = {}
         self.missed = 0

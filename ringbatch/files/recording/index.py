@@ -83,7 +83,7 @@ def packed(channels: dict[int, Channel], tables: Mapping[str, Table], offset: in
     return b"".join([_LENGTH.pack(len(head)), head, *(part.tobytes() for table in tables.values() for part in table)])
 
 
-def unpacked(data: memoryview, offset: int) -> Index:
+def unpacked_index(data: memoryview, offset: int) -> Index:
     """Raises ValueError unless it fits the file."""
     at = _LENGTH.size + _LENGTH.unpack_from(data)[0]
     head, tables = msgspec.msgpack.decode(data[_LENGTH.size : at], type=_Head), {}

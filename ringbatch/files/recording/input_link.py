@@ -109,9 +109,7 @@ class InputLink:
         for part, buffer in zip(piece.parts, buffers, strict=True):
             array = np.frombuffer(buffer, CARRIERS[part.dtype]).reshape(part.shape)
             arrays.append([Image.from_bytes(array, part.image)] if part.image else array)
-        chunk = Chunk(
-            piece.count, arrays, piece.bounds, label if piece.finished else shown_label(stored_spec(spec), label)
-        )
+        chunk = Chunk(piece.count, arrays, piece.bounds, shown_label(stored_spec(spec), label))
         for number in range(piece.count):
             frame = chunk.part(number, number + 1)
             fields = {

@@ -5,19 +5,18 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from ringbatch.errors import FrameError
 from ringbatch.files.recording.decoding import SourceDecoder
-from ringbatch.files.recording.entry import Entry
+from ringbatch.files.recording.entry import Entry, RecordedStream
 from ringbatch.files.source import OnError
-from ringbatch.frames.spec import Spec
 
 # Past this many, the source that has been silent longest goes on at its next key frame.
 _MAX_DECODERS = 512
 
 
 class Playback:
-    """`specs` say what each stream's images are for."""
+    """`streams` say what each stream's images are for."""
 
-    def __init__(self, specs: Mapping[str, Spec | None], on_error: OnError) -> None:
-        self._specs, self._on_error, self._numbers = specs, on_error, itertools.count()
+    def __init__(self, streams: Mapping[str, RecordedStream | None], on_error: OnError) -> None:
+        self._streams, self._on_error, self._numbers = streams, on_error, itertools.count()
         self._decoders: dict[tuple[str, str], SourceDecoder] = {}
 
     def feed(self, entry: Entry) -> Iterator[Entry]:
@@ -29,7 +28,7 @@ class Playback:
             return
         if len(self._decoders) >= _MAX_DECODERS:
             yield from self._whole(self._decoders.pop(next(iter(self._decoders))).flush())
-        decoder = self._decoders[key] = decoder or SourceDecoder(self._specs[entry.stream])
+        decoder = self._decoders[key] = decoder or SourceDecoder(self._streams[entry.stream], key[1])
         yield from self._whole(decoder.feed(next(self._numbers), entry))
 
     def flush(self) -> Iterator[Entry]:

@@ -24,7 +24,7 @@ _MAX_OPEN = 128
 def to_send(
     streams: Mapping[str, RecordedStream], wanted: Sequence[str], target: Mapping[str, Any] | None
 ) -> list[str]:
-    """Without the streams that the target derives from others among them. `target` is its `status`, if that is known."""
+    """Without the streams that the target derives from others among them. `target` is its status, if known."""
     chosen = [stream for stream in wanted or streams if stream in streams]
 
     def follows(stream: str) -> bool:
@@ -145,7 +145,7 @@ class Player:
             self._on_error(FrameError(str(error)))
 
     def _retire(self, key: tuple[str, str]) -> None:
-        with self._producers.pop(key) as producer:
+        with (producer := self._producers.pop(key)):
             self._flush(producer)
         if self._last.get(key[0]) is producer:
             del self._last[key[0]]

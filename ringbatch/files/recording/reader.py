@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from ringbatch.errors import ConfigError, Error, FrameError, ResourceError, quoted
 from ringbatch.files.bags import mcap_records as mcap
-from ringbatch.files.recording import index
 from ringbatch.files.recording.container import INDEX_NAME, NAME
 from ringbatch.files.recording.entry import Entry, RecordedStream
+from ringbatch.files.recording.index import Channel, Index, IndexBuilder, unpacked_index
 from ringbatch.files.recording.writer import FORMATS
 from ringbatch.files.source import OnError, fail
 
@@ -56,11 +56,13 @@ class RecordingFile:
             )
         self._format = _VERSIONS[version]
         self.keeps_input = self._format.keeps_input
-        self._channels: dict[int, index.Channel] = {}
+        self._channels: dict[int, Channel] = {}
         self._unpacked: tuple[int, memoryview] | None = None  # The last chunk, by its offset.
         try:
             described = json.loads(about["streams"]) if "streams" in about else self._first_channels()
-            self.streams = {name: RecordedStream.of(stream) for name, stream in described.items()}
+            self.streams: dict[str, RecordedStream] = {
+                name: RecordedStream.of(stream) for name, stream in described.items()
+            }
         except Exception as error:
             raise ConfigError(f"{path} has a damaged list of streams: {quoted(error)}.") from None
 
@@ -81,18 +83,18 @@ class RecordingFile:
         return placed.entry
 
     @cached_property
-    def index(self) -> index.Index:
+    def index(self) -> Index:
         """Of a file that has none, this reads all."""
         if self.stored_index:
             self._channels = self.stored_index.channels
             return self.stored_index
-        builder = index.IndexBuilder()
+        builder = IndexBuilder()
         for placed in self._placed(len(mcap.MAGIC), 0, warn, warn, None):
             builder.add(*placed)
-        return index.Index(self._channels, builder.tables())
+        return Index(self._channels, builder.tables())
 
     @cached_property
-    def stored_index(self) -> "index.Index | None":
+    def stored_index(self) -> Index | None:
         data, end = self._data, len(self._data) - len(mcap.MAGIC) - _FOOTER.size
         if not self._is_finished():
             return None
@@ -103,7 +105,7 @@ class RecordingFile:
                     found = mcap.parsed(next(mcap.walk(data, start)), "AttachmentIndex")
                     stop = found.offset + found.length - _CRC_BYTES
                     if found.name == INDEX_NAME:
-                        return index.unpacked(data[stop - found.data_size : stop], found.offset)
+                        return unpacked_index(data[stop - found.data_size : stop], found.offset)
         except ResourceError:
             raise
         except Exception as error:  # Damage fails in many ways, and the entries themselves may be whole.

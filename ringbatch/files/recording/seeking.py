@@ -4,9 +4,8 @@ from collections.abc import Callable
 
 from ringbatch.errors import FrameError
 from ringbatch.files.recording.decoding import SourceDecoder, decoded_alone
-from ringbatch.files.recording.entry import Entry
+from ringbatch.files.recording.entry import Entry, RecordedStream
 from ringbatch.files.recording.index import KEY, VIDEO, Table
-from ringbatch.frames.spec import Spec
 
 _MAX_CURSORS = 32
 # The pictures that each keeps: those that came out early, and those that an overlapping clip will want again.
@@ -16,9 +15,9 @@ _MAX_READY = 20
 class _Cursor:
     """A decoder that began at the row `start`, so that reading in order decodes each packet once."""
 
-    def __init__(self, start: int, spec: Spec | None) -> None:
+    def __init__(self, start: int, stream: RecordedStream | None) -> None:
         self.start = self.next = start
-        self.decoder = SourceDecoder(spec)
+        self.decoder = SourceDecoder(stream, "")  # Video is decoded at one scale, whoever sent it.
         self.ready: dict[int, Entry | FrameError] = {}
         self.finished = False
 
@@ -30,8 +29,8 @@ class _Cursor:
 
 
 class Seeker:
-    def __init__(self, table: Table, load: Callable[[int], Entry], spec: Spec | None) -> None:
-        self._rows, self._load, self._spec = table.rows, load, spec
+    def __init__(self, table: Table, load: Callable[[int], Entry], stream: RecordedStream | None) -> None:
+        self._rows, self._load, self._stream = table.rows, load, stream
         self._cursors: dict[int, _Cursor] = {}  # By source.
 
     def at(self, row: int) -> Entry:
@@ -39,7 +38,7 @@ class Seeker:
         if self._rows["flags"][row] & VIDEO:
             found = self._from_video(row)
         else:
-            found = decoded_alone(entry, self._spec) if (entry := self._load(row)).packet else entry
+            found = decoded_alone(entry, self._stream) if (entry := self._load(row)).packet else entry
         if isinstance(found, FrameError):
             raise found
         return found
@@ -51,7 +50,7 @@ class Seeker:
         # While it is in use it is nobody else's, and after an error or an interrupt it is not used again.
         cursor = self._cursors.pop(source := int(rows["source"][row]), None)
         if not cursor or not cursor.reaches(row, start):
-            cursor = _Cursor(start, self._spec)
+            cursor = _Cursor(start, self._stream)
         while row not in cursor.ready and not cursor.finished:
             while len(cursor.ready) > _MAX_READY:
                 del cursor.ready[next(iter(cursor.ready))]

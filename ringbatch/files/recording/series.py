@@ -68,7 +68,7 @@ class Series:
     def __init__(self, path: Path, options: WriteOptions, limits: Limits) -> None:
         self._path, self._options, self._limits = path, options._replace(overwrite=False), limits
         self._videos: dict[tuple[str, str], _Carried] = {}
-        self._closed_frames = 0
+        self._closed_frames = self._began = self._carried = self._fresh = 0
         pattern = re.compile(rf"{re.escape(path.stem)}_([0-9]{{4,18}}){re.escape(path.suffix)}")
         try:
             found = sorted((int(m[1]), file) for file in path.parent.iterdir() if (m := pattern.fullmatch(file.name)))

@@ -1,7 +1,8 @@
 """Entries into one file, in either format."""
 
+import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,14 +10,25 @@ from msgspec.structs import replace
 
 from ringbatch.files.recording import index
 from ringbatch.files.recording.container import CHUNK_BYTES, Container
-from ringbatch.files.recording.entry import Entry, RecordedStream, describe
+from ringbatch.files.recording.entry import Entry, RecordedStream
 from ringbatch.files.recording.plain_format import PlainFormat
 from ringbatch.files.recording.ros_format import RosFormat
+from ringbatch.ingest.queue import find
 
 # Files of every version so far must stay readable: tests/recording keeps one of each.
 FORMATS: dict[str, type[PlainFormat] | type[RosFormat]] = {"ringbatch": PlainFormat, "ros2": RosFormat}
 # The most that a killed recorder loses of a slow stream.
 CHUNK_SECONDS = 0.5
+
+
+def running_streams(status: Mapping[str, Any], wanted: Sequence[str]) -> dict[str, Any]:
+    """The status of the streams that are wanted, or of all, each with the other streams of its cameras."""
+    every, running = status["streams"], {}
+    for stream in wanted or every:
+        cameras = {name: one["streams"] for name, one in status.get("cameras", {}).items() if stream in one["streams"]}
+        beside = {name: [every[other] for other in fed if other != stream] for name, fed in cameras.items() if fed[1:]}
+        running[stream] = {**find(every, stream), "beside": beside}
+    return running
 
 
 def chosen_streams(running: Mapping[str, Any], format: str, last: bool) -> dict[str, RecordedStream]:
@@ -48,7 +60,8 @@ class Writer:
 
     def __init__(self, path: Path, options: WriteOptions, part: bool = False) -> None:
         kind = FORMATS[options.format]
-        about = {"version": kind.version, "streams": describe(options.streams)} | ({"part": path.name} if part else {})
+        streams = json.dumps({name: stream.describe() for name, stream in options.streams.items()})
+        about = {"version": kind.version, "streams": streams} | ({"part": path.name} if part else {})
         self.frames = 0
         self._first_keys: dict[tuple[str, str], int] = {}  # Of each video, the seq until its second key frame.
         self._index = index.IndexBuilder()
