@@ -59,6 +59,11 @@ class Entry(Struct):
         return self.label.stamp(0)
 
     @property
+    def identity(self) -> tuple[str, str, int, int]:
+        """The same for a frame in a ring and for its input."""
+        return self.stream, self.label.source, self.seq, self.stamp
+
+    @property
     def shown(self) -> bool:
         return not self.packet or self.packet.shown
 

@@ -84,7 +84,7 @@ class Incident:
         self._since = 0 if seconds is None else max(0, trigger - int(min(seconds, _FOR_EVER) * 1e9))
         self._until = trigger + int(min(after, _FOR_EVER) * 1e9)
         self._playback = None if FORMATS[options.format].keeps_input else Playback(self._streams, self._report)
-        self._from_ring = set[tuple[str, str, int]]()
+        self._from_ring = set[tuple[str, str, int, int]]()
         self._covered: dict[str, float] = {}
         self.missed = 0
 
@@ -132,7 +132,7 @@ class Incident:
             entries = [*entries, *self._ring(stream, about)]
             covered = (self._clock.at(self._trigger) - entries[0].arrival) / 1e9 if entries else 0.0
             entries = [entry for entry in entries if entry.arrival >= self._clock.at(self._since)]
-            self._from_ring.update((stream, entry.label.source, entry.seq) for entry in entries if link)
+            self._from_ring.update(entry.identity for entry in entries if link)
             cause = "It has no history, so this is what its ring holds."
         covered = self._covered[stream] = max(0.0, min(covered, (self._trigger - self._since) / 1e9))
         if self._seconds is not None and covered < self._seconds - _SLACK:
@@ -151,10 +151,10 @@ class Incident:
         for entry in link.fresh(self._clock.at(until)):
             if entry.arrival > self._clock.at(self._until):
                 continue
-            if (key := (entry.stream, entry.label.source, entry.seq)) not in self._from_ring or not entry.shown:
+            if entry.identity not in self._from_ring or not entry.shown:
                 yield entry
                 continue
-            self._from_ring.remove(key)
+            self._from_ring.remove(entry.identity)
             if entry.packet:
                 yield replace(entry, packet=replace(entry.packet, shown=False))
 

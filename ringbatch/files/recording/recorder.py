@@ -70,16 +70,15 @@ class _Input(_Frames):
         self._connect()
 
     def entries(self, batch: Batch) -> Iterable[Entry]:
-        earlier: list[Entry] = []
         if batch.restarted:
-            earlier = list(self.rest())
+            yield from self.rest()
             with contextlib.suppress(ResourceError):  # It has stopped again, and these frames are all that is left.
                 self._connect()
         until = self._clock.at(int(batch.arrivals[-1]))
         self._fetch(until)
         due = [self._waiting.popleft() for _ in range(sum(entry.arrival <= until for entry in self._waiting))]
         ring = [self._kept(one) for one in entries_of(self._stream, self._spec, batch, self._clock) if self._lacks(one)]
-        return [*earlier, *heapq.merge(ring, due, key=_ARRIVAL)]
+        yield from heapq.merge(ring, due, key=_ARRIVAL)
 
     def rest(self) -> Iterable[Entry]:
         self._fetch(self._clock.at(time.monotonic_ns()), to_the_end=True)
@@ -98,19 +97,20 @@ class _Input(_Frames):
         if self._link:
             self._link.close()
         self._link = None
-        self._first: dict[str, tuple[int, int, bool]] = {}  # Of each source's input: arrival, seq, and if a packet.
+        self._first: dict[str, Entry] = {}  # Of each source's input.
         request = ReadInput(self._stream, None, True, not isinstance(self._spec, ConvertingSpec))
         self._link = InputLink(self._name, request, self._recorded, self._clock)
         self._past, self._began = self._link.past(), self._clock.at(time.monotonic_ns())
 
     def _lacks(self, entry: Entry) -> bool:
         """Whether a frame of the ring must stand in for its input."""
-        if (first := self._first.get(entry.label.source)) and (entry.arrival >= first[0] or entry.seq == first[1]):
+        first = self._first.get(entry.label.source)
+        if first and (entry.arrival >= first.arrival or entry.identity == first.identity):
             return False
         if self._blocks or not (link := self._link):
             return True
         # A camera's decoded frames would outweigh minutes of its packets, so it is recorded from its next key frame.
-        compressed = entry.label.source in link.awaited or (first is not None and first[2])
+        compressed = entry.label.source in link.awaited or (first and first.packet)
         return not compressed and not (link.welcome.decodes and entry.arrival < self._began)
 
     def _fetch(self, until: int, to_the_end: bool = False) -> None:
@@ -126,7 +126,8 @@ class _Input(_Frames):
         self.missed += link.missed - before
 
     def _add(self, entry: Entry) -> None:
-        self._first.setdefault(entry.label.source, (entry.arrival, entry.seq, bool(entry.packet)))
+        if entry.label.source not in self._first:
+            self._first[entry.label.source] = replace(entry, fields={})
         self._waiting.append(entry)
 
     def _kept(self, entry: Entry) -> Entry:
