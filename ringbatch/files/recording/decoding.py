@@ -48,9 +48,9 @@ class SourceDecoder:
                 text = f"frame {lost.seq} of {quoted(lost.label.source)} doesn't decode: {outcome.cause}."
                 settled[outcome.number] = FrameError(text)
                 continue
-            for number, image, reduction in outcome:
-                fields = {"": Offer(image.dtype, image)}
-                settled[number] = replace(self.waiting.pop(number), packet=None, fields=fields, reduction=reduction)
+            for picture in outcome:
+                entry, fields = self.waiting.pop(picture.number), {"": Offer(picture.image.dtype, picture.image)}
+                settled[picture.number] = replace(entry, packet=None, fields=fields, reduction=picture.reduction)
         return settled
 
 
