@@ -5,13 +5,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ringbatch.errors import ConfigError, quoted
-from ringbatch.files.bags import parts
+from ringbatch.files.bags import mcap_records, parts
 from ringbatch.files.bags.bag import Bag
 from ringbatch.files.clouds import formats as clouds
 from ringbatch.files.items import Files
 from ringbatch.files.order import in_order
-from ringbatch.files.recording.reader import RecordingFile, about_recording
-from ringbatch.files.recording.source import RecordedSource, chosen_stream
 from ringbatch.files.source import OnError, Reading, Source, fail, unreadable
 from ringbatch.files.video.source import LiveVideo, VideoFile
 from ringbatch.frames.spec import Spec
@@ -52,10 +50,11 @@ def _open_path(path: Path, topic: str | None, fields: str | None) -> Source:
         path = path.resolve().parent
     if path.is_dir():
         return _open_folder(path, topic, fields)
-    if path.is_file() and about_recording(path) is not None:
-        file = RecordingFile(path)
-        if stream := chosen_stream(file, topic, "with --topic"):
-            return RecordedSource(file, stream)
+    if path.is_file() and mcap_records.is_mcap(path):
+        from ringbatch.files.recording.source import open_recorded  # A sensor's process seldom needs all that.
+
+        if recorded := open_recorded(path, topic):
+            return recorded
     if parts.is_part(path):
         return Bag(path, topic, fields)
     if path.suffix.lower() in images.SUFFIXES | clouds.SUFFIXES:

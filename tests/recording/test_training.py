@@ -24,7 +24,7 @@ VERSION_1 = Path(__file__).with_name("version_1.mcap")
 def test_one_frame_costs_one_chunk(tmp_path, monkeypatch, format):
     path, unpacked = write_numbered(tmp_path / "run.mcap", 200, format), []
     monkeypatch.setattr(
-        mcap_records, "inside", lambda chunk, real=mcap_records.inside: unpacked.append(1) or real(chunk)
+        mcap_records, "inside", lambda *given, real=mcap_records.inside: unpacked.append(1) or real(*given)
     )
     data = rb.Recording(path)
     assert (len(data), numbers(data[137].frame[None]), data[137].stamp, len(unpacked)) == (200, [137], 137, 1)
@@ -191,3 +191,24 @@ def test_read_init_and_snapshot_take_the_first_releases_file(tmp_path):
     assert 'spec = "float32[3,4,4]"' in command("init", VERSION_1, "--topic", "cam").stdout
     assert "with --topic" in command("init", VERSION_1).stderr
     assert command("snapshot", VERSION_1, "cam", tmp_path / "sheet.png").stdout.startswith("drew 4 frames")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["version_1", "version_1_zstd", "version_2"])
+def test_a_wrong_byte_anywhere_gives_a_clear_error_or_the_right_labels(tmp_path, name):
+    whole, random, errors = VERSION_1.with_stem(name).read_bytes(), np.random.default_rng(0), 0
+    streams = ["cam", "lidar", "door"][: 2 + (name == "version_2")]
+    right = {
+        stream: [(i.source, i.stamp) for i in rb.Recording(VERSION_1.with_stem(name), stream)] for stream in streams
+    }
+    for number, at in enumerate(random.permutation(len(whole))[:250]):
+        path = tmp_path / f"{number}.mcap"
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << number % 8]) + whole[at + 1 :])
+        for stream in streams:
+            try:
+                found = [(item.source, item.stamp) for item in rb.Recording(path, stream)]
+                assert all(label in right[stream] for label in found) and len(set(found)) == len(found)
+                list(rb.read(path, topic=stream))
+            except rb.Error:
+                errors += 1
+    assert errors

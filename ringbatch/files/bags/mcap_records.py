@@ -4,10 +4,11 @@ import io
 import struct
 import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ringbatch.errors import import_extra
-from ringbatch.files.bags.storage import decompressed
+from ringbatch.files.bags.storage import MAX_CHUNK, decompressed
 
 MAGIC = b"\x89MCAP0\r\n"
 SCHEMA, CHANNEL, MESSAGE, CHUNK, MESSAGE_INDEX, CHUNK_INDEX = 3, 4, 5, 6, 7, 8
@@ -25,6 +26,11 @@ class Record(NamedTuple):
     whole: bool  # If not, it is the last that can be found.
 
 
+def is_mcap(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
 def walk(data: memoryview, offset: int = 0) -> Iterator[Record]:
     while offset < len(data):
         opcode, length = RECORD.unpack_from(data, offset) if offset + RECORD.size <= len(data) else (0, 0)
@@ -36,12 +42,14 @@ def walk(data: memoryview, offset: int = 0) -> Iterator[Record]:
         offset += RECORD.size + length
 
 
-def inside(chunk: Record) -> memoryview:
+def inside(chunk: Record, limit: int = MAX_CHUNK) -> memoryview:
     """A chunk's records, or as many bytes of them as there are. Each codec has its own kind of error."""
-    *_, crc, length = CHUNK_HEAD.unpack_from(chunk.content)
+    *_, unpacked, crc, length = CHUNK_HEAD.unpack_from(chunk.content)
+    if unpacked > limit:
+        raise ValueError(f"it is over the limit of {limit} bytes")
     rest = chunk.content[CHUNK_HEAD.size :]
     (size,) = struct.unpack_from("<Q", rest, length)
-    records = decompressed(rest[length + 8 :][:size], str(rest[:length], "ascii"))
+    records = decompressed(rest[length + 8 :][:size], str(rest[:length], "ascii"), unpacked or limit)
     if chunk.whole and crc not in (0, zlib.crc32(records)):
         raise ValueError("its checksum is wrong")
     return records

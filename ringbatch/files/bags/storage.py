@@ -73,19 +73,19 @@ def as_places(rows: Iterable[tuple[int, int, int]]) -> NDArray[np.int64]:
     return np.fromiter(itertools.chain.from_iterable(rows), np.uint64).astype(np.int64).reshape(-1, 3)
 
 
-def decompressed(data: bytes | memoryview, compression: str) -> memoryview:
+def decompressed(data: bytes | memoryview, compression: str, limit: int = MAX_CHUNK) -> memoryview:
     """As much as there is, if the data is cut off."""
     if compression in ("", "none"):
         return memoryview(data)
     if compression == "bz2":
         import bz2  # Some builds of Python lack it.
 
-        return memoryview(bz2.BZ2Decompressor().decompress(data, MAX_CHUNK))
+        return memoryview(bz2.BZ2Decompressor().decompress(data, limit))
     if compression not in ("lz4", "zstd"):
         raise ValueError(f"its compression is {quoted(compression)}, not bz2, lz4 or zstd")
     library = import_extra("lz4.frame" if compression == "lz4" else "zstandard", "sensors")
     whole = bytearray()
     with library.open(io.BytesIO(data), "rb") as file, contextlib.suppress(EOFError):
-        while len(whole) <= MAX_CHUNK and (part := file.read1(1 << 20)):
+        while len(whole) <= limit and (part := file.read1(1 << 20)):
             whole += part
     return memoryview(whole)

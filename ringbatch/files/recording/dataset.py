@@ -99,7 +99,8 @@ class RecordedFrames:
         return self.table.rows["seq"][self.table.frames]
 
     def at(self, number: int) -> Entry:
-        if (row := int(self.table.frames[number])) >= len(self.table.rows):
+        rows, row = self.table.rows, int(self.table.frames[number])
+        if row >= len(rows) or rows["frame"][row] != number or not rows["flags"][row] & index.SHOWN:
             raise FrameError(f"{self._file.path} has a damaged index.")
         entry = self._seeker.at(row)
         return self._fitter.live(entry) if self._as_live else self._fitter.for_model(entry, self.spec)

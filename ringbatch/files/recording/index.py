@@ -12,8 +12,11 @@ from ringbatch.files.recording.entry import Entry
 
 KEY, VIDEO, SHOWN = 1, 2, 4
 # `offset` is of a chunk in the file, and `position` of the entry's first message in that.
-ROW = np.dtype([("offset", "<u8"), ("position", "<u4"), ("source", "<u4"), ("seq", "<i8"), ("flags", "u1")])
-_ROW = struct.Struct("<QIIqB")
+# Checking a CRC would mean reading it all. Instead `frame` must lead back to the row, and `seq` match the entry.
+ROW = np.dtype(
+    [("offset", "<u8"), ("position", "<u4"), ("source", "<u4"), ("seq", "<i8"), ("flags", "u1"), ("frame", "<u4")]
+)
+_ROW = struct.Struct("<QIIqB4x")
 _LENGTH = struct.Struct("<I")
 BYTES_PER_ENTRY = ROW.itemsize + 4
 
@@ -74,7 +77,9 @@ def table_of(in_file_order: NDArray[Any]) -> Table:
     shown = np.flatnonzero(whole & (rows["flags"] & SHOWN != 0))
     # Packets are in the order of decoding. Those after one key frame trade places, to be in the order of their seqs.
     in_order = shown[np.lexsort((rows["seq"][shown], key[shown]))]
-    return Table(rows, in_order[np.argsort(places[shown])].astype("<u4"))
+    frames = in_order[np.argsort(places[shown])].astype("<u4")
+    rows["frame"][frames] = np.arange(len(frames))
+    return Table(rows, frames)
 
 
 def packed(channels: dict[int, Channel], tables: Mapping[str, Table], offset: int) -> bytes:

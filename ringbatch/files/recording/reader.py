@@ -24,6 +24,7 @@ _VERSIONS = {kind.version: kind for kind in FORMATS.values()}
 _FOOTER = struct.Struct("<QQI")  # Where the summary and its offsets begin, and a CRC.
 _SUMMARY_OFFSET = struct.Struct("<BQQ")
 _CRC_BYTES = 4
+MAX_CHUNK_BYTES = 1 << 30
 
 
 class Placed(NamedTuple):
@@ -167,7 +168,7 @@ class RecordingFile:
                 continue
             try:
                 if not (unpacked := self._unpacked) or unpacked[0] != record.offset:
-                    unpacked = self._unpacked = record.offset, mcap.inside(record)
+                    unpacked = self._unpacked = record.offset, mcap.inside(record, MAX_CHUNK_BYTES)
             except ResourceError:
                 raise
             except Exception as error:  # Each codec has its own kind.

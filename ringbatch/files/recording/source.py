@@ -1,12 +1,13 @@
 """One stream of a recording, as a source of frames."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from ringbatch.errors import ConfigError, FrameError, quoted
 from ringbatch.files.recording.fitting import Fitter
 from ringbatch.files.recording.playback import Playback
-from ringbatch.files.recording.reader import RecordingFile, warn
+from ringbatch.files.recording.reader import RecordingFile, about_recording, warn
 from ringbatch.files.source import OnError, Reading, Source, unreadable
 from ringbatch.frames.check import Offer
 from ringbatch.frames.spec import Spec
@@ -26,6 +27,14 @@ def chosen_stream(file: RecordingFile, wanted: str | None, how: str) -> str | No
     listing = ", ".join(f"{quoted(name)} ({stream.spec})" for name, stream in list(file.streams.items())[:100])
     other = f", other than {quoted(wanted)}" * (wanted is not None)
     raise ConfigError(f"choose a stream of {quoted(file.path.name)} {how}{other}. It has {listing}.")
+
+
+def open_recorded(path: Path, topic: str | None) -> "RecordedSource | None":
+    """None for what must be read as a ROS bag."""
+    if about_recording(path) is None:
+        return None
+    file = RecordingFile(path)
+    return RecordedSource(file, stream) if (stream := chosen_stream(file, topic, "with --topic")) else None
 
 
 class RecordedSource(Source):
