@@ -40,6 +40,11 @@ def scene(number, size):
 @functools.cache
 def camera(size=(1080, 1920), bit_rate=4_000_000):
     """Two seconds of H.264 from one key frame, which can be sent again and again. It has no filler for zstd to save."""
+    first_try = 4 * sum(map(len, encoded(size, bit_rate)))  # The encoder stays well under its rate in so short a clip.
+    return encoded(size, int(1.01 * bit_rate * bit_rate / first_try))
+
+
+def encoded(size, bit_rate):
     encoder = av.CodecContext.create("libx264", "w")
     (encoder.height, encoder.width), encoder.pix_fmt, encoder.time_base = size, "yuv420p", Fraction(1, RATE)
     encoder.bit_rate, encoder.framerate, kilobits = bit_rate, Fraction(RATE), bit_rate // 1000

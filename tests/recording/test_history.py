@@ -13,7 +13,9 @@ import ringbatch as rb
 from ringbatch.daemon.history import History, Kept, span_of
 from ringbatch.daemon.input_log import MAX_RECORDERS
 from ringbatch.files.recording.entry import RecordedStream
+from ringbatch.files.recording.incident import Incident
 from ringbatch.files.recording.input_link import InputLink, WallClock
+from ringbatch.files.recording.writer import WriteOptions, Writer, chosen_streams, running_streams
 from ringbatch.frames.chunk import Label
 from ringbatch.frames.packet import Packet
 from ringbatch.protocol.input_messages import ReadInput
@@ -74,16 +76,16 @@ def test_the_span_begins_at_the_key_frame_before_it(cleanup, tmp_path, format):
     cleanup.enter_context(rb.Server({"streams": {"cam": stream}, "device": "cpu"}))
     with rb.Producer("robot", "cam") as producer:
         for number, packet in video.clip("h264", 30):
-            if number == 20 - 1:
+            if number == 15:
                 producer.flush(PATIENCE)
-                since = time.monotonic()
+                since = time.monotonic_ns()
             producer.push_encoded(packet, "h264", stamp=number, timeout=PATIENCE)
         producer.flush(PATIENCE)
-    seconds = time.monotonic() - since + 0.001
-    rb.record_last("robot", path := tmp_path / "run.mcap", seconds, format=format)
-    first = rb.Recording(path)[0].stamp
-    assert first in (10, 20) if time.monotonic() - since > 2 * seconds else first == 10
-    same(recorded(path, "cam"), held("robot", "cam")[first:])
+    running = running_streams(rb.status("robot"), [])
+    options = WriteOptions(chosen_streams(running, format, last=True), format)
+    with Writer(path := tmp_path / "run.mcap", options) as writer:
+        Incident("robot", running, options, since + SECOND, 1.0, 0.0).save(writer, lambda: False)
+    same(recorded(path, "cam"), held("robot", "cam")[10:])
 
 
 @pytest.mark.parametrize("history", [0, 60])
