@@ -1,6 +1,8 @@
 """What release c27bcbf made public. Later releases may add to these lists, but nothing here may change."""
 
 import inspect
+import subprocess
+import sys
 
 import msgpack
 import numpy as np
@@ -10,7 +12,7 @@ import zmq
 
 import ringbatch as rb
 from ringbatch.cli.app import app
-from tests.support.helpers import PATIENCE, wait_until
+from tests.support.helpers import PATIENCE, ROOT, wait_until
 
 CALLS = """
 Ring(spec, capacity=128, *, hold=None, device='auto', overflow='overwrite', consumers=1, consumer_timeout=None)
@@ -204,3 +206,32 @@ def test_the_released_producer_can_read_a_converting_streams_welcome(cleanup, fi
     old.say({"op": "frames", "source": "old", "seq": 0, "name": "", "shape": sent.shape, "dtype": "uint8"}, sent.copy())
     old.confirm([1, 1, -1])
     assert rb.peek("robot", "s").tensor[0, :, 0, 0].tolist() == [3, 2, 1]
+
+
+RELEASED_PRODUCER = """
+import sys, numpy as np, ringbatch as rb
+assert "released" in rb.__file__
+for stream, shape in ("plain", (3,)), ("converted", (6, 8, 3)):
+    with rb.Producer(sys.argv[1], stream, source="old") as producer:
+        producer.push(np.full(shape, 0, np.uint8), meta={"a": 1})
+        producer.extend(np.stack([np.full(shape, n, np.uint8) for n in range(1, 99)]))
+        producer.push(np.full(shape, 99, np.uint8))
+        producer.flush()
+        producer.end()
+"""
+
+
+@pytest.mark.slow
+def test_the_released_code_itself_can_send_to_this_daemon(cleanup, tmp_path):
+    archive = subprocess.run(["git", "-C", ROOT, "archive", "c27bcbf", "ringbatch"], capture_output=True)
+    if archive.returncode:
+        pytest.skip("this copy has no git history")
+    (released := tmp_path / "released").mkdir()
+    subprocess.run(["tar", "-xC", released], input=archive.stdout, check=True)
+    streams = {"plain": "uint8[3]", "converted": {"spec": "uint8[3,1,1]", "convert": {"resize": "stretch"}}}
+    server = cleanup.enter_context(rb.Server({"listen": "*", "streams": streams, "overflow": "block", "device": "cpu"}))
+    subprocess.run([sys.executable, "-c", RELEASED_PRODUCER, server.listen[0]], cwd=released, check=True)
+    for stream in streams:
+        with rb.Consumer("robot", stream, 128) as consumer:
+            (batch,) = consumer
+        assert batch.tensor.flatten(1).tolist() == [[n] * 3 for n in range(100)] and batch.meta[0]["a"] == 1

@@ -7,7 +7,6 @@ python -m tests.chaos.run --minutes 30 --spare-daemon
 import argparse
 import contextlib
 import itertools
-import logging
 import math
 import os
 import random
@@ -15,19 +14,21 @@ import signal
 import tempfile
 import time
 from collections import Counter
+from pathlib import Path
 
 import psutil
 
 import ringbatch as rb
 from tests.chaos import workers
-from tests.support import roles
+from tests.support import video
 from tests.support.helpers import Child, context, free_port, wait_until
 from tests.support.relay import Relay
 
-STREAMS = "block", "overwrite"
-TRANSPORTS = "lane", "lane", "zmq", "zmq"
-BATCH_SIZES = 4, 7
+# Each stream's producers. One that is alone writes into the ring.
+SHARED = "lane", "lane", "zmq", "zmq"
+STREAMS = {"block": SHARED, "overwrite": SHARED, "block.alone": ("lane",), "overwrite.alone": ("lane",)}
 FAULTS = {"kill": 5, "stop": 5, "long stop": 0.1, "cut": 3, "swallow": 0.5, "swallow replies": 0.5, "restart": 1}
+FAULTS |= {"interrupt": 6, "reload": 2, "kill decoder": 0.5}
 
 
 class Chaos:
@@ -36,21 +37,28 @@ class Chaos:
         self.dice, self.done = random.Random(seed), Counter()
         self.weights = FAULTS | ({"restart": 0} if spare_daemon else {})
         listen = f"tcp://127.0.0.1:{free_port()}"
-        streams = {name: {"spec": workers.SPEC, "overflow": name} for name in STREAMS}
+        streams = {name: {"spec": workers.SPEC, "overflow": name.partition(".")[0]} for name in STREAMS}
+        streams["camera"] = {"spec": video.SPEC, "convert": video.CONVERT}
+        clip = video.write_clip(Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "clip.mp4"))
         config = {"name": "chaos", "listen": listen, "streams": streams, "capacity": 32, "hold": 64, "device": "cpu"}
-        self.relays = [cleanup.enter_context(Relay(listen)) for _ in STREAMS]
-        self.heard = context.RawArray("q", len(STREAMS) * len(BATCH_SIZES) * len(TRANSPORTS))
-        self.lives, slots = itertools.count(), itertools.count(0, len(TRANSPORTS))
-        self.starters = {"daemon": lambda: Child(serve_quietly, config)}
-        for stream, relay in zip(STREAMS, self.relays, strict=True):
-            for number, transport in enumerate(TRANSPORTS):
+        config["cameras"] = {"0.camera": {"url": str(clip), "streams": ["camera"]}}
+        self.relays = [cleanup.enter_context(Relay(listen)) for _ in range(2)]
+        self.lives, slot = itertools.count(), 0
+        self.starters = {"daemon": lambda: Child(workers.serve, config)}
+        for (stream, transports), relay in zip(STREAMS.items(), itertools.cycle(self.relays)):
+            for number, transport in enumerate(transports):
                 address = "chaos" if transport == "lane" else relay.endpoint
-                self.starters[f"{stream} {transport} producer {number % 2}"] = lambda a=(address, stream), n=number: (
-                    Child(workers.produce, *a, f"{n}.{next(self.lives)}")
+                name = f"{stream} {transport} producer {number % 2 if transports is SHARED else 1}"
+                self.starters[name] = lambda a=(address, stream), n=number: Child(
+                    workers.produce, *a, f"{n}.{next(self.lives)}"
                 )
-            for number, size in enumerate(BATCH_SIZES):
-                arguments = stream, size, self.heard, next(slots)
-                self.starters[f"{stream} consumer {number}"] = lambda a=arguments: Child(workers.consume, *a)
+        for stream, transports in (*STREAMS.items(), ("camera", ["camera"])):
+            for number, size in enumerate((4, 7) if transports is SHARED else (4,)):
+                self.starters[f"{stream} consumer {number}"] = lambda a=(stream, size), s=slot: Child(
+                    workers.consume, *a, self.heard, s
+                )
+                slot += len(transports)
+        self.heard = context.RawArray("q", slot)
         self.immortal = [name for name in self.starters if spare_daemon and not name.endswith("1")]
         self.children, self.stopped, self.samples = {}, {}, []
         cleanup.callback(lambda: [child.kill() for child in self.children.values()])
@@ -63,6 +71,18 @@ class Chaos:
             self.dice.choice(self.relays).cut()
         elif "swallow" in fault:
             self.dice.choice(self.relays).swallow(replies_only="replies" in fault)
+        elif fault == "interrupt":
+            peers = [child for name, child in self.children.items() if name != "daemon"]
+            for child in self.dice.sample(peers, min(4, len(peers))):
+                with contextlib.suppress(OSError):  # `tend` tells of its death.
+                    child.pipe.send(self.dice.random())
+        elif fault in ("reload", "kill decoder"):
+            if (daemon := self.children.get("daemon")) and fault == "reload":
+                daemon.pipe.send(self.dice.randrange(4))
+            elif daemon:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    for decoder in psutil.Process(daemon.process.pid).children():
+                        decoder.kill()
         elif "stop" in fault:
             name = self.dice.choice(list(self.starters))
             self.stopped[name] = time.monotonic() + (
@@ -103,11 +123,6 @@ class Chaos:
 def last_words(child):
     with contextlib.suppress(EOFError, OSError):
         return child.pipe.recv()
-
-
-def serve_quietly(pipe, config):
-    logging.disable()
-    roles.serve(pipe, config)
 
 
 def main():
