@@ -181,3 +181,11 @@ def test_a_camera_that_loops_is_recorded_as_each_of_its_streams_saw_it(cleanup, 
         )
         if (codec, stream) != ("mjpeg", "small"):  # Alone, that one would be decoded at a smaller scale.
             same(held("desk", stream), found)
+
+
+def test_frames_that_a_producer_wrote_into_the_ring_outlast_its_laps(cleanup, tmp_path):
+    cleanup.enter_context(rb.Server({"streams": {"s": "int32[10000]"}, "device": "cpu", "capacity": 4, "history": 60}))
+    with rb.Producer("robot", "s") as producer:
+        producer.extend(numbered(0, 100, (10_000,)), timeout=PATIENCE)
+    rb.record_last("robot", path := tmp_path / "run.mcap", format="ringbatch")
+    assert numbers(torch.stack([item.frame for item in rb.Recording(path)])) == list(range(100))
