@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ringbatch.errors import ConfigError, quoted
-from ringbatch.files.bags import parts
+from ringbatch.files.bags import mcap_records, parts
 from ringbatch.files.bags.bag import Bag
 from ringbatch.files.clouds import formats as clouds
 from ringbatch.files.items import Files
@@ -50,6 +50,11 @@ def _open_path(path: Path, topic: str | None, fields: str | None) -> Source:
         path = path.resolve().parent
     if path.is_dir():
         return _open_folder(path, topic, fields)
+    if path.is_file() and mcap_records.is_mcap(path):
+        from ringbatch.files.recording.source import open_recorded  # A sensor's process seldom needs all that.
+
+        if recorded := open_recorded(path, topic):
+            return recorded
     if parts.is_part(path):
         return Bag(path, topic, fields)
     if path.suffix.lower() in images.SUFFIXES | clouds.SUFFIXES:
