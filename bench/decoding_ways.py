@@ -13,6 +13,7 @@ import av
 import cv2
 import numpy as np
 import psutil
+import simplejpeg
 import torch
 
 import ringbatch as rb
@@ -24,10 +25,12 @@ DETECTOR = {"spec": f"float32[3,{SIDE},{SIDE}]", "convert": {"resize": "letterbo
 SMALL = {"spec": "uint8[3,128,128]", "convert": {"resize": "letterbox"}}
 
 
-def write_camera_clip(source, path, codec, size, frames=60):
-    """A real video at a camera's size, coded as cameras do: no B-frames, a key frame a second, 2 bits a pixel a second."""
+def write_camera_clip(source, path, codec, size, frames=120):
+    """A real video coded as cameras do: no B-frames, a key frame a second, 4 Mbit/s at 1080p."""
     with av.open(str(source)) as given, av.open(str(path), "w") as output:
-        options = {"preset": "veryfast", "bf": "0", "g": str(RATE)} if codec == "libx264" else {"qmin": "4", "qmax": "4"}
+        options = (
+            {"preset": "veryfast", "bf": "0", "g": str(RATE)} if codec == "libx264" else {"qmin": "4", "qmax": "4"}
+        )
         stream = output.add_stream(codec, RATE, options=options)
         (stream.width, stream.height), stream.bit_rate = size, 2 * math.prod(size)
         stream.pix_fmt = "yuv420p" if codec == "libx264" else "yuvj420p"
@@ -79,7 +82,7 @@ def daemon(folder, stream, cameras=(), **settings):
             process.terminate()
 
 
-def pushed(folder, packets, encoding, laps=4):
+def pushed(folder, packets, encoding, laps=2):
     """One source, as fast as it goes."""
     with (
         daemon(folder, DETECTOR, capacity=16, overflow="block") as pid,
@@ -101,7 +104,7 @@ def pushed(folder, packets, encoding, laps=4):
     return trial
 
 
-def decoding_alone(packets, laps=4):
+def decoding_alone(packets, laps=2):
     decoder = av.CodecContext.create("h264", "r")
     decoder.thread_count, meter = 1, Meter()
     padded = [av.Packet(len(data)) for data in packets]
@@ -133,7 +136,9 @@ def publish_processes(folder, path, count):
         for child in children:
             stack.enter_context(child)
             stack.callback(child.kill)
-        wait_until(lambda: sum(row["frames"] > RATE for row in rb.status("bench")["streams"]["cam"]["sources"]) == count)
+        wait_until(
+            lambda: sum(row["frames"] > RATE for row in rb.status("bench")["streams"]["cam"]["sources"]) == count
+        )
         return Trial(0, 0, Meter(*(child.pid for child in children)).memory(), [])
 
 
@@ -152,7 +157,18 @@ def imdecode(packets):
     return (cv2.imdecode(np.frombuffer(packet, np.uint8), cv2.IMREAD_COLOR) for packet in itertools.cycle(packets))
 
 
-def thread_for_each_camera(readers, seconds=2.0):
+def pyav(path):
+    while True:
+        with av.open(str(path)) as container:
+            container.streams.video[0].thread_count = 1
+            yield from container.decode(video=0)
+
+
+def half_size_jpegs(packets):
+    return (simplejpeg.decode_jpeg(packet, min_height=540, min_width=960) for packet in itertools.cycle(packets))
+
+
+def thread_for_each_camera(readers, makes_batches=True, seconds=2.0):
     """Each thread keeps its camera's newest frame. The model's thread letterboxes and stacks them."""
     cv2.setNumThreads(0)
     torch.set_num_threads(1)
@@ -172,9 +188,10 @@ def thread_for_each_camera(readers, seconds=2.0):
         if tick == warm_up:
             meter = Meter()
         all_have_one.wait()
-        images = np.stack([letterbox(frame) for frame in list(newest)])
-        batch = torch.from_numpy(np.ascontiguousarray(images[..., ::-1].transpose(0, 3, 1, 2))).float().div_(255)
-    assert batch.shape == (len(readers), 3, SIDE, SIDE)
+        if makes_batches:
+            images = np.stack([letterbox(frame) for frame in list(newest)])
+            batch = torch.from_numpy(np.ascontiguousarray(images[..., ::-1].transpose(0, 3, 1, 2))).float().div_(255)
+            assert batch.shape == (len(readers), 3, SIDE, SIDE)
     trial = meter.trial(count * len(readers))
     for thread in threads:
         thread.join()

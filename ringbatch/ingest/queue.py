@@ -14,6 +14,7 @@ from ringbatch.frames.check import FrameCheck
 from ringbatch.frames.chunk import Chunk, joined
 from ringbatch.frames.packet import Encoded, Packet
 from ringbatch.frames.spec import Spec
+from ringbatch.ingest.decoding.processes import missing_module
 from ringbatch.ingest.loop import Loop
 from ringbatch.ingest.refusals import Refusals
 from ringbatch.ingest.seq_tracker import SeqTracker, Session
@@ -53,7 +54,7 @@ class Sender:
         """The stream takes nothing more."""
 
     def begin_fill(self, ticket: Ticket) -> "Future[None]":
-        """Only one that `decodes` fills its own tickets."""
+        """Only one that `decodes` fills its own tickets. It completes the future on the loop's thread."""
         raise NotImplementedError
 
 
@@ -119,7 +120,9 @@ class IngestQueue:
     def welcome(self) -> Welcome:
         settings = self.stream.settings
         spec = settings.spec
-        return Welcome(str(spec), table_of(spec), settings.overflow, settings.hold, self.depth, self._life)
+        welcome = Welcome(str(spec), table_of(spec), settings.overflow, settings.hold, self.depth, self._life)
+        welcome.decodes = not missing_module()
+        return welcome
 
     def add(self, sender: Sender, chunk: Chunk, session: Session) -> int:
         """Returns how many of the frames are new. They wait for a `pump`."""
@@ -261,7 +264,8 @@ class IngestQueue:
             job.set_exception(failure) if failure else job.set_result(None)
         sender.filling += 1
         self._filling.append((sender, ticket, piece, job))
-        job.add_done_callback(lambda _: self.loop.post(self._settle_filled))
+        wake = self.loop.soon if job is work else self.loop.post  # A sender ends its own fill on the loop's thread.
+        job.add_done_callback(lambda _: wake(self._settle_filled))
 
     def _settle_filled(self) -> None:
         while self._filling and self._filling[0][3].done():

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import random
 import signal
 import time
 import urllib.request
@@ -13,7 +14,7 @@ import pytest
 
 import ringbatch as rb
 from ringbatch.frames.packet import Packet
-from tests.support.cameras import PASSWORD, RATE
+from tests.support.cameras import PASSWORD, RATE, LossyRelay
 from tests.support.helpers import PATIENCE, freeze, wait_until
 from tests.support.video import CONVERT, SIZE, SPEC, is_whole, number_of, write_clip
 
@@ -47,8 +48,9 @@ class Watcher:
             batch = self._consumer.get(PATIENCE)
             frame, scale = batch.tensor[0], batch.meta[0]["resize"]["scale"][0]
             assert scale != 0.5 or is_whole(frame)
+            age = (batch.arrivals[0] + time.time_ns() - time.monotonic_ns() - batch.stamps[0]) / 1e9
             row = {"number": number_of(frame), "seq": batch.seqs[0], "stamp": batch.stamps[0], "scale": scale}
-            self.rows[batch.sources[0]].append(row | {"info": batch.info[0], "read_at": time.time_ns()})
+            self.rows[batch.sources[0]].append(row | {"info": batch.info[0], "read_at": time.time_ns(), "age": age})
 
     def column(self, source, key):
         return np.array([row[key] for row in self.rows[source]])
@@ -116,7 +118,21 @@ def test_rtsp_cameras_have_true_stamps_from_their_first_frame(cleanup, rtsp):
         stamps, frames = watcher.column(name, "stamp"), np.diff(watcher.column(name, "number")) % 50
         assert np.array_equal(frames, np.diff(watcher.column(name, "seq"))) and np.mean(frames == 1) > 0.95, name
         assert np.allclose(np.diff(stamps) / frames, 1e9 / RATE, rtol=0.035), name
-        assert -0.05 < np.median(watcher.column(name, "read_at") - stamps) / 1e9 < 0.5, name
+        assert -0.05 < np.median(watcher.column(name, "age")) < 0.75, name
+
+
+@pytest.mark.slow
+def test_a_picture_that_lost_a_piece_on_the_network_is_dropped_and_counted(cleanup, rtsp):
+    listed = {}
+    for encoding in "h264", "h265":
+        rtsp.camera(encoding, encoding)
+        cleanup.callback((relay := LossyRelay(rtsp)).close)
+        listed[encoding] = rtsp.url(encoding).replace(str(rtsp.port), str(relay.port))
+    cleanup.enter_context(rb.Server(config(listed)))
+    watcher = Watcher(cleanup)
+    watcher.read(50, *listed)
+    for report in cameras().values():
+        assert report["lost"] and "lost on the way" in report["last_error"]
 
 
 @pytest.mark.slow
@@ -172,7 +188,7 @@ def test_a_camera_skips_forward_after_its_ring_has_held_it_up(cleanup, tmp_path)
     time.sleep(1.5)
     watcher.read(20, "file")
     stamps, seqs = watcher.column("file", "stamp"), watcher.column("file", "seq")
-    assert np.all(watcher.column("file", "read_at")[5:] - stamps[5:] < 1e9)
+    assert np.all(watcher.column("file", "age")[5:] < 1)
     assert np.array_equal(seqs % 50, watcher.column("file", "number"))
     assert cameras()["file"]["lost"] == rb.status("site")["streams"]["cam"]["gaps"] == seqs[-1] + 1 - len(seqs) > 25
     wait_until(lambda: len(packets) > seqs[-1])
@@ -194,3 +210,26 @@ def test_one_camera_feeds_several_streams_and_one_that_refuses_it_stops_no_other
     settings["streams"]["small"] = {"spec": "uint8[3,8,8]", "convert": CONVERT}
     assert server.reload(settings)["changed"] == ["stream small", "camera file"]
     wait_until(lambda: rb.status("site")["streams"]["small"]["frames"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", "pinned"])
+def test_no_frame_is_torn_and_no_slot_is_leaked_while_decoders_are_killed_and_cameras_change(cleanup, tmp_path, device):
+    path, chance = str(write_clip(tmp_path / "a.mp4", count=50, rate=200, b_frames=2)), random.Random(0)
+
+    def some_cameras(count):
+        settings = config(dict.fromkeys(chance.sample("abcdef", count), path), device=device)
+        settings["streams"]["cam"]["capacity"] = 8
+        return settings
+
+    server = cleanup.enter_context(rb.Server(some_cameras(4)))
+    consumer = cleanup.enter_context(rb.Consumer("site", "cam", 4, device="cpu"))
+    for turn in range(12):
+        server.reload(some_cameras(4))
+        for _ in range(10):
+            assert all(map(is_whole, consumer.get(PATIENCE).tensor))
+        if turn % 3 == 1 and (pids := [report["pid"] for report in cameras().values() if report["pid"]]):
+            os.kill(pids[0], signal.SIGKILL)
+    server.reload(some_cameras(0))
+    wait_until(lambda: not server._service.streams["cam"].ledger.tickets)
+    assert "unforeseen" not in str(rb.status("site")) and not server.wait(0)

@@ -28,6 +28,11 @@ def test_a_cut_picture_in_an_mjpeg_file_is_reported_and_never_patched(tmp_path):
     assert numbers == [*range(8), *range(9, 20)] and len(errors) == 1
 
 
+def test_a_camera_that_hangs_up_at_once_still_gives_the_frames_that_it_sent(mjpeg):
+    readings = itertools.islice(rb.read(mjpeg.url("short")), 5)
+    assert [round(frame[:, :, :20].mean() / 5) for frame, _ in readings] == [0, 1, 2, 0, 1]
+
+
 @pytest.mark.slow
 def test_publish_sends_the_packets_of_videos_as_they_are(site, cleanup, tmp_path):
     files = [write_clip(tmp_path / name, codec, 20, 50, 2) for name, codec in [("a.mp4", "h264"), ("b.ts", "h265")]]
@@ -43,6 +48,15 @@ def test_publish_sends_the_packets_of_videos_as_they_are(site, cleanup, tmp_path
     assert batch.seqs.tolist() == list(range(80))
     kinds = [item.encoding if isinstance(item, Packet) else "raw" for item in tapped]
     assert [kind for kind, _ in itertools.groupby(kinds)] == ["h264", "h265", "raw", "jpeg"]
+
+
+@pytest.mark.slow
+def test_publish_decodes_for_a_daemon_that_cannot(site, tmp_path, monkeypatch):
+    monkeypatch.setattr("ringbatch.ingest.queue.missing_module", lambda: "av")
+    site._service.streams["cam"].queue.taps.append(lambda item: kinds.append(type(item)))
+    kinds = []
+    assert run("publish", "site", "cam", write_clip(tmp_path / "a.mp4"), "--rate", "max").returncode == 0
+    assert len(kinds) == 25 and Packet not in kinds
 
 
 @pytest.mark.slow

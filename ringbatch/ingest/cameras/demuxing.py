@@ -21,12 +21,14 @@ _ENCODINGS = {"h264": "h264", "hevc": "h265", "mjpeg": "jpeg", "png": "png"}
 # These carry no times, and FFmpeg makes some up.
 _TIMELESS = "mpjpeg", "mjpeg", "jpeg_pipe", "h264", "hevc"
 _FALLBACK_RATE = 30
+# More than a raw 8K picture.
+_MAX_PACKET_BYTES = 128 << 20
 _MAX_REORDERING = 20_000_000_000
 # Left alone, FFmpeg reads a second or more before it gives the first packet.
 _QUICK_START = {"analyzeduration": "1", "fpsprobesize": "0"}
 _RTSP = {"probesize": "32", "allowed_media_types": "video", "buffer_size": str(4 << 20)}
 # A queue makes FFmpeg tell of a missing packet, also one that a relay has lost before it sends the rest over TCP.
-_RTSP |= {"reorder_queue_size": "64", "max_delay": "100000"}
+_RTP_QUEUES = {"tcp": {"reorder_queue_size": "2"}, "udp": {"reorder_queue_size": "500", "max_delay": "100000"}}
 
 
 @dataclass(slots=True)
@@ -86,7 +88,7 @@ class Demuxer:
                         raise ResourceError(f"it has sent no video for {self._timeout:g} s")
                     continue
                 # FFmpeg learns of a loss from what comes next, while it is still gathering this picture.
-                damaged = has_missed() or packet.is_corrupt
+                damaged = has_missed() or packet.is_corrupt or packet.size > _MAX_PACKET_BYTES
                 if not damaged and annex_b:
                     try:
                         (packet,) = annex_b.filter(packet)
@@ -189,5 +191,7 @@ def _how_to_open(where: str, settings: CameraSettings, is_device: bool) -> tuple
         return where, {"format": "v4l2", "options": limits | _QUICK_START | options}
     if not is_url(where):
         return f"file:{where}", {"options": limits}  # A name with a colon in it is still a file.
-    rtsp = _RTSP | {"rtsp_transport": settings.transport} if where.lower().startswith("rtsp") else {}
-    return where, {"timeout": settings.timeout, "options": limits | _QUICK_START | rtsp}
+    options = limits | _QUICK_START
+    if where.lower().startswith("rtsp"):
+        options |= _RTSP | _RTP_QUEUES[settings.transport] | {"rtsp_transport": settings.transport}
+    return where, {"timeout": settings.timeout, "options": options}
