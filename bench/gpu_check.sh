@@ -31,7 +31,7 @@ step() {
 }
 
 check() {
-    local pytest=(python3 -m pytest -q -ra --tb=short --show-capture=stderr -p no:cacheprovider)
+    local pytest=(python3 -m pytest -q -ra --tb=short --show-capture=stderr -p no:cacheprovider -n 0)
     local workers=$(($(nproc) < 6 ? $(nproc) : 6)) rounds=3
     [ -z "${RINGBATCH_REHEARSAL:-}" ] || rounds=1
     step "packages" 20 python3 bench/gpu_kit.py unpack "$packages"
@@ -42,14 +42,15 @@ if not torch.cuda.is_available():
 print(torch.cuda.device_count(), "x", torch.cuda.get_device_name(), "| torch", torch.__version__, "|", sys.version)'
     if [ "$failed" = 0 ]; then
         step "a video to two models" 60 env CI=1 "${pytest[@]}" -m cuda tests/test_main_job.py
-        step "what only a GPU can settle" 90 "${pytest[@]}" --timeout=60 -n "$workers" -m cuda tests/ring/memory
+        step "what only a GPU can settle" 90 "${pytest[@]}" --timeout=60 -n "$workers" -m cuda tests/ring/memory \
+            tests/ingest
         step "the conversion kernel" 45 "${pytest[@]}" --rounds="$rounds" --benchmark-quiet -m cuda \
             tests/transform/test_cuda_kernel.py bench/test_conversion.py
         step "NVDEC" 45 "${pytest[@]}" --timeout=40 -m cuda tests/cameras/test_nvdec.py
         step "timings" 230 "${pytest[@]}" --rounds="$rounds" --benchmark-quiet bench/test_gpu.py
         step "the other tests, on CUDA" 150 "${pytest[@]}" --timeout=90 -n "$workers" -m cuda \
             --ignore=tests/ring/memory --ignore=tests/test_main_job.py --ignore=tests/transform/test_cuda_kernel.py \
-            --ignore=tests/cameras/test_nvdec.py
+            --ignore=tests/cameras/test_nvdec.py --ignore=tests/ingest
         step "doctor" 30 python3 -m ringbatch doctor
         step "demo" 30 python3 -m ringbatch demo --device cuda --seconds 2
     fi

@@ -14,7 +14,7 @@ from pathlib import Path
 
 KIT = Path(__file__).absolute().parents[1] / "gpu_kit"
 PACKAGES = """av hypothesis mcap msgpack msgspec prometheus-client psutil pytest pytest-benchmark pytest-timeout
-pytest-xdist pyzmq rich tomli typer"""
+pytest-xdist pyzmq rich simplejpeg tomli typer"""
 # pip takes a wheel only if its glibc version is named exactly.
 GLIBC_MINORS = range(5, 32)
 

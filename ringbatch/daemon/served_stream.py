@@ -43,8 +43,9 @@ class ServedStream:
         self.name, self.settings, self.loop, self.pool = name, settings, loop, pool
         check = check_for(name, settings.spec, converts=True)
         # A small frame is not worth the bookkeeping of slots.
-        direct = settings.direct and not check.transform and not settings.parent and check.spec.max_bytes > SMALL_BYTES
-        ahead = frames_in_flight(check.spec.max_bytes, settings.capacity) * direct
+        direct = settings.direct and not settings.parent and check.spec.max_bytes > SMALL_BYTES
+        # Only decoders write into a ring that converts, and they get no slots ahead of time.
+        ahead = (1 if check.transform else frames_in_flight(check.spec.max_bytes, settings.capacity)) * direct
         self.stream = Stream(settings, True, ahead, stored_spec(settings.spec))
         warm_up(settings.spec, self.stream.store.device)
         self.ledger = self.stream.ledger

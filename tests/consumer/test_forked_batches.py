@@ -83,7 +83,7 @@ EXPORTS = {
     "tensor": (lambda x: x, lambda x: x),
     "slice": (lambda x: x[:, :, :], lambda x: x),
     "numpy": (lambda x: x.numpy(), torch.tensor),
-    "numpy from dlpack": (np.from_dlpack, torch.tensor),
+    **({"numpy from dlpack": (np.from_dlpack, torch.tensor)} if hasattr(np, "from_dlpack") else {}),
     "capsule": (lambda x: x.__dlpack__(), torch.from_dlpack),
 }
 

@@ -57,7 +57,11 @@ def test_torch_writes_raise_and_name_the_way_out(x, write):
     assert torch.equal(x.cpu(), FRAMES)
 
 
-@pytest.mark.parametrize("export", [lambda x: x.numpy(), np.asarray, np.from_dlpack, lambda x: x[1].detach().numpy().T])
+EXPORTS = [lambda x: x.numpy(), np.asarray, lambda x: x[1].detach().numpy().T]
+EXPORTS += [np.from_dlpack] if hasattr(np, "from_dlpack") else []  # From NumPy 1.23 on.
+
+
+@pytest.mark.parametrize("export", EXPORTS)
 def test_numpy_writes_raise(export):
     array = export(view_on("cpu"))
     with pytest.raises(ValueError, match="read-only"):

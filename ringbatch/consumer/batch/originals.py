@@ -87,7 +87,7 @@ class Originals:
         if not len(tensor):
             raise FrameError(
                 f"row {row} has no original: source {quoted(label.source)} sent a frame that was converted already, "
-                "as the replay of a recording does. Record the camera's own images, and derive this stream from them."
+                "as the replay of a recording does. Record with --format ros2, which keeps the camera's own images."
             )
         flat = tensor.numpy() if tensor.is_cpu else tensor
         for description in unpack_meta(label.meta)[META_KEY][: place + 1]:
