@@ -4,7 +4,7 @@ import io
 import pkgutil
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
@@ -28,7 +28,7 @@ def cluster(
     ] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Bind beyond loopback without a key.")] = False,
 ) -> None:
-    """Run a daemon on each node or GPU of a Ray cluster, until Ctrl-C or SIGTERM."""
+    """Run a daemon on each node or GPU of a Ray cluster, until Ctrl-C or SIGTERM. It adopts any that were left."""
     settings = Config.load(config, {"insecure": True} if insecure else {})
     ray = import_extra("ray", "ray")
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -42,4 +42,4 @@ def cluster(
         ray.init(address)
     except (ConnectionError, ValueError) as error:
         raise rb.ResourceError(f"can't reach Ray: {error}") from error
-    run_until_stopped(lambda: rb.Cluster(settings, actor_class, models=models, per=per))
+    run_until_stopped(lambda: cast("rb.Server", rb.Cluster(settings, actor_class, models=models, per=per)))

@@ -1,10 +1,11 @@
 """The public cluster."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from ringbatch import checks
-from ringbatch.daemon.server import ConfigSource, Server
+from ringbatch.daemon.handle import ConfigSource, ServiceHandle
 from ringbatch.daemon.service import Contents
 from ringbatch.errors import ConfigError, import_extra, quoted
 from ringbatch.frames import labels
@@ -12,11 +13,13 @@ from ringbatch.ingest.loop import Loop
 from ringbatch.ingest.refusals import Refusals
 
 
-class Cluster(Server):
+class Cluster(ServiceHandle):
     """A daemon on each node or GPU of a Ray cluster, and their coordinator on a thread. All answer on return.
 
     `model` is a Ray actor class. Beside each daemon, `models` of them are made as `model(daemon_name, *args)`, and
     their `run()` is called, again after any failure.
+
+    `close()` stops them all. If this process is killed they go on, and the next cluster of the same name adopts them.
     """
 
     def __init__(
@@ -33,20 +36,20 @@ class Cluster(Server):
             raise ConfigError(f"model must be a class with @ray.remote and a method run, not {quoted(model)}.")
         self._wanted = model, tuple(args), 0 if model is None else checks.whole("models", models, 1, 256)
         self._per = checks.choice("per", per, ("auto", "node", "gpu"))
-        super().__init__(config)
+        super().__init__(config, self._contents, replace=False)
 
     @property
     def models(self) -> dict[str, list[Any]]:
         """The model actors of each daemon whose node is alive."""
-        return {site.name: list(site.models) for site in self._coordinator.fleet.sites if not site.gone}
+        return {site.name: list(site.models.handles) for site in self._coordinator.fleet.sites if not site.gone}
 
     def where(self, source: str) -> dict[str, Any]:
         """The `name`, `listen` and `pull` endpoints of the daemon that takes a source."""
         return self._coordinator.fleet.where(labels.source(source))
 
-    def _contents(self, loop: Loop, refusals: Refusals) -> Contents:
+    def _contents(self, loop: Loop, refusals: Refusals) -> AbstractContextManager[Contents]:
         from ringbatch.cluster.coordinator import Coordinator  # These need Ray.
-        from ringbatch.cluster.site import Models
+        from ringbatch.cluster.models import ModelSettings
 
-        self._coordinator = Coordinator(loop, refusals, self._per, Models(*self._wanted))
+        self._coordinator = Coordinator(loop, refusals, self._per, ModelSettings(*self._wanted))
         return self._coordinator

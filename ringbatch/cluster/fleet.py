@@ -1,183 +1,228 @@
-"""Keeps a site on each live node or GPU, from a thread of its own, and knows where each source belongs."""
+"""Keeps a site on each live node or GPU, from a thread of its own, and gives each its share of the config."""
 
+import atexit
 import dataclasses
-import itertools
 import logging
+import os
+import socket
 import threading
 import time
+import uuid
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import ray
 
-from ringbatch import deadline
-from ringbatch.cluster.assignments import Assignments
-from ringbatch.cluster.site import Models, Site
+from ringbatch import deadline, forks
+from ringbatch.cluster import actors
+from ringbatch.cluster.actors import Seat
+from ringbatch.cluster.member import LEASE
+from ringbatch.cluster.models import ModelSettings
+from ringbatch.cluster.report import describe
+from ringbatch.cluster.shares import Shares
+from ringbatch.cluster.site import Orders, Site
 from ringbatch.daemon.config import Config
-from ringbatch.errors import Error, ResourceError
-from ringbatch.ingest.inputs import Input
+from ringbatch.errors import Error, ResourceError, quoted
 from ringbatch.protocol import address
 
 log = logging.getLogger("ringbatch")
 
 _ROUND = 0.25
 _FIRST_ANSWER = 120.0
+# A restarted coordinator waits this long for a daemon that was running, before it moves that daemon's cameras.
+_ADOPTION = 10.0
+_RELOAD = 100.0
 _DEAD_SITES_SHOWN = 64
 _LOG_PAUSE = 5.0
 
 
 class Fleet:
-    def __init__(self, config: Config, per: str, models: Models) -> None:
+    def __init__(self, config: Config, per: str, models: ModelSettings, fail: Callable[[Error], None]) -> None:
         if not ray.is_initialized():
             ray.init()
-        self.config, self._models = config, models
+        self.config, self._generation, self._models, self._fail = config, 0, models, fail
         wants_gpus = any(ring.device not in ("cpu", "pinned") for ring in config.streams.values())
         self._per_gpu = per == "gpu" or (per == "auto" and wants_gpus and "GPU" in ray.cluster_resources())
-        self._numbers = itertools.count()
-        self._assignments = Assignments()
-        self._lock = threading.Lock()  # Of the assignments. It is never held across a call to Ray.
+        self._identity = f"pid {os.getpid()} on {socket.gethostname()} ({uuid.uuid4().hex[:8]})"
+        self._lock = threading.Lock()  # Of the config and the shares. It is never held across a call to Ray.
+        self._shares = Shares()
         self.sites: list[Site] = []  # Replaced, never changed, so that any thread may read it.
+        self._left_running = actors.seats(config.name)
+        self.adopted = bool(self._left_running)
+        self._next_number = max((seat.number + 1 for seat in self._left_running), default=0)
         self._stopping = threading.Event()
         self._quiet_until = 0.0
         self._thread = threading.Thread(target=self._run, name="ringbatch fleet", daemon=True)
-        try:
-            self._await_first_answers()
-        except BaseException:
-            self._close_sites()
-            raise
+
+    def start(self) -> None:
+        self._adopt() if self.adopted else self._start_afresh()
         self._thread.start()
+        atexit.register(self.close)
+        forks.disown_in_children(self)
+        if refusal := self._await_following(0):
+            if not self.adopted:
+                raise refusal
+            log.error("%s", refusal)
+
+    def change_to(self, config: Config) -> None:
+        """Returns when every daemon that is up has the config. If one refuses it, all go back."""
+        with self._lock:
+            old, placed, moves = self.config, self._shares.cameras.daemons, self._shares.cameras.moves
+            self.config, self._generation = config, self._generation + 1
+        if refusal := self._await_following(self._generation):
+            with self._lock:
+                self._shares.cameras.daemons, self._shares.cameras.moves = placed, moves
+                self.config, self._generation = old, self._generation + 1
+            self._await_following(self._generation)
+            raise refusal
 
     def where(self, source: str) -> dict[str, Any]:
-        up = self._reports()
         with self._lock:
-            report = up[self._assignments.place(source, up, time.monotonic())]
-        return {"name": report["name"], "listen": report["listen"][0], "pull": report["pull"]}
+            up = {site.name: site.status for site in self.sites if site.up and site.status}
+            status = up[self._shares.daemon_of(source, up, time.monotonic())]
+        return {"name": status["name"], "listen": status["listen"][0], "pull": status["pull"]}
 
     def describe(self) -> dict[str, Any]:
-        """Streams are named DAEMON/STREAM, so that all that shows a daemon's status can show a cluster's."""
         with self._lock:
-            placed, moves = dict(self._assignments.daemons), self._assignments.moves
-        loads = Counter(placed.values())
-        return {
-            "streams": {
-                f"{daemon}/{name}": stream
-                for daemon, report in self._reports().items()
-                for name, stream in report["streams"].items()
-            },
-            "daemons": [_described(site, loads[site.name]) for site in self.sites],
-            "placed": placed,
-            "moves": moves,
-        }
+            return describe(self.config, self.sites, self._shares)
 
-    def close(self) -> None:
+    def close(self, leave_running: bool = False) -> None:
+        atexit.unregister(self.close)
+        if self._stopping.is_set():
+            return
         self._stopping.set()
-        self._thread.join()
-        if ray.is_initialized():
-            self._close_sites()
+        if self._thread.is_alive():
+            self._thread.join()
+        if ray.is_initialized() and not leave_running:
+            if stopping := [asked for site in self.sites if not site.gone and (asked := site.stop())]:
+                ray.wait(stopping, num_returns=len(stopping), timeout=5)
+            for site in self.sites:
+                site.gone = True
+            actors.vacate(self.config.name, actors.seats(self.config.name))
 
-    def _reports(self) -> dict[str, dict[str, Any]]:
-        """Of the daemons that are up."""
-        return {site.name: site.report for site in self.sites if site.up and site.report}
+    def disown(self) -> None:
+        atexit.unregister(self.close)
 
-    def _close_sites(self) -> None:
-        live = [site for site in self.sites if not site.gone]
-        if stopping := [asked for site in live if (asked := site.stop())]:
-            ray.wait(stopping, num_returns=len(stopping), timeout=5)
-        for site in live:
-            site.close()
-
-    def _await_first_answers(self) -> None:
+    def _start_afresh(self) -> None:
+        """Cameras are given out only when all daemons are up, or the first would get them all."""
         until = deadline.after(_FIRST_ANSWER)
         self._follow_nodes()
-        if not self.sites:
-            raise ResourceError(f"no node of the Ray cluster has a {'GPU' if self._per_gpu else 'CPU'} for a daemon.")
         while waiting := [site for site in self.sites if not site.up]:
-            if failed := next((site for site in waiting if isinstance(site.error, Error)), None):
-                raise ResourceError(f"{failed.name} can't start on node {failed.node[:8]}: {failed.error}")
+            for site in waiting:
+                if site.refusal:
+                    raise ResourceError(f"{site.name} can't start on node {site.seat.node[:8]}: {site.refusal.error}")
             if deadline.passed(until):
-                cause = waiting[0].error or "Does another job hold its GPU?"
-                raise ResourceError(f"{waiting[0].name} didn't start on node {waiting[0].node[:8]} in time. {cause}")
+                late, cause = waiting[0], waiting[0].error or "Does another job hold its GPU?"
+                raise ResourceError(f"{late.name} didn't start on node {late.seat.node[:8]} in time. {cause}")
             time.sleep(_ROUND / 5)
             for site in self.sites:
-                site.tend(self._config_at(site, []))
+                site.tend(Orders(-1, _config_at(site, self.config, inputs=[], cameras={})))
+
+    def _adopt(self) -> None:
+        """Changes nothing until it knows what each daemon is doing, and that their last coordinator has gone."""
+        nodes, until = _live_nodes(), deadline.after(_ADOPTION)
+        fitting = [seat for seat in self._left_running if seat.node in nodes and seat.on_gpu == self._per_gpu]
+        watched = [self._site(seat, nodes[seat.node]) for seat in self._left_running if seat.node in nodes]
+        while True:
+            for site in watched:
+                site.tend(None)
+            attended = [site.report for site in watched if site.report and site.report.unattended < LEASE]
+            if deadline.passed(until) or (not attended and all(site.report for site in watched)):
+                break
+            time.sleep(_ROUND / 5)
+        if attended:
+            raise ResourceError(
+                f"the cluster {quoted(self.config.name)} has a coordinator already: {attended[0].coordinator}. "
+                "Stop that one, or give this config another name."
+            )
+        actors.vacate(self.config.name, set(self._left_running) - set(fitting))
+        self.sites = [site for site in watched if site.seat in fitting]
+        for site in self.sites:
+            site.adopt()
+        self._shares.adopt(self.sites, time.monotonic())
+        self._follow_nodes()
+
+    def _await_following(self, generation: int) -> Error | None:
+        until = deadline.after(_RELOAD)
+        while self._thread.is_alive() and not deadline.passed(until):
+            up = [site for site in self.sites if site.up]
+            for site in up:
+                if (refusal := site.refusal) and refusal.generation == generation:
+                    return type(refusal.error)(f"{site.name} on node {site.seat.node[:8]} refused it: {refusal.error}")
+            if all((orders := site.followed) and orders.generation == generation for site in up):
+                break
+            time.sleep(_ROUND / 5)
+        return None
 
     def _run(self) -> None:
-        while not self._stopping.wait(_ROUND) and ray.is_initialized():
-            try:
-                self._follow_nodes()
-            except Exception as error:  # Such as Ray's head being out of reach. The daemons go on meanwhile.
-                self._log_trouble(error)
-            try:
-                inputs = self._spread_inputs()
-            except Error as error:
-                self._log_trouble(error)
-                continue
-            for site in self.sites:
-                if not site.gone:
-                    site.tend(self._config_at(site, inputs.get(site.name, [])))
+        while ray.is_initialized() and not self._stopping.is_set():
+            for step in (self._follow_nodes, self._give_orders):
+                try:
+                    step()
+                except Exception as error:  # Such as Ray's head being out of reach. The daemons go on meanwhile.
+                    if deadline.passed(self._quiet_until):
+                        self._quiet_until = deadline.after(_LOG_PAUSE)
+                        log.error("can't look after the cluster.", exc_info=error)
+            if any(site.superseded for site in self.sites):
+                return self._fail(ResourceError("another coordinator has taken over this cluster."))
+            self._stopping.wait(_ROUND)
 
-    def _log_trouble(self, error: Exception) -> None:
-        if deadline.passed(self._quiet_until):
-            self._quiet_until = deadline.after(_LOG_PAUSE)
-            log.error("can't look after the cluster.", exc_info=error)
+    def _give_orders(self) -> None:
+        with self._lock:
+            config, generation = self.config, self._generation
+            shares = self._shares.divide(config, generation, self.sites, time.monotonic())
+        for site in self.sites:
+            if not site.gone:
+                inputs, cameras = shares[site.name]
+                site.tend(Orders(generation, _config_at(site, config, inputs=inputs, cameras=cameras)))
 
     def _follow_nodes(self) -> None:
-        nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
-        for site in self.sites:
-            if not site.gone and site.node not in nodes:
-                log.warning("the node of %s has died. Its sources move to the other daemons.", site.name)
-                site.close()
-        sites = [site for site in self.sites if site.gone][-_DEAD_SITES_SHOWN:]
-        sites += [site for site in self.sites if not site.gone]
-        for node in nodes.keys() - {site.node for site in sites}:
-            resources, host = nodes[node]["Resources"], nodes[node]["NodeManagerAddress"]
-            count = int(resources.get("GPU", 0)) if self._per_gpu else int("CPU" in resources)
-            names = [address.daemon_name(f"{self.config.name}-{next(self._numbers)}") for _ in range(count)]
-            sites += [Site(name, node, host, self._per_gpu, self._models) for name in names]
-        self.sites = sites
+        nodes = _live_nodes()
+        dead = [site for site in self.sites if not site.gone and site.seat.node not in nodes]
+        for site in dead:
+            log.warning("the node of %s has died.", site.name)
+            site.gone = True
+        live = [site for site in self.sites if not site.gone]
+        self.sites = [site for site in self.sites if site.gone][-_DEAD_SITES_SHOWN:] + live
+        seated = Counter(site.seat.node for site in live)
+        for identity, node in nodes.items():
+            for _ in range(_seats_on(node, self._per_gpu) - seated[identity]):
+                seat = Seat(self.config.name, self._next_number, identity, self._per_gpu)
+                address.daemon_name(seat.daemon)
+                self._next_number += 1
+                self.sites = [*self.sites, self._site(seat, node)]
+        if dead:
+            actors.vacate(self.config.name, [site.seat for site in dead])
+        if not self.sites:
+            raise ResourceError(f"no node of the Ray cluster has a {'GPU' if self._per_gpu else 'CPU'} for a daemon.")
 
-    def _config_at(self, site: Site, inputs: list[Input]) -> Config:
-        """Each daemon picks free ports. Producers learn them from the coordinator, which has the config's own."""
-        config, host = self.config, site.host
-
-        def like(endpoint: str) -> str:
-            return (
-                "tcp://127.0.0.1:*" if address.is_local(endpoint) else f"tcp://{f'[{host}]' if ':' in host else host}:*"
-            )
-
-        return dataclasses.replace(
-            config,
-            name=site.name,
-            listen=[like(min(config.listen, key=address.is_local))],
-            pull=[(like(endpoint), streams) for endpoint, streams in config.pull],
-            inputs=inputs,
-            metrics=None,
-        )
-
-    def _spread_inputs(self) -> dict[str, list[Input]]:
-        """An input is a source that a daemon fetches. Also notes which other sources are still there."""
-        up = self._reports()
-        streams = [stream for report in up.values() for stream in report["streams"].values()]
-        active = {row["source"] for stream in streams for row in stream["producers"]}
-        active |= {row["source"] for stream in streams for row in stream["sources"] if (row["age"] or 0) < 10}
-        spread: dict[str, list[Input]] = {}
-        with self._lock:
-            self._assignments.age(active, now := time.monotonic())
-            for given in self.config.inputs if up else ():
-                spread.setdefault(self._assignments.place(given.source, up, now), []).append(given)
-        return spread
+    def _site(self, seat: Seat, node: dict[str, Any]) -> Site:
+        cores = max(1, node["Resources"].get("CPU", 0)) / max(1, _seats_on(node, seat.on_gpu))
+        return Site(seat, node["NodeManagerAddress"], cores, self._models, self._identity)
 
 
-def _described(site: Site, sources: int) -> dict[str, Any]:
-    report = site.report or {"listen": [None], "streams": {}, "refused": 0, "last_refusal": None}
-    return {
-        "name": site.name,
-        "node": site.node,
-        "state": "up" if site.up else "dead" if site.gone else "down",
-        "listen": report["listen"][0],
-        "sources": sources,
-        "unread": sum(stream["unread"] for stream in report["streams"].values()),
-        "refused": report["refused"],
-        "last_refusal": report["last_refusal"],
-        "error": str(site.error) if site.error else site.model_error,
-    }
+def _live_nodes() -> dict[str, dict[str, Any]]:
+    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+
+
+def _seats_on(node: dict[str, Any], per_gpu: bool) -> int:
+    return int(node["Resources"].get("GPU", 0)) if per_gpu else int("CPU" in node["Resources"])
+
+
+def _config_at(site: Site, config: Config, **share: Any) -> Config:
+    """Each daemon picks free ports. Producers learn them from the coordinator, which has the config's own."""
+    host = f"[{site.host}]" if ":" in site.host else site.host
+
+    def like(endpoint: str) -> str:
+        return f"tcp://{'127.0.0.1' if address.is_local(endpoint) else host}:*"
+
+    return dataclasses.replace(
+        config,
+        name=site.name,
+        listen=[like(min(config.listen, key=address.is_local))],
+        pull=[(like(endpoint), streams) for endpoint, streams in config.pull],
+        metrics=None,
+        origin=None,
+        **share,
+    )

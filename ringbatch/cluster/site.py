@@ -1,85 +1,127 @@
-"""One daemon and its models, as Ray actors on one node or GPU."""
+"""One daemon and its models, as the coordinator sees them."""
 
 import contextlib
-import logging
+import math
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from ringbatch.cluster.member import Member
+from ringbatch.cluster.actors import Actors, Seat
+from ringbatch.cluster.member import Member, Report, Superseded
+from ringbatch.cluster.models import Models, ModelSettings
 from ringbatch.daemon.config import Config
+from ringbatch.errors import Error, ResourceError
 
-log = logging.getLogger("ringbatch")
+# A daemon that leaves a question unanswered for this long counts as down. Ray takes far longer to give up on a node.
+# A producer asks where to send after 4 s, and must not be sent back.
+SILENCE = 3.0
+_RETRY_PAUSE = 2.0
+_MEMBER: Any = ray.remote(max_concurrency=4)(Member)  # type: ignore[call-overload]
 
-# A daemon that has left a question unanswered for this long loses the sources that ask again.
-_SILENCE = 3.0
-_MODEL_PAUSE = 2.0
+
+class Orders(NamedTuple):
+    generation: int  # Of the cluster's config. It counts reloads.
+    config: Config
 
 
-class Models(NamedTuple):
-    actor_class: Any
-    arguments: tuple[Any, ...]
-    each: int  # For each daemon.
+class Refusal(NamedTuple):
+    generation: int
+    error: Error
+    when: float
 
 
 class Site:
-    def __init__(self, name: str, node: str, host: str, on_gpu: bool, models: Models) -> None:
-        self.name, self.node, self.host = name, node, host
-        self.report: dict[str, Any] | None = None  # The last that came.
+    def __init__(self, seat: Seat, host: str, cores: float, models: ModelSettings, coordinator: str) -> None:
+        self.seat, self.name, self.host, self.cores = seat, seat.daemon, host, cores
+        self._coordinator = coordinator
+        self.report: Report | None = None  # The last that came.
+        self.status: dict[str, Any] | None = None  # The last from a daemon that was running.
+        self.followed: Orders | None = None
         self.error: Exception | None = None
-        self.model_error: str | None = None
-        self.gone = False
+        self.refusal: Refusal | None = None  # It stands until the daemon starts, or follows another generation.
+        self.up_since = math.inf
+        self.gone = self.superseded = False
+        self._actors = Actors(seat)
+        self.models = Models(self.name, self._actors, models)
+        self._member: Any = None
+        self._question: Any = None
+        self._command: tuple[Any, Orders] | None = None
         self._answering = False
-        self._asked_at = self._looked_at = 0.0
-        self._models = models
-        self._group = None
-        self._options: dict[str, Any] = {"num_cpus": 0, "num_gpus": 0, "max_restarts": -1}
-        if on_gpu:  # Shares of a bundle's one GPU are shares of the same GPU.
-            self._group = ray.util.placement_group([{"GPU": 1}], bundle_label_selector=[{"ray.io/node-id": node}])
-            self._options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self._group, 0)
-            self._options["num_gpus"] = 1000 // (models.each + 1) / 1000
-        else:
-            self._options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=False)
-        self._member: Any = ray.remote(Member).options(**self._options).remote()
-        self._asked: Any = None
-        self.models: list[Any] = []
-        self._runs: dict[Any, int] = {}
-        self._restart_at: dict[int, float] = {}
+        self._asked_at = self._looked_at = self._find_at = 0.0
 
     @property
     def up(self) -> bool:
         """Silence counts only up to the last look, so a pause of the coordinator's own is held against nobody."""
-        return not self.gone and self._answering and self._looked_at - self._asked_at < _SILENCE
+        return not self.gone and self._answering and self._looked_at - self._asked_at < SILENCE
 
-    def tend(self, config: Config) -> None:
-        """Never waits or raises, so that a node that hangs or dies holds up no other."""
+    def refused(self, generation: int) -> bool:
+        return bool(self.refusal and self.refusal.generation == generation)
+
+    def adopt(self) -> None:
+        """Takes over from an earlier coordinator, and ends its models if they are not those that are wanted now."""
+        if set(self.models.roles) <= self._actors.keep_only(["daemon", *self.models.roles]):
+            self.models.presume_running()
+
+    def tend(self, orders: Orders | None) -> None:
+        """Never waits for the node, or raises, so that one that hangs or dies holds up no other.
+
+        Without orders it only asks for a report, and leaves the daemon to whichever coordinator it has.
+        """
         with self._trouble_noted():
-            now = time.monotonic()
-            if self._asked and ray.wait([self._asked], timeout=0)[0]:
-                asked, self._asked = self._asked, None
-                self.report, self.error, self._answering = ray.get(asked), None, True
-            if not self._asked:
-                self._asked, self._asked_at = self._member.report.remote(config), now
-            self._looked_at = now
-        if self.report:
+            if time.monotonic() >= self._find_at:
+                self._member, self._find_at = self._actors.find_or_start("daemon", _MEMBER, (), 0.001), math.inf
+            self._ask(self._coordinator if orders else None)
+        self.up_since = min(self.up_since, time.monotonic()) if self.up else math.inf
+        if orders and self._member:
             with self._trouble_noted():
-                self._tend_models()
+                self._give(orders)
+            with self._trouble_noted():
+                if self.status:
+                    self.models.tend()
 
     def stop(self) -> Any:
-        """Asks the daemon to tidy up, and returns what to wait for before `close`, if anything."""
-        self._kill(self.models)
-        with self._trouble_noted():
-            return self._member.close.remote()
-
-    def close(self) -> None:
-        self.gone = True
-        self._kill([*self.models, self._member])
-        if self._group:
+        """Asks the daemon to tidy up, and returns what to wait for, if anything."""
+        for model in self.models.handles:
             with self._trouble_noted():
-                ray.util.remove_placement_group(self._group)
+                ray.kill(model)
+        with self._trouble_noted():
+            return self._member and self._member.close.remote()
+
+    def _ask(self, coordinator: str | None) -> None:
+        now = time.monotonic()
+        if self._question and ray.wait([self._question], timeout=0)[0]:
+            question, self._question = self._question, None
+            self.report = report = ray.get(question)
+            self.status = report.status or self.status
+            self.error, self._answering = None, bool(report.status)
+            if not report.status:
+                self.followed = None
+        if not self._question:
+            self._question, self._asked_at = self._member.report.remote(coordinator), now
+        self._looked_at = now
+
+    def _give(self, orders: Orders) -> None:
+        if self._command and ray.wait([self._command[0]], timeout=0)[0]:
+            (command, given), self._command = self._command, None
+            followed, self.followed = self.followed, None  # If the call broke off, it is unknown what the daemon has.
+            try:
+                ray.get(command)
+                self.followed = given
+                if not followed or not self.refused(given.generation):
+                    self.refusal = None
+            except ray.exceptions.RayTaskError as error:
+                if isinstance(error.cause, Superseded):
+                    raise
+                self.followed = followed
+                cause = error.cause if isinstance(error.cause, Error) else ResourceError(repr(error.cause))
+                self.refusal = Refusal(given.generation, cause, time.monotonic())
+        pausing = (
+            self.refusal and self.refused(orders.generation) and time.monotonic() < self.refusal.when + _RETRY_PAUSE
+        )
+        if not self._command and not pausing and orders != self.followed:
+            self._command = self._member.follow.remote(self._coordinator, orders.config), orders
 
     @contextlib.contextmanager
     def _trouble_noted(self) -> Iterator[None]:
@@ -88,30 +130,6 @@ class Site:
             yield
         except Exception as error:
             self.error, self._answering = getattr(error, "cause", None) or error, False
-
-    def _kill(self, actors: list[Any]) -> None:
-        for actor in actors:
-            with self._trouble_noted():
-                ray.kill(actor)
-
-    def _tend_models(self) -> None:
-        """Ray restarts a model whose process dies. One whose `run` raises is replaced here."""
-        while len(self.models) < self._models.each:
-            self.models.append(self._start_model(len(self.models)))
-        for run in ray.wait(list(self._runs), num_returns=len(self._runs), timeout=0)[0] if self._runs else ():
-            index = self._runs.pop(run)
-            try:
-                ray.get(run)
-            except ray.exceptions.RayError as error:
-                self.model_error = str(error).strip().splitlines()[-1]
-                log.warning("a model of %s failed, and will be restarted: %r", self.name, self.model_error)
-                self._kill([self.models[index]])
-                self._restart_at[index] = time.monotonic() + _MODEL_PAUSE
-        for index in [index for index, when in self._restart_at.items() if when <= time.monotonic()]:
-            self.models[index] = self._start_model(index)
-            del self._restart_at[index]
-
-    def _start_model(self, index: int) -> Any:
-        actor = self._models.actor_class.options(**self._options).remote(self.name, *self._models.arguments)
-        self._runs[actor.run.options(max_task_retries=-1).remote()] = index
-        return actor
+            self.superseded |= isinstance(self.error, Superseded)
+            if isinstance(error, ray.exceptions.RayActorError):  # Ray doesn't restart one that was killed on purpose.
+                self._find_at = min(self._find_at, time.monotonic() + _RETRY_PAUSE)

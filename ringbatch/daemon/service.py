@@ -6,8 +6,8 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import ExitStack
-from typing import Any, Protocol
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, Protocol, TypeAlias
 
 from ringbatch import forks
 from ringbatch.daemon.config import Config
@@ -34,11 +34,12 @@ class Contents(Protocol):
 
     def describe(self) -> dict[str, Any]: ...
 
-    def close(self) -> None: ...
+
+MakeContents: TypeAlias = Callable[[Loop, Refusals], AbstractContextManager[Contents]]
 
 
 class Service:
-    def __init__(self, config: Config, make_contents: Callable[[Loop, Refusals], Contents]) -> None:
+    def __init__(self, config: Config, make_contents: MakeContents) -> None:
         self.config, self.refusals = config, Refusals()
         self.metrics: Metrics | None = None
         self._started = time.monotonic()
@@ -51,8 +52,7 @@ class Service:
             cleanup.callback(claim.close)
             self.loop = Loop()
             cleanup.callback(self.loop.close)
-            self.contents = make_contents(self.loop, self.refusals)
-            cleanup.callback(self.contents.close)
+            self.contents = cleanup.enter_context(make_contents(self.loop, self.refusals))
             self.contents.apply(config, self.contents.prepare(config))
             self.addresses = self.contents.addresses()
             self.metrics = Metrics(config.name, config.metrics) if config.metrics else None

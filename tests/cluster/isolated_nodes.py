@@ -25,6 +25,7 @@ SLOW = 120
 @pytest.fixture(scope="module")
 def nodes(tmp_path_factory):
     os.environ["RINGBATCH_DIR"] = str(folder := tmp_path_factory.mktemp("sockets"))
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (other tests would starve the actors)
     small = {"object_store_memory": 80 << 20}
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000}
     local = LocalNodes(

@@ -1,0 +1,51 @@
+"""One status for the whole fleet, in the shape of a daemon's, so that all that shows the one can show the other."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from ringbatch.cluster.shares import Shares
+from ringbatch.cluster.site import Site
+from ringbatch.daemon.config import Config
+
+# For a camera that no daemon has reported on yet.
+_WAITING = {"state": "waiting", "rate": 0.0, "reconnects": 0, "last_error": None, "cpu": 0.0}
+_NO_STATUS: dict[str, Any] = {"listen": [None], "streams": {}, "cameras": {}, "refused": 0, "last_refusal": None}
+
+
+def describe(config: Config, sites: Sequence[Site], shares: Shares) -> dict[str, Any]:
+    up = {site.name: site.status for site in sites if site.up and site.status}
+    placed = shares.sources.daemons | shares.cameras.daemons
+    sources = Counter(placed.values())
+    cameras = {}
+    for name in config.cameras:
+        daemon = shares.cameras.daemons.get(name)
+        cameras[name] = up.get(daemon or "", _NO_STATUS)["cameras"].get(name, _WAITING) | {"daemon": daemon}
+    return {
+        "streams": {f"{daemon}/{name}": stream for daemon in up for name, stream in up[daemon]["streams"].items()},
+        "cameras": cameras,
+        "daemons": [_daemon(site, sources[site.name]) for site in sites],
+        "placed": placed,
+        "moves": shares.sources.moves + shares.cameras.moves,
+    }
+
+
+def _daemon(site: Site, sources: int) -> dict[str, Any]:
+    status, up = site.status or _NO_STATUS, site.up
+    cameras = status["cameras"] if up else {}
+    error = site.error or (refusal.error if (refusal := site.refusal) else None) or site.models.error
+    return {
+        "name": site.name,
+        "node": site.seat.node,
+        "host": site.host,
+        "state": "up" if up else "dead" if site.gone else "down",
+        "listen": status["listen"][0],
+        "sources": sources,
+        "cameras": len(cameras),
+        "cpu": round(sum(camera["cpu"] for camera in cameras.values()), 3),
+        "cores": site.cores,
+        "unread": sum(stream["unread"] for stream in status["streams"].values()),
+        "refused": status["refused"],
+        "last_refusal": status["last_refusal"],
+        "error": str(error) if error else None,
+    }
