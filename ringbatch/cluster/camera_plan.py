@@ -86,7 +86,8 @@ class CameraPlan:
         measured = {camera: average for camera, average in self._measured.items() if camera in cameras}
         readings = {}
         for camera, name in self.daemons.items():
-            if camera in cameras and name in up and (row := up[name].cameras.get(camera)) and row["rate"]:
+            row = up[name].cameras.get(camera) if name in up else None
+            if camera in cameras and row and row["state"] == "live":
                 old = self._readings.get(camera)
                 since, last = (old.since, old.last) if old and old.daemon == name else (now, now)
                 readings[camera] = _Reading(name, since, now)

@@ -8,7 +8,7 @@ from ringbatch.cluster.fleet import Fleet
 from ringbatch.cluster.models import ModelSettings
 from ringbatch.daemon.config import Config
 from ringbatch.daemon.served_stream import ServedStream
-from ringbatch.errors import ConfigError, Error
+from ringbatch.errors import ConfigError, Error, quoted
 from ringbatch.ingest.loop import Loop
 from ringbatch.ingest.refusals import Refusals
 from ringbatch.ingest.zmq_auth import ZmqAuth
@@ -31,6 +31,11 @@ class Coordinator:
             raise ConfigError("a cluster needs listen: that is where producers ask where to send.")
         if bound := next((given for given in config.inputs if given.binds), None):
             raise ConfigError(f"the input that binds {bound.endpoint} couldn't move to another node. Let it connect.")
+        if plugged := next((name for name, camera in config.cameras.items() if camera.url.startswith("/dev/")), None):
+            raise ConfigError(
+                f"camera {quoted(plugged)} is a device of one machine, so it couldn't move to another node. "
+                "Send it to the cluster with `ringbatch publish` on that machine."
+            )
         if self._config:
             if (config.listen, config.access.key) != (self._config.listen, self._config.access.key):
                 raise ConfigError("a cluster's listen and key can't change without a restart.")

@@ -21,9 +21,10 @@ from ringbatch.cluster.member import LEASE
 from ringbatch.cluster.models import ModelSettings
 from ringbatch.cluster.report import describe
 from ringbatch.cluster.shares import Shares
-from ringbatch.cluster.site import Orders, Site
+from ringbatch.cluster.site import SILENCE, Orders, Site
 from ringbatch.daemon.config import Config
 from ringbatch.errors import Error, ResourceError, quoted
+from ringbatch.ingest.cameras.settings import CameraSettings
 from ringbatch.protocol import address
 
 log = logging.getLogger("ringbatch")
@@ -57,6 +58,10 @@ class Fleet:
 
     def start(self) -> None:
         self._adopt() if self.adopted else self._start_afresh()
+        # A fleet that is running can do without a node that lacks something.
+        objections = self._objections(self.config.cameras)
+        if objections and (not self.adopted or len(objections) == sum(site.up for site in self.sites)):
+            raise objections[0]
         self._thread.start()
         atexit.register(self.close)
         forks.disown_in_children(self)
@@ -67,6 +72,9 @@ class Fleet:
 
     def change_to(self, config: Config) -> None:
         """Returns when every daemon that is up has the config. If one refuses it, all go back."""
+        fresh = {name: camera for name, camera in config.cameras.items() if camera != self.config.cameras.get(name)}
+        if objections := self._objections(fresh):
+            raise objections[0]
         with self._lock:
             old, placed, moves = self.config, self._shares.cameras.daemons, self._shares.cameras.moves
             self.config, self._generation = config, self._generation + 1
@@ -143,13 +151,25 @@ class Fleet:
         self._shares.adopt(self.sites, time.monotonic())
         self._follow_nodes()
 
+    def _objections(self, cameras: dict[str, CameraSettings]) -> list[Error]:
+        """Any camera may move to any daemon, so all are asked before any changes."""
+        asked = {site.check(cameras): site for site in self.sites if site.up and cameras}
+        objections = []
+        for answer in ray.wait(list(asked), num_returns=len(asked), timeout=SILENCE)[0] if asked else ():
+            try:
+                ray.get(answer)
+            except ray.exceptions.RayError as error:
+                if isinstance(cause := getattr(error, "cause", None), Error):
+                    objections.append(asked[answer].blamed(cause))
+        return objections
+
     def _await_following(self, generation: int) -> Error | None:
         until = deadline.after(_RELOAD)
         while self._thread.is_alive() and not deadline.passed(until):
             up = [site for site in self.sites if site.up]
             for site in up:
                 if (refusal := site.refusal) and refusal.generation == generation:
-                    return type(refusal.error)(f"{site.name} on node {site.seat.node[:8]} refused it: {refusal.error}")
+                    return site.blamed(refusal.error)
             if all((orders := site.followed) and orders.generation == generation for site in up):
                 break
             time.sleep(_ROUND / 5)

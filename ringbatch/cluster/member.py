@@ -10,6 +10,8 @@ from ringbatch.daemon.config import Config
 from ringbatch.daemon.process import dedicate
 from ringbatch.daemon.server import Server
 from ringbatch.errors import Error, ResourceError
+from ringbatch.ingest.cameras.camera import check_can_open
+from ringbatch.ingest.cameras.settings import CameraSettings
 from ringbatch.protocol.dialer import status
 
 # A coordinator asks for reports several times a second. One that hasn't for this long can be succeeded.
@@ -35,6 +37,11 @@ class Member:
         self._inputs: list[str] = []
         self._coordinator, self._called_at = "", -math.inf
         self._changing = threading.Lock()
+
+    def check(self, cameras: dict[str, CameraSettings]) -> None:
+        """Whether this node has the packages and variables that they need."""
+        for name, camera in cameras.items():
+            check_can_open(name, camera)
 
     def follow(self, coordinator: str, config: Config) -> None:
         """Starts or reloads the daemon. Not in `__init__`, since Ray never retries that."""

@@ -1,6 +1,7 @@
 """Which daemon opens which camera, as pure functions of the cameras' loads and the daemons' cores."""
 
 import bisect
+from collections import Counter
 from collections.abc import Mapping
 
 # A daemon is underused when its load for each core is below this share of another's. Balancing starts at the first
@@ -8,17 +9,23 @@ from collections.abc import Mapping
 UNEVEN, EVEN = 0.7, 0.85
 # A camera moves only if it fills at most this share of the gap between two daemons, so it has no cause to move back.
 GAP_SHARE = 0.75
+# However light they are. A daemon decodes a limited number of sources, and producers may need some of those.
+MOST_CAMERAS = 256
 
 
 def place(loads: Mapping[str, float], cores: Mapping[str, float], placed: Mapping[str, str]) -> dict[str, str]:
     """A daemon of `cores` for each camera of `loads`. A camera that has one in `placed` stays there."""
     result = {camera: placed[camera] for camera in loads if placed.get(camera) in cores}
-    totals = dict.fromkeys(cores, 0.0)
+    totals, counts = dict.fromkeys(cores, 0.0), Counter(result.values())
     for camera, daemon in result.items():
         totals[daemon] += loads[camera]
     for camera in sorted((camera for camera in loads if camera not in result), key=loads.__getitem__, reverse=True):
-        _, daemon = min(((total + loads[camera]) / cores[daemon], daemon) for daemon, total in totals.items())
+        *_, daemon = min(
+            (max(counts[daemon] + 1, MOST_CAMERAS), (total + loads[camera]) / cores[daemon], daemon)
+            for daemon, total in totals.items()
+        )
         result[camera] = daemon
+        counts[daemon] += 1
         totals[daemon] += loads[camera]
     return result
 
@@ -41,7 +48,7 @@ def balance(loads: Mapping[str, float], cores: Mapping[str, float], placed: Mapp
             for taker in ranked if held[giver] else ():
                 if use[taker] >= share * use[giver]:
                     break
-                if fits(held[giver][0][0], giver, taker):
+                if len(held[taker]) < MOST_CAMERAS and fits(held[giver][0][0], giver, taker):
                     return giver, taker
         return None
 

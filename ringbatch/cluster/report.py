@@ -7,9 +7,9 @@ from typing import Any
 from ringbatch.cluster.shares import Shares
 from ringbatch.cluster.site import Site
 from ringbatch.daemon.config import Config
+from ringbatch.ingest.cameras.settings import CameraSettings
+from ringbatch.ingest.cameras.urls import without_secrets
 
-# For a camera that no daemon has reported on yet.
-_WAITING = {"state": "waiting", "rate": 0.0, "reconnects": 0, "last_error": None, "cpu": 0.0}
 _NO_STATUS: dict[str, Any] = {"listen": [None], "streams": {}, "cameras": {}, "refused": 0, "last_refusal": None}
 
 
@@ -18,15 +18,28 @@ def describe(config: Config, sites: Sequence[Site], shares: Shares) -> dict[str,
     placed = shares.sources.daemons | shares.cameras.daemons
     sources = Counter(placed.values())
     cameras = {}
-    for name in config.cameras:
+    for name, settings in config.cameras.items():
         daemon = shares.cameras.daemons.get(name)
-        cameras[name] = up.get(daemon or "", _NO_STATUS)["cameras"].get(name, _WAITING) | {"daemon": daemon}
+        reported = up.get(daemon or "", _NO_STATUS)["cameras"].get(name)
+        cameras[name] = (reported or _waiting(settings)) | {"daemon": daemon}
     return {
         "streams": {f"{daemon}/{name}": stream for daemon in up for name, stream in up[daemon]["streams"].items()},
         "cameras": cameras,
         "daemons": [_daemon(site, sources[site.name]) for site in sites],
         "placed": placed,
         "moves": shares.sources.moves + shares.cameras.moves,
+    }
+
+
+def _waiting(camera: CameraSettings) -> dict[str, Any]:
+    """For one that no daemon has reported on yet."""
+    return {
+        "url": without_secrets(camera.url),
+        "streams": list(camera.streams),
+        "state": "waiting",
+        **dict.fromkeys(("rate", "cpu"), 0.0),
+        **dict.fromkeys(("frames", "lost", "reconnects"), 0),
+        **dict.fromkeys(("last_error", "clock", "pid")),
     }
 
 

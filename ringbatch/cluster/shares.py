@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ringbatch.cluster.assignments import Assignments
 from ringbatch.cluster.camera_plan import CameraPlan, Daemon
 from ringbatch.cluster.site import SILENCE, Site
 from ringbatch.daemon.config import Config
+from ringbatch.ingest.cameras.settings import CameraSettings
 from ringbatch.ingest.inputs import Input
 
 # A daemon gets cameras from working daemons only when it has been up for this long.
@@ -18,7 +19,7 @@ _RECENT = 10.0
 
 class Share(NamedTuple):
     inputs: list[Input]
-    cameras: dict[str, Any]
+    cameras: dict[str, CameraSettings]
 
 
 class Shares:

@@ -13,6 +13,7 @@ from ringbatch.cluster.member import Member, Report, Superseded
 from ringbatch.cluster.models import Models, ModelSettings
 from ringbatch.daemon.config import Config
 from ringbatch.errors import Error, ResourceError
+from ringbatch.ingest.cameras.settings import CameraSettings
 
 # A daemon that leaves a question unanswered for this long counts as down. Ray takes far longer to give up on a node.
 # A producer asks where to send after 4 s, and must not be sent back.
@@ -80,6 +81,12 @@ class Site:
             with self._trouble_noted():
                 if self.status:
                     self.models.tend()
+
+    def check(self, cameras: dict[str, CameraSettings]) -> Any:
+        return self._member.check.remote(cameras)
+
+    def blamed(self, error: Error) -> Error:
+        return type(error)(f"{self.name}, at {self.host}: {error}")
 
     def stop(self) -> Any:
         """Asks the daemon to tidy up, and returns what to wait for, if anything."""

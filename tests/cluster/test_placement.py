@@ -7,9 +7,10 @@ from collections import Counter
 import pytest
 
 from ringbatch.cluster.camera_plan import REST, CameraPlan, Daemon
-from ringbatch.cluster.placement import EVEN, GAP_SHARE, UNEVEN, balance, place
+from ringbatch.cluster.placement import EVEN, GAP_SHARE, MOST_CAMERAS, UNEVEN, balance, place
 
 SEEDS = range(12)
+DARK = {"state": "reconnecting", "cpu": 0.0}
 
 
 def fleet(seed):
@@ -74,7 +75,7 @@ def test_a_new_daemon_is_filled_with_no_more_moves_than_its_share_of_the_cameras
     assert len(moved(before, after)) <= len(loads) * cores["new"] / sum(cores.values())
 
 
-@pytest.mark.parametrize(("daemons", "moves"), [(1, 300), (3, 150), (20, 26)])
+@pytest.mark.parametrize(("daemons", "moves"), [(2, 200), (3, 150), (20, 26)])
 def test_equal_cameras_move_only_to_the_new_daemon(daemons, moves):
     loads, cores = {f"cam{n}": 0.1 for n in range(600)}, {f"d{n}": 8 for n in range(daemons)}
     before = place(loads, cores, {})
@@ -90,6 +91,12 @@ def test_a_camera_that_fills_a_daemon_alone_does_not_keep_the_others_moving():
     assert balance(noisy, cores, placed) == placed
 
 
+def test_light_cameras_do_not_pile_up_beyond_what_a_daemon_can_open():
+    loads, cores = {f"cam{n}": 0.01 for n in range(500)}, {"large": 64, "small": 2}
+    placed = place(loads, cores, {})
+    assert Counter(placed.values())["large"] == MOST_CAMERAS and balance(loads, cores, placed) == placed
+
+
 class Simulation:
     """Daemons that open whatever the plan gave them a second ago."""
 
@@ -103,7 +110,7 @@ class Simulation:
         for camera, name in self.plan.daemons.items():
             if name in cameras and camera in self.costs and not self.daemons[name].get("refusing"):
                 cpu = self.costs[camera] * (1 + self.rng.uniform(-self.noise, self.noise))
-                cameras[name][camera] = {"rate": 0, "cpu": 0} if camera in self.unplugged else {"rate": 5, "cpu": cpu}
+                cameras[name][camera] = DARK if camera in self.unplugged else {"state": "live", "cpu": cpu}
         return {name: Daemon(8, cameras[name], **options) for name, options in self.daemons.items()}
 
     def run(self, seconds):
@@ -153,7 +160,7 @@ def test_cameras_that_a_daemon_refuses_go_to_the_others_and_stay():
 
 
 def test_a_new_plan_takes_cameras_where_they_run_and_one_that_runs_twice_once():
-    running = {"rate": 5, "cpu": 0.1}
+    running = {"state": "live", "cpu": 0.1}
     up = {"a": Daemon(8, dict.fromkeys("wxy", running)), "b": Daemon(8, dict.fromkeys("yz", running))}
     (plan := CameraPlan()).adopt(up, 0)
     plan.update("vwxy", up, 1)
