@@ -57,7 +57,11 @@ class Fleet:
         self._thread = threading.Thread(target=self._run, name="ringbatch fleet", daemon=True)
 
     def start(self) -> None:
-        self._adopt() if self.adopted else self._start_afresh()
+        if self.adopted:
+            self._adopt()
+        if not any(site.up for site in self.sites):
+            self.adopted = False
+            self._start_afresh()
         # A fleet that is running can do without a node that lacks something.
         objections = self._objections(self.config.cameras)
         if objections and (not self.adopted or len(objections) == sum(site.up for site in self.sites)):
@@ -102,7 +106,7 @@ class Fleet:
         self._stopping.set()
         if self._thread.is_alive():
             self._thread.join()
-        if ray.is_initialized() and not leave_running:
+        if ray.is_initialized() and not leave_running and not any(site.superseded for site in self.sites):
             if stopping := [asked for site in self.sites if not site.gone and (asked := site.stop())]:
                 ray.wait(stopping, num_returns=len(stopping), timeout=5)
             for site in self.sites:

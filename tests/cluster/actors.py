@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import ray
 
@@ -23,5 +24,20 @@ class Model:
     def tell(self):
         return self.seen
 
-    def whereabouts(self):
-        return ray.get_runtime_context().get_node_id(), os.environ.get("CUDA_VISIBLE_DEVICES")
+
+@ray.remote(max_concurrency=2)
+class Tally:
+    def __init__(self, daemon):
+        self.consumer = rb.Consumer(daemon, "cam", 64, max_wait=0.05)
+        self.frames, self.runs = Counter(), 0
+
+    def run(self):
+        self.runs += 1
+        for batch in self.consumer:
+            self.frames.update(batch.sources)
+
+    def tell(self):
+        return self.frames.copy()
+
+    def life(self):
+        return os.getpid(), self.runs

@@ -1,5 +1,6 @@
-"""Run by test_cluster.py, in a network of its own: a head, and three nodes of which one claims two GPUs."""
+"""Run by test_cluster.py, in a network of its own: a head, and nodes of which one claims two GPUs."""
 
+import asyncio
 import itertools
 import os
 import signal
@@ -31,7 +32,7 @@ def nodes(tmp_path_factory):
     local = LocalNodes(
         True, head_node_args={"num_cpus": 0, "include_dashboard": False, "_system_config": quick, **small}
     )
-    local.workers = [local.add_node(num_cpus=1, num_gpus=gpus, **small) for gpus in (2, 0, 0)]
+    local.workers = [local.add_node(num_cpus=1, num_gpus=gpus, **small) for gpus in (2, 0)]
     local.folder = folder
     ray.init(local.address, log_to_driver=False)
     yield local
@@ -55,12 +56,42 @@ def seen(cluster):
     return found
 
 
-def test_each_gpu_gets_a_daemon_with_its_models_on_the_same(nodes):
-    with rb.Cluster(CONFIG, Model, models=2, per="gpu") as cluster:
-        places = {
-            name: set(ray.get([m.whereabouts.remote() for m in models])) for name, models in cluster.models.items()
-        }
-    assert sorted(itertools.chain(*places.values())) == [(nodes.workers[0].node_id, gpu) for gpu in "01"]
+def crash(cluster):
+    cluster._service.loop.post(lambda: 1 / 0)
+    with pytest.raises(rb.ResourceError, match="ZeroDivisionError"):
+        cluster.wait(PATIENCE)
+
+
+def test_each_gpu_gets_a_daemon_with_its_models_and_a_failed_coordinator_leaves_them_to_the_next(nodes):
+    @ray.remote
+    class Idle:
+        def __init__(self, daemon, label):
+            self.label = label
+
+        async def run(self):
+            await asyncio.Event().wait()
+
+        def whereabouts(self):
+            return ray.get_runtime_context().get_node_id(), os.environ.get("CUDA_VISIBLE_DEVICES"), self.label
+
+    def places(cluster):
+        wait_until(lambda: all(cluster.models.values()), SLOW)
+        return {name: ray.get([m.whereabouts.remote() for m in models]) for name, models in cluster.models.items()}
+
+    with rb.Cluster(CONFIG, Idle, args=["old"], models=2, per="gpu") as cluster:
+        before = places(cluster)
+        assert sorted(before.values()) == [[(nodes.workers[0].node_id, gpu, "old")] * 2 for gpu in "01"]
+        with rb.Producer("robot-0", "s") as producer:
+            producer.push(numbered(0, 1))
+        crash(cluster)
+    with rb.Cluster(CONFIG, Idle, args=["new"], per="gpu") as cluster:
+        assert places(cluster) == {name: [(*rows[0][:2], "new")] for name, rows in before.items()}
+        with pytest.raises(rb.ResourceError, match=r"robot-\d, at .*Lower capacity or hold"):
+            cluster.reload(CONFIG | {"streams": {"s": "float64[100000,100000]"}})
+        assert cluster.reload(CONFIG | {"streams": CONFIG["streams"] | {"t": "uint8[1]"}})["added"] == ["stream t"]
+        assert {name: row["frames"] for name, row in rb.status("robot-0")["streams"].items()} == {"s": 1, "t": 0}
+    assert not ray.util.list_named_actors(all_namespaces=True)
+    assert {row["state"] for row in ray.util.placement_group_table().values()} == {"REMOVED"}
 
 
 def test_a_daemon_that_cannot_start_says_why():
@@ -86,7 +117,7 @@ def test_the_command_runs_models_and_plain_senders_can_ask_where_to_send(launch,
         wait_until(
             lambda: any(c["received"] for c in rb.status("site")["streams"][f"{place['name']}/cam"]["consumers"]), SLOW
         )
-    assert all(f"stream site-{n}/cam" in run("status", "site").stdout for n in range(3))
+    assert all(f"stream site-{n}/cam" in run("status", "site").stdout for n in range(2))
     next(line for line in command.stdout if "['plain'] tensor(52.)" in line)
     command.send_signal(signal.SIGTERM)
     assert command.wait(PATIENCE) == 0 and not list(nodes.folder.glob("*.sock"))
@@ -120,7 +151,7 @@ def test_a_killed_daemon_and_a_failed_model_are_restarted_behind_keys(tmp_path):
         os.kill(pid := rb.status(name)["pid"], signal.SIGKILL)
         producer.push(numbered(1, 2))
         wait_until(lambda: ("a", 1, True) in itertools.chain(*seen(cluster).values()), SLOW)
-        wait_until(lambda: [row["state"] for row in rb.status("robot")["daemons"]] == ["up"] * 3, SLOW)
+        wait_until(lambda: [row["state"] for row in rb.status("robot")["daemons"]] == ["up"] * 2, SLOW)
         assert rb.status(name)["pid"] != pid
 
 
@@ -140,6 +171,7 @@ def calls_about_dead_actors_fail(monkeypatch):
 
 
 def test_when_a_node_dies_its_sources_move_and_the_gap_is_counted(nodes, calls_about_dead_actors_fail, cleanup):
+    nodes.workers.append(nodes.add_node(num_cpus=1, object_store_memory=80 << 20))
     context = zmq.Context()
     cleanup.callback(context.destroy, 0)
     publishers = [cleanup.enter_context(context.socket(zmq.PUB)) for _ in range(3)]
@@ -198,6 +230,3 @@ def test_when_a_node_dies_its_sources_move_and_the_gap_is_counted(nodes, calls_a
     assert {source for source, name in after["placed"].items() if name != before["placed"][source]} == moved
     for producer in producers:
         assert gaps()[producer.source] == producer.dropped and bool(producer.dropped) == (producer.source in moved)
-    nodes.add_node(num_cpus=1, object_store_memory=80 << 20)
-    wait_until(lambda: [row["state"] for row in rb.status("robot")["daemons"]].count("up") == 3, SLOW)
-    assert cluster.where("late")["name"] == "robot-3"

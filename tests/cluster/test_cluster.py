@@ -1,3 +1,4 @@
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -5,7 +6,9 @@ import pytest
 
 import ringbatch as rb
 from ringbatch.cluster.assignments import FORGET_AFTER, Assignments
-from tests.support.isolation import pass_in_isolation
+from tests.support.isolation import need, pass_in_isolation
+
+CONVERTING = {"spec": "uint8[3,8,8]", "convert": {"resize": "stretch"}}
 
 
 @pytest.mark.timeout(900)
@@ -13,6 +16,14 @@ from tests.support.isolation import pass_in_isolation
 def test_on_several_ray_nodes(tmp_path):
     pytest.importorskip("ray")
     pass_in_isolation(Path(__file__).with_name("isolated_nodes.py"), tmp_path / "inner")
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.slow
+def test_with_cameras_on_nodes_that_die_and_join(tmp_path):
+    pytest.importorskip("ray")
+    need(shutil.which("mediamtx"), "mediamtx")
+    pass_in_isolation(Path(__file__).with_name("isolated_fleet.py"), tmp_path / "inner")
 
 
 def test_sources_are_spread_evenly_and_only_those_of_a_dead_daemon_move():
@@ -31,6 +42,7 @@ def test_sources_are_spread_evenly_and_only_those_of_a_dead_daemon_move():
     [
         ({"listen": []}, {}, "needs listen"),
         ({"inputs": [{"bind": "*"}]}, {}, "couldn't move"),
+        ({"streams": {"s": CONVERTING}, "cameras": {"usb": "/dev/video0"}}, {}, "device of one machine"),
         ({}, {"model": int}, "@ray.remote"),
         ({}, {"per": "rack"}, "per must be"),
     ],
