@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +84,7 @@ def deaths(cleanup: contextlib.ExitStack, rounds: int) -> list[dict[str, float]]
     fleet = FleetRig(cleanup, nodes=2)
     fleet.write_config({f"cam{n}": "light" for n in range(FLEET_CAMERAS)})
     fleet.start_coordinator()
-    trials = []
+    trials, waiting = [], cleanup.enter_context(ThreadPoolExecutor(rounds))
     for _ in range(rounds):
         moves = rb.status("robot")["moves"]
         fleet.add_node()
@@ -95,10 +96,13 @@ def deaths(cleanup: contextlib.ExitStack, rounds: int) -> list[dict[str, float]]
         eventually(lambda: victim not in rb.status("robot")["placed"].values())  # noqa: B023
         moved = rb.status("robot")["placed"]
         fleet.await_frames({camera: moved[camera] for camera in lost})
-        flowing = time.monotonic() - began
-        eventually(lambda: row["node"] not in [node["NodeID"] for node in ray.nodes() if node["Alive"]])  # noqa: B023
-        trials.append({"cameras": len(lost), "flowing": flowing, "ray": time.monotonic() - began})
-    return trials
+        trials.append((len(lost), time.monotonic() - began, waiting.submit(until_ray_knows, row["node"], began)))
+    return [{"cameras": count, "flowing": flowing, "ray": known.result()} for count, flowing, known in trials]
+
+
+def until_ray_knows(dead: str, began: float) -> float:
+    eventually(lambda: not next(node["Alive"] for node in ray.nodes() if node["NodeID"] == dead))
+    return time.monotonic() - began
 
 
 if __name__ == "__main__":
