@@ -1,6 +1,9 @@
 """The daemon's end of a lane. Nothing that the producer says is trusted."""
 
 import math
+import select
+import socket
+import time
 from typing import Any
 
 import msgspec
@@ -17,7 +20,7 @@ from ringbatch.ingest.queue import IngestQueue
 from ringbatch.ingest.ring_slots import RingSlots
 from ringbatch.protocol import lane
 from ringbatch.protocol.channel import Channel
-from ringbatch.protocol.lane import ASLEEP, ENDED, FAILED, NOTE, PUBLISHED, READ, RECEIVED, WRITTEN, Area
+from ringbatch.protocol.lane import ASLEEP, ENDED, FAILED, NOTE, PUBLISHED, READ, RECEIVED, WAKE_SEQ, WRITTEN, Area
 from ringbatch.protocol.messages import (
     FromLane,
     GpuLane,
@@ -26,6 +29,7 @@ from ringbatch.protocol.messages import (
     NoteDetails,
     OpenGpuLane,
     Produce,
+    Refusal,
     Wake,
     WakeAt,
 )
@@ -34,6 +38,8 @@ from ringbatch.transform.decoding.target import check_takes_packets
 
 _decode_details = msgspec.msgpack.Decoder(NoteDetails).decode
 _NO_DETAILS = NoteDetails()
+# While frames come faster than this, a producer wakes the daemon only for those that complete a batch.
+_NAP = 0.001
 
 
 class LanePeer(Peer):
@@ -53,6 +59,7 @@ class LanePeer(Peer):
         self._lane = lane.Lane(check, queue.depth, Area([block.mirror for block in blocks]))
         self._areas = {0: self._lane.own}
         self._read, self._awaited, self._broken = 0, math.inf, False
+        self._read_at = 0.0
         self._feed = Feed.of(queue, hello, "lane", pid)
         self._feed.connect(self)
         super().__init__(channel, queue.loop, queue.refusals, FromLane)
@@ -78,11 +85,25 @@ class LanePeer(Peer):
                 self._awaited = message.seq
             elif type(message) is OpenGpuLane:
                 self._open_gpu_lane()
-        self._state.words[ASLEEP] = 1
+        words, session, now = self._state.words, self._feed.session, time.monotonic()
+        before, words[WAKE_SEQ], words[ASLEEP] = session.next_seq, 0, 1
         self._read_notes()
         self._queue.pump()
         if self._awaited < math.inf:
             self.report()
+        if messages and not self._broken and now - self._read_at < _NAP / 2 * (session.next_seq - before):
+            words[WAKE_SEQ] = session.next_seq + self._queue.frames_worth_a_wake() - 1
+            self._queue.napping[self.catch_up] = None
+            self.loop.no_later_than(now + _NAP, self.catch_up)
+        self._read_at = now
+
+    def catch_up(self) -> None:
+        self._queue.napping.pop(self.catch_up, None)
+        try:
+            self.handle([])
+        except Exception as error:
+            self._queue.refusals.add_any(error)
+            self.drop()
 
     def report(self) -> None:
         feed, words = self._feed, self._state.words
@@ -96,15 +117,34 @@ class LanePeer(Peer):
             self.send(Wake())
 
     def drop(self) -> None:
+        if self.channel.socket.fileno() < 0:
+            return
+        if self._slots and self._slots.close_to_writer():
+            self._end_slots_on_hang_up(self._slots)
         super().drop()
         self._read_notes()
         self._broken = True
+        self._queue.napping.pop(self.catch_up, None)
         if self._slots:
             self._slots.end()
         self._queue.wake()
         self._feed.disconnect(self)
 
     hang_up = drop
+
+    def _end_slots_on_hang_up(self, slots: RingSlots) -> None:
+        """The producer is in mid-frame. Its slots stay its own until it has hung up too: it may send from them again."""
+        sock, slots.writer_may_live = self.channel.socket.dup(), True
+        sock.shutdown(socket.SHUT_WR)
+
+        def finish() -> None:
+            self.loop.unwatch(sock.fileno())
+            sock.close()
+            slots.writer_may_live = False
+            slots.tend()
+            self._queue.wake()
+
+        self.loop.watch(sock.fileno(), finish, select.EPOLLRDHUP)
 
     def _read_notes(self) -> None:
         state = self._state
@@ -122,7 +162,8 @@ class LanePeer(Peer):
             clear = error if isinstance(error, Error) else FrameError(f"source {source} sent a bad note: {error}.")
             self._queue.refusals.add(clear)
             self._broken = True
-            self.channel.interrupt()
+            self.send(Refusal.of(clear))
+            self.loop.soon(self.drop)
         state.words[READ] = self._read = self._read + unread
 
     def _take_notes(self, notes: bytes) -> None:
@@ -159,6 +200,7 @@ class LanePeer(Peer):
         else:
             arrays, chunk = self._described(area, count, label, details)
         self._lane.advance(arrays)
+        chunk.in_ring = area.flag == lane.IN_RING
         fresh = feed.add(chunk)
         if self._slots:
             if area is self._slots.area:

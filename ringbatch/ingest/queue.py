@@ -1,5 +1,6 @@
 """The one queue before a ring. Every way in adds checked chunks to it, and it reserves, fills and commits them."""
 
+import functools
 import math
 import time
 import uuid
@@ -13,6 +14,7 @@ from ringbatch.frames.check import FrameCheck
 from ringbatch.frames.chunk import Chunk, joined
 from ringbatch.frames.packet import Encoded, Packet
 from ringbatch.frames.spec import Spec
+from ringbatch.ingest.decoding.processes import missing_module
 from ringbatch.ingest.loop import Loop
 from ringbatch.ingest.refusals import Refusals
 from ringbatch.ingest.seq_tracker import SeqTracker, Session
@@ -52,7 +54,7 @@ class Sender:
         """The stream takes nothing more."""
 
     def begin_fill(self, ticket: Ticket) -> "Future[None]":
-        """Only one that `decodes` fills its own tickets."""
+        """Only one that `decodes` fills its own tickets. It completes the future on the loop's thread."""
         raise NotImplementedError
 
 
@@ -101,14 +103,15 @@ class IngestQueue:
         self.tracker = SeqTracker()
         self.producers: dict[tuple[str, str], Sender] = {}  # By source and session. The stream ends when they all have.
         self.slots: Slots | None = None
+        self.napping: dict[Callable[[], None], None] = {}  # Each reads a lane whose frames may have woken nobody.
         self.decoders: Decoders | None = None
         self.derived_from: str | None = None
         # They see the stream's input as it came. A chunk's arrays are valid only during the call.
         self.taps: list[Callable[[Chunk | Packet], None]] = []
-        self.retired = self._end_asked = False
+        self.retired = self._end_asked = self._settling = False
         self._life = uuid.uuid4().hex
         self._joins = not check.spec.ragged and check.spec.max_bytes <= SMALL_BYTES
-        self._turns: dict[Sender, None] = {}  # Those that have chunks, the next to be served first.
+        self.turns: dict[Sender, None] = {}  # Those that have chunks, the next to be served first.
         # Pieces that workers have, in the order of their tickets.
         self._filling: deque[tuple[Sender, Ticket | None, Chunk, Future[Any]]] = deque()
         self._writer: Sender | None = None
@@ -117,7 +120,9 @@ class IngestQueue:
     def welcome(self) -> Welcome:
         settings = self.stream.settings
         spec = settings.spec
-        return Welcome(str(spec), table_of(spec), settings.overflow, settings.hold, self.depth, self._life)
+        welcome = Welcome(str(spec), table_of(spec), settings.overflow, settings.hold, self.depth, self._life)
+        welcome.decodes = not missing_module()
+        return welcome
 
     def add(self, sender: Sender, chunk: Chunk, session: Session) -> int:
         """Returns how many of the frames are new. They wait for a `pump`."""
@@ -127,19 +132,19 @@ class IngestQueue:
         elif fresh.count:
             sender.chunks.append(fresh)
             sender.in_flight += fresh.count
-            self._turns[sender] = None
+            self.turns[sender] = None
         return fresh.count
 
     def enqueue(self, sender: Sender, chunk: Chunk) -> None:
         """For frames that the tracker has counted already."""
         sender.chunks.append(chunk)
         sender.in_flight += chunk.count
-        self._turns[sender] = None
+        self.turns[sender] = None
 
     def add_end(self, sender: Sender, mark: Chunk) -> None:
         if not sender.chunks or sender.chunks[-1].count:
             sender.chunks.append(mark)
-            self._turns[sender] = None
+            self.turns[sender] = None
 
     def withdraw(self, sender: Sender) -> int:
         """Gives up a sender's frames that have no ticket, counts them as gaps, and returns how many they were."""
@@ -150,12 +155,12 @@ class IngestQueue:
                 self.tracker.lose(chunk.label.source, chunk.count - sender.start)
             given_up, sender.start = given_up + chunk.count - sender.start, 0
         sender.in_flight -= given_up
-        self._turns.pop(sender, None)
+        self.turns.pop(sender, None)
         return given_up
 
     def pump(self) -> None:
         """Writes a piece for each sender in turn, for about a millisecond."""
-        turns, skipped, now = self._turns, 0, time.monotonic()
+        turns, skipped, now = self.turns, 0, time.monotonic()
         stop = now + _TURN
         while skipped < len(turns) and len(self._filling) < PARALLEL_FILLS + 1:
             sender = next(iter(turns))
@@ -173,8 +178,17 @@ class IngestQueue:
 
     def wake(self) -> None:
         """Follows any change to the ledger that may have made room."""
-        if self._turns:
+        if self.turns and not self._settling:
             self.loop.soon(self.pump)
+
+    def frames_worth_a_wake(self) -> int:
+        """How many more a producer may send before a consumer could use them, or its lane runs short."""
+        return max(1, min(self.depth // 2, self.stream.ledger.awaited(self.depth) // (len(self.producers) or 1)))
+
+    def catch_up(self) -> None:
+        """Before a consumer's request, so that the answer leaves out no frame that has been sent."""
+        for read in list(self.napping):
+            read()
 
     def is_alone(self, sender: Sender) -> bool:
         last = self._written_by_other_at if sender is self._writer else self._written_at
@@ -196,12 +210,13 @@ class IngestQueue:
 
     def close(self) -> int:
         """Lets go of all that refers back to it, so that its memory is freed. Returns how many frames were waiting."""
-        waiting = sum(sender.in_flight for sender in self._turns)
-        self._turns.clear()
+        waiting = sum(sender.in_flight for sender in self.turns)
+        self.turns.clear()
         if self.decoders:
             self.decoders.close()
         self.producers.clear()
         self.taps.clear()
+        self.napping.clear()
         self.slots = self._writer = self.decoders = None
         self._deliver = lambda events: None
         return waiting
@@ -222,10 +237,10 @@ class IngestQueue:
                     self.loop.no_later_than(relief, self.pump)
                 return False
             ticket, piece = place
-            if not piece.transform:
+            if piece.transform:
+                work = sender.begin_fill(ticket) if sender.decodes else functools.partial(stream.fill, ticket, piece)
+            elif not (within and piece.in_ring):
                 work = stream.fill(ticket, piece)
-            else:
-                work = sender.begin_fill(ticket) if sender.decodes else lambda: stream.fill(*place)
         except Exception as error:  # Such as a GPU with no memory left.
             piece, failure = piece if ticket else chunks[0].part(sender.start, sender.start + 1), error
         sender.start += piece.count
@@ -249,7 +264,8 @@ class IngestQueue:
             job.set_exception(failure) if failure else job.set_result(None)
         sender.filling += 1
         self._filling.append((sender, ticket, piece, job))
-        job.add_done_callback(lambda _: self.loop.post(self._settle_filled))
+        wake = self.loop.soon if job is work else self.loop.post  # A sender ends its own fill on the loop's thread.
+        job.add_done_callback(lambda _: wake(self._settle_filled))
 
     def _settle_filled(self) -> None:
         while self._filling and self._filling[0][3].done():
@@ -268,7 +284,11 @@ class IngestQueue:
         elif ticket:
             for tap in () if sender.decodes else self.taps:
                 tap(piece)
-            self._deliver(ledger.commit(ticket, piece.label, time.monotonic()))
+            self._settling = True  # A `pump` follows in any case.
+            try:
+                self._deliver(ledger.commit(ticket, piece.label, time.monotonic()))
+            finally:
+                self._settling = False
         sender.in_flight -= piece.count
         sender.ended = False
         sender.settled(piece, bool(failure))
@@ -280,7 +300,7 @@ class IngestQueue:
             return False
         mark, sender.ended, self._end_asked = sender.chunks.popleft(), True, True
         if not sender.chunks:
-            del self._turns[sender]
+            del self.turns[sender]
         self.end_if_agreed()
         sender.settled(mark, False)
         return True
@@ -289,7 +309,7 @@ class IngestQueue:
         if not self._end_asked or self._filling:
             return
         if self.retired:
-            agreed = not any(sender.chunks for sender in self._turns)
+            agreed = not any(sender.chunks for sender in self.turns)
             agreed = agreed and not (self.decoders and self.decoders.is_busy)
         else:
             agreed = all(producer.ended for producer in self.producers.values())
