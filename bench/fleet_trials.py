@@ -38,7 +38,7 @@ FLEET_CAMERAS = 120
 
 
 def costs(cleanup: contextlib.ExitStack, rounds: int, video: str) -> dict[str, list[dict[str, float]]]:
-    """For one camera: the cores of the daemon and its decoders, and what the daemon itself reports."""
+    """For one camera: the cores that it takes in all, those of the daemon alone, and what `status` reports."""
     folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
     os.environ.update(RINGBATCH_DIR=str(folder), CAMERA_PASSWORD=PASSWORD)
     rtsp, bits = Cameras(cleanup, folder, "127.0.0.1"), {}
@@ -68,15 +68,16 @@ def measure() -> dict[str, float]:
     decoders = [psutil.Process(pid) for pid in {row["pid"] for row in cameras()}]
     own = [time.pthread_getcpuclockid(t.ident or 0) for t in threading.enumerate() if t.name.startswith("ringbatch")]
 
-    def totals() -> tuple[float, float, int]:
-        cpu = sum(sum(process.cpu_times()[:2]) for process in decoders) + sum(map(time.clock_gettime, own))
-        return time.monotonic(), cpu, sum(row["frames"] for row in cameras())
+    def totals() -> tuple[float, float, float, int]:
+        decoding = sum(sum(process.cpu_times()[:2]) for process in decoders)
+        return time.monotonic(), decoding, sum(map(time.clock_gettime, own)), sum(row["frames"] for row in cameras())
 
     before = totals()
     time.sleep(SECONDS)
-    seconds, cpu, frames = (after - first for first, after in zip(before, totals(), strict=True))
+    seconds, decoding, daemon, frames = (after - first for first, after in zip(before, totals(), strict=True))
+    each = {"rate": frames, "cores": decoding + daemon, "daemon": daemon}
     reported = sum(row["cpu"] for row in cameras())
-    return {"rate": frames / seconds / CAMERAS, "cores": cpu / seconds / CAMERAS, "reported": reported / CAMERAS}
+    return {key: total / seconds / CAMERAS for key, total in each.items()} | {"reported": reported / CAMERAS}
 
 
 def deaths(cleanup: contextlib.ExitStack, rounds: int) -> list[dict[str, float]]:

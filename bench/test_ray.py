@@ -41,13 +41,14 @@ def test_cost_of_a_camera(compare):
         return {
             f"{case}, {key}": [Trial(row["rate"], row[key], 0, []) for row in rows]
             for case, rows in measured.items()
-            for key in ("reported", "cores")
+            for key in ("reported", "daemon", "cores")
         }
 
     compare.take(trials)
     for case, megabits in cases:
         title = f"CPU for each second of a camera, {megabits:.1f} Mbit/s"
-        compare.ratio(title, f"{case}, reported", f"{case}, cores", metric="CPU/frame")
+        for part in ("reported", "daemon"):
+            compare.ratio(title, f"{case}, {part}", f"{case}, cores", metric="CPU/frame")
 
 
 def test_a_nodes_death(compare):
