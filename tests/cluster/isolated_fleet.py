@@ -95,7 +95,7 @@ def test_a_reload_with_an_unknown_variable_changes_nothing(fleet):
 
 
 def test_a_reload_touches_no_other_camera_and_heavy_cameras_are_parted_once_measured(fleet):
-    fleet.rtsp.play("heavy", pictures(30, (720, 1280)), 30, preset="veryfast", b="4M")
+    fleet.rtsp.play("heavy", pictures(25, (1080, 1920)), 25, preset="superfast", b="4M")
     placed, readers = fleet.settled(), fleet.rtsp.readers()
     removed = [camera for camera in placed if placed[camera] == "robot-1"][:3]
     kept = {camera: clip for camera, clip in fleet.cameras.items() if camera not in removed}
