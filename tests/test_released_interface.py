@@ -235,3 +235,7 @@ def test_the_released_code_itself_can_send_to_this_daemon(cleanup, tmp_path):
         with rb.Consumer("robot", stream, 128) as consumer:
             (batch,) = consumer
         assert batch.tensor.flatten(1).tolist() == [[n] * 3 for n in range(100)] and batch.meta[0]["a"] == 1
+
+
+def test_a_cluster_is_a_server():
+    assert issubclass(rb.Cluster, rb.Server)

@@ -4,7 +4,7 @@ import io
 import pkgutil
 import sys
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated
 
 import typer
 
@@ -42,4 +42,4 @@ def cluster(
         ray.init(address)
     except (ConnectionError, ValueError) as error:
         raise rb.ResourceError(f"can't reach Ray: {error}") from error
-    run_until_stopped(lambda: cast("rb.Server", rb.Cluster(settings, actor_class, models=models, per=per)))
+    run_until_stopped(lambda: rb.Cluster(settings, actor_class, models=models, per=per))

@@ -15,6 +15,7 @@ from ringbatch.cli.options import Daemon
 from ringbatch.cli.terminal import interrupt_on_signals, plain
 from ringbatch.daemon import systemd
 from ringbatch.daemon.config import DEFAULT_NAME, Config
+from ringbatch.daemon.handle import ServiceHandle
 from ringbatch.daemon.process import dedicate
 from ringbatch.errors import quoted
 from ringbatch.frames.spec import Spec
@@ -95,7 +96,7 @@ def reload(
     _report(dialer.reload(name, timeout))
 
 
-def run_until_stopped(start: Callable[[], "rb.Server"]) -> None:
+def run_until_stopped(start: Callable[[], ServiceHandle]) -> None:
     interrupt_on_signals()
     try:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is something to reload.
@@ -109,7 +110,7 @@ def run_until_stopped(start: Callable[[], "rb.Server"]) -> None:
         print("stopped", flush=True)
 
 
-def _reload(server: "rb.Server") -> None:
+def _reload(server: ServiceHandle) -> None:
     with contextlib.suppress(rb.Error):  # The daemon has logged it.
         _report(server.reload())
 

@@ -37,10 +37,10 @@ def blockers(stream: dict[str, Any]) -> list[str]:
 
 def daemons(report: dict[str, Any]) -> list[RenderableType]:
     """Of a cluster."""
-    rows = [{**row, "daemon": row["name"], "node": row["node"][:8]} for row in report["daemons"]]
+    rows = [{**row, "daemon": row["name"], "cpu": f"{row['cpu']:.1f}"} for row in report["daemons"]]
     lines = [f"{row['name']}: {plain(row[key])}" for row in rows for key in ("error", "last_refusal") if row[key]]
-    grid = table(rows, "daemon", "node", "state", "listen", "sources", "unread", "refused")
-    return [grid, *map(Text, [f"{report['moves']} sources have moved", *lines])]
+    grid = table(rows, "daemon", "host", "state", "listen", "cameras", "cpu", "cores", "sources", "unread", "refused")
+    return [grid, *map(Text, [f"{report['moves']} cameras and sources have moved", *lines])]
 
 
 def cameras(report: dict[str, Any]) -> list[RenderableType]:
@@ -55,7 +55,8 @@ def cameras(report: dict[str, Any]) -> list[RenderableType]:
         for row in rows
         if row["last_error"]
     ]
-    return [Text(), table(rows, "camera", "state", "frames/s", "lost", "reconnects", "cpu"), *lines] if rows else []
+    columns = "camera", *["daemon"] * ("daemons" in report), "state", "frames/s", "lost", "reconnects", "cpu"
+    return [Text(), table(rows, *columns), *lines] if rows else []
 
 
 def _show(report: dict[str, Any]) -> None:

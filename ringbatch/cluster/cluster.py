@@ -6,6 +6,7 @@ from typing import Any
 
 from ringbatch import checks
 from ringbatch.daemon.handle import ConfigSource, ServiceHandle
+from ringbatch.daemon.server import Server
 from ringbatch.daemon.service import Contents
 from ringbatch.errors import ConfigError, import_extra, quoted
 from ringbatch.frames import labels
@@ -13,6 +14,7 @@ from ringbatch.ingest.loop import Loop
 from ringbatch.ingest.refusals import Refusals
 
 
+@Server.register  # It stands in for one, and programs may ask `isinstance`.
 class Cluster(ServiceHandle):
     """A daemon on each node or GPU of a Ray cluster, and their coordinator on a thread. All answer on return.
 

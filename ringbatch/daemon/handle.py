@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from abc import ABC
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
@@ -20,7 +21,7 @@ _running: dict[Path, tuple[Service, weakref.ref["ServiceHandle"]]] = {}
 os.register_at_fork(after_in_child=_running.clear)
 
 
-class ServiceHandle:
+class ServiceHandle(ABC):  # noqa: B024 (so that `Cluster` can be registered as a `Server`)
     def __init__(self, config: ConfigSource, make_contents: MakeContents, replace: bool) -> None:
         settings = _loaded(config)
         self.name, self._path = settings.name, address.socket_path(settings.name)

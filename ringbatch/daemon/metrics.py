@@ -127,7 +127,7 @@ def _families(report: dict[str, Any]) -> Iterator[Any]:
     yield CounterMetricFamily("ringbatch_refusals_total", "Refusals that concern no stream.", report["refused"])
     if "daemons" in report:
         yield CounterMetricFamily(
-            "ringbatch_cluster_moves_total", "Sources moved off a daemon that was down.", report["moves"]
+            "ringbatch_cluster_moves_total", "Cameras and sources moved to another daemon.", report["moves"]
         )
         up = GaugeMetricFamily("ringbatch_daemon_up", "1 if a cluster's daemon answers.", labels=["daemon"])
         for daemon in report["daemons"]:

@@ -2,7 +2,7 @@
 
 python -m tests.fuzz.run TARGET SECONDS
 
-The targets are frame_header, spec, config, control, notes, imagezmq, send_array, msgpack_numpy, image and raw.
+The targets are frame_header, packets, spec, config, control, notes, imagezmq, send_array, msgpack_numpy, image and raw.
 """
 
 import logging

@@ -15,7 +15,7 @@ from ringbatch.frames.spec import Spec
 from ringbatch.ingest.cameras.urls import VARIABLE, is_url
 from ringbatch.transform.decoding.target import NEEDS, decoding_spec
 
-MAX_CAMERAS = 256
+MAX_CAMERAS = 16384  # A cluster has all of its cameras in one config.
 MAX_URL_LENGTH = 4000  # FFmpeg cuts longer ones.
 _KEYS = "url", "streams", "fps", "info", "transport", "clock", "timeout", "size", "rate", "format"
 _FORMATS = {"mjpg": "mjpeg", "jpeg": "mjpeg", "yuyv": "yuyv422", "uyvy": "uyvy422", "grey": "gray", "h265": "hevc"}
