@@ -55,7 +55,7 @@ class Dialer:
         return None
 
     def lost(self) -> None:
-        log.warning("lost %s; waiting for it to come back.", self)
+        log.warning("lost %s, or it has replaced this stream; waiting for it to come back.", self)
         self.hang_up()
 
     def hang_up(self) -> None:

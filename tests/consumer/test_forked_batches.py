@@ -1,3 +1,4 @@
+import contextlib
 import faulthandler
 import multiprocessing
 import os
@@ -51,8 +52,12 @@ class Forked:
 
 @pytest.fixture(params=["embedded", "daemon"])
 def stream(request, cleanup):
+    return opened(request.param, cleanup)
+
+
+def opened(kind, cleanup):
     """A writer, and a consumer of batches of two."""
-    if request.param == "embedded":
+    if kind == "embedded":
         ring = rb.Ring(SPEC, 8, device="cpu")
         return ring, ring.consumer(2)
     cleanup.enter_context(rb.Server({"streams": {"s": {"spec": SPEC, "capacity": 8}}, "device": "cpu"}))
@@ -150,7 +155,14 @@ def test_the_parent_keeps_no_copy():
     assert psutil.Process().memory_info().rss - before < x.nbytes
 
 
-def test_threads_can_fork_at_once_while_another_takes_batches(stream):
+@pytest.mark.parametrize("kind", ["embedded", "daemon"])
+def test_threads_can_fork_at_once_while_another_takes_batches(spawn, kind):
+    # In a process of its own: PyAV, which other tests use, hangs a child that was forked by another thread.
+    assert spawn(fork_in_two_threads, kind).hear() == [0] * 12
+
+
+def fork_in_two_threads(pipe, kind):
+    stream = opened(kind, contextlib.ExitStack())
     (writer, consumer), latest, results = stream, [(0, next_view(stream).numpy())], []
 
     def fork():
@@ -166,7 +178,7 @@ def test_threads_can_fork_at_once_while_another_takes_batches(stream):
     while any(thread.is_alive() for thread in threads):
         writer.extend(numbered(first := latest[0][0] + 2, first + 2))
         latest[0] = first, consumer.get(PATIENCE).tensor.numpy()
-    assert results == [0] * 12
+    pipe.send(results)
 
 
 @pytest.mark.usefixtures("over_the_limit")

@@ -51,6 +51,7 @@ class _Fork(threading.local):
 
 _fork = _Fork()
 _forking = threading.RLock()
+_forks: list[None] = []  # An entry for each fork that has begun.
 _mirrors: weakref.WeakKeyDictionary[object, range] = weakref.WeakKeyDictionary()
 # Empty, except in a child that inherited views without copies.
 unusable: set[weakref.ref[torch.UntypedStorage]] = set()
@@ -67,12 +68,14 @@ def copy_for_children(leased: _Storages) -> None:
     )
     # Around those: hooks run newest first before a fork, and oldest first after it.
     os.register_at_fork(before=_forking.acquire, after_in_parent=_forking.release, after_in_child=_forking.release)
+    os.register_at_fork(before=lambda: _forks.append(None), after_in_parent=_forks.pop, after_in_child=_forks.clear)
 
 
 def wait_for_fork() -> None:
     """A view that was leased after another thread made its copies must not be handed out until that has forked."""
-    with _forking:
-        pass
+    if _forks:
+        with _forking:
+            pass
 
 
 def check_usable(storages: Iterable[torch.UntypedStorage | None]) -> None:
