@@ -105,6 +105,7 @@ def test_every_public_name_exists_and_is_in_the_manual():
     assert all(getattr(rb, name) and f"`{name}`" in listing for name in rb.__all__)
 
 
+@pytest.mark.slow
 def test_a_wheel_has_the_package_alone_and_its_types(tmp_path):
     names = zipfile.ZipFile(built_wheel(tmp_path)).namelist()
     assert "ringbatch/py.typed" in names and all(name.startswith(("ringbatch/", "ringbatch-")) for name in names)

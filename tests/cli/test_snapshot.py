@@ -48,6 +48,7 @@ def test_what_is_no_picture_is_refused():
         drawn("float32[10]", torch.zeros(10))
 
 
+@pytest.mark.slow
 def test_the_command_draws_the_newest_frames_and_replaces_no_file(tmp_path):
     with rb.Server({"streams": {"cam": "uint8[20,30,3]"}, "device": "cpu"}), rb.Producer("robot", "cam") as producer:
         assert "no frame yet" in run("snapshot", "robot", "cam", cwd=tmp_path).stderr

@@ -47,6 +47,8 @@ def test_a_peer_that_lies_is_dropped_and_the_rest_go_on():
                 for message in conversation if isinstance(conversation, list) else ():
                     liar.sendall(message if isinstance(message, bytes) else msgpack.packb(message))
                     liar.recv(9999)
+                if isinstance(conversation, bytes):
+                    assert msgpack.unpackb(liar.recv(9999))["error"] == "FrameError"
                 assert not liar.recv(9999), conversation
             producer.push([index])
             assert consumer.get(PATIENCE).tensor.values.tolist() == [index]
