@@ -91,6 +91,9 @@ def main() -> None:
     try:
         with contextlib.suppress(KeyboardInterrupt, ExternalShutdownException):
             rclpy.spin(node)
+    except RuntimeError:  # What rclpy makes of a Ctrl-C that comes while it takes a message.
+        if rclpy.ok():
+            raise
     finally:
         node.destroy_node()
 

@@ -9,7 +9,9 @@ import ctypes
 import functools
 import itertools
 import os
+import signal
 import sys
+import threading
 import warnings
 import weakref
 from collections import defaultdict, deque
@@ -61,7 +63,7 @@ class _Workers:
 
     def __init__(self, begin: _Begin, history: History, signals: Signals, prefetched: deque[Any]) -> None:
         self._history, self._signals, self._prefetched = history, signals, prefetched
-        self._process = os.getpid()
+        self._process, self._interrupted = os.getpid(), False
         signals.stop, signals.old_end, signals.seen_end = False, history.old_end, NO_END
         history.signals = signals
         try:
@@ -72,13 +74,30 @@ class _Workers:
     def __next__(self) -> Any:
         if self._items is None:
             raise StopIteration
+        # An interrupt inside torch's iterator would lose a batch. So it stops the workers, and is raised after.
+        defers = threading.current_thread() is threading.main_thread()
+        defers = defers and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        item, self._interrupted = [], False
         try:
-            return next(self._items)
+            if defers:
+                signal.signal(signal.SIGINT, self._interrupt)
+            item.append(next(self._items))
         except StopIteration:
             self._items = None
-            if self._signals.seen_end != NO_END:
+            if self._signals.seen_end != NO_END and not self._interrupted:
                 self._history.old_end = self._signals.seen_end
             raise
+        finally:
+            if defers:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+            if self._interrupted:
+                self._prefetched.extend(item)
+                raise KeyboardInterrupt from None
+        return item[0]
+
+    def _interrupt(self, *_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A second Ctrl-C doesn't wait.
+        self._interrupted = self._signals.stop = True
 
     def drain(self) -> None:
         items: Any = self._items

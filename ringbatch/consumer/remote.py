@@ -157,7 +157,7 @@ class RemoteLink(Link):
                 if awaited(message):
                     return message
         except Disconnected:
-            if not self._dialer.interrupted.is_set():
+            if not self._dialer.interrupted:
                 self._pipe, self._asked = None, False
                 self._dialer.lost()
         return None

@@ -9,17 +9,19 @@ from ringbatch.frames.matching import FIRST_LAP, Clock, Item, Lap, Matcher, Trac
 
 # Asking a daemon for a clock takes a round trip, so an answer serves for this long.
 _CLOCK_LIFE = 0.001
+_MOST_LATE_IN_A_ROW = 3
 
 
 class SyncTrack(Track):
-    """When a stamp goes back, the next decides: if that goes on from before, this one was late, else a lap began."""
+    """When a stamp goes back, the next few decide: if one goes on from before, they were late, else a lap began."""
 
     def __init__(self, name: str, consumer: Consumer, matcher: Matcher, keeps_late: bool) -> None:
         super().__init__(name, _ClockReader(consumer))
         self.unmatched = 0
         self._matcher, self._keeps_late = matcher, keeps_late
         self._newest: Item | None = None
-        self._undecided: Item | None = None
+        self._undecided: list[Item] = []
+        self._first_stamp: int | None = None  # Of this lap.
         self._stamp_before: int | None = None  # That of the item before the newest.
 
     def add(self, batch: Batch, row: int, frames: int) -> None:
@@ -27,25 +29,35 @@ class SyncTrack(Track):
         item.frames = frames
         assert isinstance(self.clock, _ClockReader)
         self.clock.source = batch.sources[row]
-        if (back := self._undecided) and (newest := self._newest):
-            if item.stamp > newest.stamp:
-                self.settle()
-            else:
-                self._step_back(newest, back)
-        if self._newest and item.stamp < self._newest.stamp:
-            self._undecided = item
-        else:
-            self._append(item, self._newest.lap if self._newest else FIRST_LAP)
+        self._add(item)
 
     def settle(self) -> None:
-        """Takes an undecided item for a late one."""
-        if (late := self._undecided) and (newest := self._newest):
-            self._undecided = None
-            if self._keeps_late:
-                late.stamp, late.lap = newest.stamp, newest.lap
+        """Takes the undecided items for late ones."""
+        lates, self._undecided = self._undecided, []
+        for late in lates:
+            if self._keeps_late and self._newest:
+                late.stamp, late.lap = self._newest.stamp, self._newest.lap
                 self.items.append(late)
             else:
                 self.unmatched += late.frames
+
+    def _add(self, item: Item) -> None:
+        if (undecided := self._undecided) and (newest := self._newest):
+            back, before = undecided[0], self._stamp_before
+            explained = back.stamp == self._first_stamp or (before is not None and back.stamp > before)
+            if item.stamp > newest.stamp:
+                self.settle()
+            elif explained or len(undecided) >= _MOST_LATE_IN_A_ROW:
+                self._step_back(newest, back)
+                for later in undecided[1:]:
+                    self._add(later)
+                return self._add(item)
+            else:
+                return undecided.append(item)
+        if self._newest and item.stamp < self._newest.stamp:
+            self._undecided = [item]
+        else:
+            self._append(item, self._newest.lap if self._newest else FIRST_LAP)
 
     def drop(self, at: int = 0) -> None:
         item = self.items[at]
@@ -94,7 +106,7 @@ class SyncTrack(Track):
         return popped
 
     def _step_back(self, newest: Item, back: Item) -> None:
-        lap, before, self._undecided = newest.lap, self._stamp_before, None
+        lap, before, self._undecided = newest.lap, self._stamp_before, []
         if before is None or back.stamp <= before:
             lap = Lap(lap.number + 1, back.arrival, back.seq, back.stamp, newest.stamp - back.stamp)
         elif self._keeps_late:  # Only the newest was out of line.
@@ -104,6 +116,8 @@ class SyncTrack(Track):
         self._append(back, lap)
 
     def _append(self, item: Item, lap: Lap) -> None:
+        if not self._newest or lap is not self._newest.lap:
+            self._first_stamp = item.stamp
         self._stamp_before = self._newest.stamp if self._newest and self._newest.stamp <= item.stamp else None
         item.lap, self._newest = lap, item
         self.items.append(item)

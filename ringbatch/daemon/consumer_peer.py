@@ -26,6 +26,7 @@ class ConsumerPeer(Peer):
             options = ReadOptions.checked(**hello.options)
         except TypeError:
             raise ConfigError(f"this daemon doesn't know the options {quoted(hello.options)}.") from None
+        self._told_of_end = False
         if hello.older:  # It was waiting before this ring began, so every frame is its own, read or missed.
             options = dataclasses.replace(options, start="first")
         self._served, self._ledger = served, served.ledger
@@ -75,7 +76,11 @@ class ConsumerPeer(Peer):
                 self._served.deliver(ledger.watch(reader, now))
 
     def deliver(self, event: Event) -> None:
-        if isinstance(event, End) and self._served.has_successor and event.frames == self._ledger.window.head:
+        last = isinstance(event, End) and event.frames == self._ledger.window.head
+        told = self._told_of_end
+        if isinstance(event, End | Grant):
+            self._told_of_end = last
+        if last and self._served.has_successor and (told or not self._served.ended_itself):
             self.drop(finished=True)  # It connects again, to the ring that has taken this one's place.
         elif isinstance(event, End) and self._served.queue.retired:
             self.send(End(event.frames, event.missed, repeated=False))  # No next epoch is worth waiting for.

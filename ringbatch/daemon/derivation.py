@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections import deque
+from collections.abc import Callable
 from itertools import accumulate
 
 from ringbatch.daemon.consumer_peer import numbers
@@ -13,6 +14,7 @@ from ringbatch.frames.check import Offer
 from ringbatch.frames.chunk import Chunk, end_mark, lengths_of
 from ringbatch.ingest.queue import Sender
 from ringbatch.ring.events import End, Event, Grant
+from ringbatch.ring.reader import Reader
 from ringbatch.ring.settings import ReadOptions
 from ringbatch.transform.originals import shown_label
 
@@ -20,51 +22,82 @@ from ringbatch.transform.originals import shown_label
 class Derivation(Sender):
     """Its frames are read where they lie, under a lease, so the parent's ring is their only copy on the way."""
 
-    def __init__(self, parent: ServedStream, child: ServedStream) -> None:
+    def __init__(
+        self, parent: ServedStream, child: ServedStream, start: "str | Derivation", drained: Callable[[], None]
+    ) -> None:
+        """`start` is a consumer's, or one whose place this takes. `drained` is called at a retired parent's end."""
         super().__init__()
-        self.parent, self.child = parent, child
+        self.parent, self.child, self._drained = parent, child, drained
         self.who = {"id": next(numbers), "pid": os.getpid(), "program": f"stream {child.name}"}
         # A few frames at a time, so that it takes little of the parent's `hold`.
         self._depth = max(1, min(child.queue.depth, parent.settings.capacity // 2))
-        options = ReadOptions.checked(max(1, self._depth // 2), max_wait=0, start="now", copy=True)
-        self._reader = parent.attach(self, options, 0)
         self._leases: deque[list[int]] = deque()  # Each lease, and how many of its frames are not yet settled.
         self._asking = self._closed = self._ended = False
-        self._ask()
+        self._reader: Reader
+        if isinstance(start, str):
+            options = ReadOptions.checked(max(1, self._depth // 2), max_wait=0, start=start, copy=True)
+            self._reader = parent.attach(self, options, 0)
+        else:
+            self._reader, self._asking, self._ended, start._closed = start._reader, start._asking, start._ended, True
+            parent.consumers[self._reader] = self
+        parent.loop.soon(self._ask)
 
     def deliver(self, event: Event) -> None:
+        parent = self.parent
         if isinstance(event, Grant):
             self._ended = False
             self._leases.append([event.lease, self._add(event)])
         elif isinstance(event, End):
-            self._ended = True
-            if not self.parent.queue.retired:
+            last = parent.queue.retired and event.frames == parent.ledger.window.head
+            if not self._ended and (not last or parent.ended_itself):
                 self.child.queue.add_end(self, end_mark("", 0))
+            self._ended = True
         else:
             return
         self._asking = False
         self.child.queue.wake()
-        self.parent.loop.soon(self._ask)
+        parent.loop.soon(self._ask)
 
     def settled(self, piece: Chunk, failed: bool) -> None:
         if piece.count:
             next(lease for lease in self._leases if lease[1])[1] -= piece.count
-            self._ask()
+        self._ask()
 
     def close(self) -> None:
-        """Frames that wait for room are given up, since the parent's ring may outlive the child's."""
-        self._closed = True
+        """It reads no more. Frames that it has read keep their leases until the child takes them, or hangs up."""
+        if not self._closed:
+            self._closed = True
+            self.parent.detach(self._reader, finished=True)
+
+    def give_up_unread(self) -> None:
+        """For when parent and child are both replaced."""
+        window = self.parent.ledger.window
+        first = max(self._reader.rule.position, window.tail)
+        for record in window.excerpt(first, window.head).records if first < window.head else ():
+            self.child.queue.tracker.lose(record.label.source, record.frames)
+
+    def hang_up(self) -> None:
         waiting = self.child.queue.withdraw(self)
         for lease in reversed(self._leases):
             lease[1], waiting = max(0, lease[1] - waiting), max(0, waiting - lease[1])
         self._ask()
-        self.parent.detach(self._reader, finished=True)
+
+    def check_drained(self) -> None:
+        parent = self.parent
+        waits = (
+            any(sender.chunks for sender in parent.queue.turns)
+            or self._reader.rule.position < parent.ledger.window.head
+        )
+        if parent.queue.retired and self._ended and not waits and not self.chunks and not self._closed:
+            self.close()
+            self._drained()
 
     def _ask(self) -> None:
         parent = self.parent
         while self._leases and not self._leases[0][1]:
             parent.ledger.leases.release(self._reader.holder, self._leases.popleft()[0])
             parent.wake_waiters()
+        self.check_drained()
         if not self._asking and not self._closed and self.in_flight < self._depth:
             self._asking = True
             parent.deliver(parent.ledger.ask(self._reader, math.inf, time.monotonic(), past_end=self._ended))

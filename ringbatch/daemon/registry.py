@@ -83,16 +83,11 @@ class Registry:
             self._discard(streams)
             raise
         self._config, self.streams = config, streams
-        for served in streams.values():
-            served.queue.decoders = served.queue.decoders or PushedPackets(served.queue, self._decoders)
-        for name, derivation in list(self._derivations.items()):
-            if derivation.child is not streams.get(name) or derivation.parent is not streams.get(
-                derivation.parent.name
-            ):
-                self._derivations.pop(name).close()
         for name, served in streams.items():
-            if served.settings.parent and name not in self._derivations:
-                self._derivations[name] = Derivation(streams[served.settings.parent], served)
+            if old_streams.get(name, served) is not served:
+                served.follow(old_streams[name])
+            served.queue.decoders = served.queue.decoders or PushedPackets(served.queue, self._decoders)
+        self._change_derivations(old_streams)
         cameras = self._change_cameras(config)
         gone = [served for name, served in old_streams.items() if served is not streams.get(name)]
         self._retired.update(gone)
@@ -100,6 +95,8 @@ class Registry:
             served.has_successor = served.name in streams
         for served in gone:
             served.retire()
+        for derivation in list(self._derivations.values()):
+            derivation.check_drained()
         for wanted, names in _endpoints_of(config):
             self._endpoints[wanted].auth.access = config.access
             self._endpoints[wanted].serve({name: streams[name].queue for name in names})
@@ -153,6 +150,27 @@ class Registry:
             "changed": [f"camera {name}" for name in cameras if old.get(name, cameras[name]) is not cameras[name]],
             "removed": [f"camera {name}" for name in old if name not in cameras],
         }
+
+    def _change_derivations(self, old_streams: dict[str, ServedStream]) -> None:
+        """One whose parent alone is replaced reads the old ring to its end first."""
+        before, self._derivations = self._derivations, {}
+        for name, child in self.streams.items():
+            if child.settings.parent:
+                parent, old = self.streams[child.settings.parent], before.get(name)
+                if old and old.child is child:
+                    self._derivations[name] = before.pop(name)
+                elif old and old.parent is parent:
+                    self._derive(name, before.pop(name))
+                else:
+                    self._derive(name, "now" if parent is old_streams.get(parent.name) else "oldest")
+        for old in before.values():
+            old.give_up_unread()
+            old.close()
+
+    def _derive(self, name: str, start: str | Derivation) -> None:
+        child = self.streams[name]
+        parent = self.streams[child.settings.parent or ""]
+        self._derivations[name] = Derivation(parent, child, start, lambda: self._derive(name, "oldest"))
 
     def _open_endpoints(self, config: Config, streams: dict[str, ServedStream]) -> None:
         """An address that changes hands must be closed before it can be opened. That comes last, and can be undone."""

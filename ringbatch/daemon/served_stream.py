@@ -4,6 +4,8 @@ import logging
 import math
 import socket
 import time
+import weakref
+from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any, Protocol
 
@@ -12,6 +14,7 @@ from ringbatch.daemon.history import DEFAULT_BYTES, History, span_of
 from ringbatch.daemon.input_log import InputLog
 from ringbatch.daemon.input_peer import InputPeer
 from ringbatch.errors import Timeout, quoted
+from ringbatch.ingest.feed import Feed
 from ringbatch.ingest.loop import Loop
 from ringbatch.ingest.queue import SMALL_BYTES, IngestQueue
 from ringbatch.protocol.credit import frames_in_flight
@@ -28,6 +31,8 @@ log = logging.getLogger("ringbatch")
 
 # Input is noted just before the ring takes its frame.
 _NOTED_BEFORE = 0.005
+# A consumer that has left a replaced ring is given this long to attach to the new one.
+_MOVE = 1.0
 
 
 class Recipient(Protocol):
@@ -55,6 +60,9 @@ class ServedStream:
         self.input = InputLog(self.queue, history)
         self.consumers: dict[Reader, Recipient] = {}
         self.has_successor = False  # Once it is retired: whether another ring has its name.
+        self.ended_itself = False  # And whether its producers had ended it by then.
+        self._closed = False
+        self._on_leaving: dict[Reader, Callable[[], None]] = {}
 
     def attach(self, recipient: Recipient, options: ReadOptions, process: int) -> Reader:
         reader = self.ledger.attach(options, time.monotonic(), process)
@@ -67,6 +75,8 @@ class ServedStream:
     def detach(self, reader: Reader, finished: bool) -> None:
         if self.consumers.pop(reader, None):
             self.deliver(self.ledger.detach(reader, finished, time.monotonic()))
+            if moved := self._on_leaving.pop(reader, None):
+                self.loop.no_later_than(time.monotonic() + _MOVE, moved)
             self._close_if_unused()
 
     def send_input(self, connection: socket.socket, request: ReadInput) -> None:
@@ -103,17 +113,48 @@ class ServedStream:
         if self.ledger.wake_time < math.inf:
             self.loop.no_later_than(self.ledger.wake_time, self._answer)
 
+    def follow(self, old: "ServedStream") -> None:
+        """Takes another ring's place. Its counts go on, and under "block" its consumers are waited for."""
+        self.queue.tracker = old.queue.tracker
+        for reader in old.consumers:
+            if self.settings.spec.fields == old.settings.spec.fields and not reader.rule.options.visits:
+                old._on_leaving[reader] = moved = self._expect_reader()
+                if self.settings.consumer_timeout:
+                    self.loop.no_later_than(time.monotonic() + self.settings.consumer_timeout, moved)
+
     def retire(self) -> None:
         """It takes no more frames. Consumers read the rest, and then it ends."""
+        feeds = [feed for feed in self.queue.producers.values() if isinstance(feed, Feed)]
+        connected = [feed for feed in feeds if feed.connections]
+        ending = bool(feeds) and all(feed.ended_seq >= feed.session.next_seq for feed in feeds)
+        self.ended_itself = self.ledger.has_ended or ending
         self.queue.retire()
+        if self.settings.overflow == "block" and not self.consumers:
+            for feed in connected:
+                feed.leave_to_be_resent()
         self._close_if_unused()
 
+    def _expect_reader(self) -> Callable[[], None]:
+        self.ledger.expected += 1
+        pending = [weakref.ref(self)]
+
+        def moved() -> None:
+            if pending and (served := pending.pop()()):
+                served.ledger.expected -= 1
+                served.wake_waiters()
+
+        return moved
+
     def _close_if_unused(self) -> None:
-        if not self.queue.retired or self.consumers:
+        if not self.queue.retired or self.consumers or self._closed:
             return
+        self._closed = True
         self.input.close()
-        if waiting := self.queue.close():
-            log.warning("stream %s is gone, with %d frames that were waiting for room.", quoted(self.name), waiting)
+        unread = self.ledger.unread()
+        for record in unread:
+            self.queue.tracker.lose(record.label.source, record.frames)
+        if lost := self.queue.close() + sum(record.frames for record in unread):
+            log.warning("the old ring of stream %s is gone, with %d frames that nobody read.", quoted(self.name), lost)
 
     def _time_out(self) -> None:
         now, patience = time.monotonic(), self.settings.consumer_timeout or 0.0

@@ -94,6 +94,14 @@ class Feed(Sender):
         for connection in list(self.connections):
             connection.hang_up()
 
+    def leave_to_be_resent(self) -> None:
+        """Forgets the frames that wait for room. The producer still has them, and sends them to the next ring."""
+        if not self._sent_packets and (first := next((chunk for chunk in self.chunks if chunk.count), None)):
+            self.queue.tracker.rewind(self.source, self.session, (first.label.seq or 0) + self.start)
+            self.chunks.clear()
+            self.start, self.in_flight = 0, 0
+            self.queue.turns.pop(self, None)
+
     def _leave_if_done(self) -> None:
         if not self.chunks and not self.in_flight:
             self.listeners = self.connections.copy()

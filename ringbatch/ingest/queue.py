@@ -211,6 +211,9 @@ class IngestQueue:
     def close(self) -> int:
         """Lets go of all that refers back to it, so that its memory is freed. Returns how many frames were waiting."""
         waiting = sum(sender.in_flight for sender in self.turns)
+        for sender in list(self.turns):
+            sender.hang_up()
+            self.withdraw(sender)
         self.turns.clear()
         if self.decoders:
             self.decoders.close()

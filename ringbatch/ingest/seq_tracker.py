@@ -76,6 +76,12 @@ class SeqTracker:
         """For a packet that has a seq, but stands for no frame."""
         self._counts(source).frames -= 1
 
+    def rewind(self, source: str, session: Session, seq: int) -> None:
+        """The frames from this seq on will come again."""
+        counts = self._counts(source)
+        counts.frames = max(0, counts.frames - (session.next_seq - seq))
+        counts.next_seq = session.next_seq = seq
+
     def _add_gap(self, counts: Counts, frames: int) -> None:
         counts.gaps, self.gaps = min(counts.gaps + frames, _MAX_COUNT), min(self.gaps + frames, _MAX_COUNT)
 

@@ -151,7 +151,11 @@ class Channel:
         self.drop_fds()
         self.socket.close()
 
-    disown = __del__ = close
+    disown = close
+
+    def __del__(self) -> None:
+        if hasattr(self, "fds"):  # Ctrl-C may have cut `__init__` short.
+            self.close()
 
     def _start_afresh(self, unread: bytes | bytearray) -> bytearray:
         self._walker, self._walked = msgpack.Unpacker(read_size=_READ_BYTES, max_buffer_size=0), 0

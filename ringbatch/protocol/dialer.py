@@ -1,7 +1,7 @@
 """Reaches a daemon over its Unix socket, whenever it is there."""
 
 import logging
-import threading
+import time
 from typing import Any
 
 from ringbatch import deadline, forks
@@ -21,7 +21,7 @@ class Dialer:
     def __init__(self, name: str) -> None:
         self._name = name
         self._path = address.socket_path(name)
-        self.interrupted = threading.Event()
+        self.interrupted = False
         self.channel: Channel | None = None
         self.inherited = False
         forks.disown_in_children(self)
@@ -38,7 +38,7 @@ class Dialer:
 
     def greet(self, hello: Greeting, until: float, patience: float = PATIENCE) -> dict[str, Any] | None:
         """The daemon's reply, with any descriptors left in `channel.fds`. After None, a later call carries on."""
-        while not self.interrupted.is_set():
+        while not self.interrupted:
             if self.dial(hello) and self.channel:
                 try:
                     if reply := self.channel.receive(max(until, deadline.after(patience))):
@@ -51,7 +51,7 @@ class Dialer:
                     raise
             if deadline.passed(until):
                 break
-            self.interrupted.wait(deadline.left(until, _REDIAL))
+            time.sleep(deadline.left(until, _REDIAL))
         return None
 
     def lost(self) -> None:
@@ -64,7 +64,7 @@ class Dialer:
             channel.close()
 
     def interrupt(self) -> None:
-        self.interrupted.set()
+        self.interrupted = True
         if channel := self.channel:
             channel.interrupt()
 

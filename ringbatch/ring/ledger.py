@@ -14,7 +14,7 @@ from typing import TypeAlias
 from msgspec.structs import replace
 
 from ringbatch.errors import ConfigError, ResourceError
-from ringbatch.frames.chunk import Bounds, Label
+from ringbatch.frames.chunk import Bounds, Label, Record
 from ringbatch.ring.events import Complaint, Due, End, Event, Grant, Ready, TimedOut
 from ringbatch.ring.groups import Groups
 from ringbatch.ring.leases import Leases
@@ -38,6 +38,7 @@ class Ledger:
         self._groups = Groups(self.window, self._blocking)
         self._readers: list[Reader] = []  # Without those that only visit, which have no place in the stream.
         self._awaited = settings.consumers  # Falls to 0 once that many have been attached at once.
+        self.expected = 0  # Readers that are still on their way from the ring that this one replaces.
         self._lossless = settings.consumers > 0
         self._patience = settings.consumer_timeout
         self._missed_by_others = 0  # By readers that have gone.
@@ -49,6 +50,16 @@ class Ledger:
     @property
     def missed(self) -> int:
         return self._missed_by_others + sum(reader.missed for reader in self._readers)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended_at == self.window.head
+
+    def unread(self) -> list[Record]:
+        """The frames that a "block" ring is keeping for readers."""
+        self._raise_floor()
+        first, head = max(self._floor, self.window.tail), self.window.head
+        return self.window.excerpt(first, head).records if self._blocking and first < head else []
 
     def room(self, wanted: int) -> int:
         """How many of `wanted` frames the overflow policy lets writers add now."""
@@ -317,7 +328,7 @@ class Ledger:
         return Grant(lease, excerpt.frames, runs, lengths, records, missed, view, past_hold, excerpt.redelivered)
 
     def _raise_floor(self) -> None:
-        if not self._awaited and (self._readers or not self._lossless):
+        if not self._awaited and not self.expected and (self._readers or not self._lossless):
             floor = self.window.head
             for reader in self._readers:
                 if not reader.timed_out:

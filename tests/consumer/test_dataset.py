@@ -11,6 +11,7 @@ import warnings
 
 import pytest
 from torch.utils.data import ChainDataset, DataLoader
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 import ringbatch as rb
 from ringbatch.consumer import consumer
@@ -328,3 +329,20 @@ def test_each_replay_is_one_epoch(daemon, launch, tmp_path, options):
         replay = launch(*COMMAND, "replay", "robot", tmp_path / "run.mcap", "--end")
         assert sorted(frames(loader)) == list(range(30))
         assert replay.wait(PATIENCE) == 0
+
+
+def test_ctrl_c_while_a_batch_is_being_fetched_loses_none(daemon, monkeypatch):
+    daemon()
+    send(0, 40)
+    loader, fetch = loader_of(workers=1), _MultiProcessingDataLoaderIter._get_data
+
+    def interrupted(items):
+        monkeypatch.setattr(_MultiProcessingDataLoaderIter, "_get_data", fetch)
+        data = fetch(items)
+        signal.raise_signal(signal.SIGINT)
+        return data
+
+    monkeypatch.setattr(_MultiProcessingDataLoaderIter, "_get_data", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        next(iter(loader))
+    assert frames(loader) == list(range(40))

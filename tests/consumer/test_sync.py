@@ -165,3 +165,16 @@ def test_a_jump_that_only_one_stream_makes_is_got_over():
     jumped = Item(600, 0, 0, Lap(1, 0, 0, 0, 500), None)
     distances = [matcher.distance(cam, jumped, lidar, Item(100, at, 0, FIRST_LAP, None)) for at in (SECOND, SECOND + 1)]
     assert distances == [math.inf, 500]
+
+
+@pytest.mark.parametrize("wrong", [2, 3])
+@pytest.mark.parametrize("who", ["a", "b"])
+def test_a_few_stamps_of_zero_in_a_row_cost_only_their_own_matches(who, wrong):
+    rings = {name: rb.Ring("int64[]", device="cpu") for name in "ab"}
+    sync, bad = rb.Sync({name: ring.consumer() for name, ring in rings.items()}, "a", 0.01), range(20, 20 + wrong)
+    for n in range(40):
+        for name, ring in rings.items():
+            ring.push(n, stamp=0 if name == who and n in bad else 10**18 + n * 10**8)
+    for ring in rings.values():
+        ring.close()
+    assert [match["b"].tensor.item() for match in sync] == [n for n in range(40) if n not in bad]

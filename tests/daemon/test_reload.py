@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import msgpack
 import psutil
@@ -153,3 +154,63 @@ def test_a_notebook_can_run_its_cell_again():
         assert first.wait(0) and list(rb.status("robot")["streams"]) == ["kept"]
         first.close()
         assert rb.status("robot")["name"] == "robot"
+
+
+def blocking(**capacities):
+    streams = {"s": {"spec": "int64[]"}, "derived": {"spec": "int64[]", "from": "s"}}
+    streams = {name: streams[name] | {"capacity": capacity} for name, capacity in capacities.items()}
+    return {"overflow": "block", "device": "cpu", "streams": streams}
+
+
+def values(consumer):
+    return [n for batch in consumer for n in batch.tensor.tolist()]
+
+
+def send_and_end(count):
+    with rb.Producer("robot", "s") as producer:
+        for n in range(count):
+            producer.push(n)
+        producer.end()
+        producer.flush()
+
+
+def test_under_block_a_fast_and_a_slow_consumer_get_every_frame_once_across_a_new_ring(cleanup):
+    server, pool = cleanup.enter_context(rb.Server(blocking(s=8))), ThreadPoolExecutor()
+    fast, slow = (cleanup.enter_context(rb.Consumer("robot", "s")) for _ in range(2))
+    sending, reading = pool.submit(send_and_end, 100), pool.submit(values, fast)
+    wait_until(lambda: any(row["frames"] == 16 for row in rb.status("robot")["streams"]["s"]["sources"]))
+    server.reload(blocking(s=9))
+    wait_until(lambda: rb.status("robot")["streams"]["s"]["frames"] == 9)
+    assert values(slow) == reading.result(PATIENCE) == list(range(100))
+    sending.result(PATIENCE)
+
+
+@pytest.mark.parametrize("change", [{"s": 17, "derived": 4}, {"s": 16, "derived": 5}], ids=["parent", "child"])
+def test_a_derived_stream_that_is_behind_loses_no_frame(cleanup, change):
+    server = cleanup.enter_context(rb.Server(blocking(s=16, derived=4)))
+    consumer = cleanup.enter_context(rb.Consumer("robot", "derived"))
+    sending = ThreadPoolExecutor().submit(send_and_end, 60)
+    wait_until(lambda: rb.status("robot")["streams"]["s"]["frames"] >= 20)
+    server.reload(blocking(**change))
+    assert values(consumer) == list(range(60))
+    sending.result(PATIENCE)
+
+
+def test_an_end_survives_a_new_ring(cleanup):
+    server = cleanup.enter_context(rb.Server(blocking(s=8)))
+    consumer = cleanup.enter_context(rb.Consumer("robot", "s"))
+    send_and_end(3)
+    server.reload(blocking(s=9))
+    assert values(consumer) == [0, 1, 2]
+    send_and_end(2)
+    assert values(consumer) == [0, 1]
+
+
+def test_frames_that_nobody_was_there_to_read_are_counted_and_waiting_ones_are_sent_again(cleanup):
+    server = cleanup.enter_context(rb.Server(blocking(s=4)))
+    producer = cleanup.enter_context(rb.Producer("robot", "s"))
+    producer.extend(list(range(7)))
+    wait_until(lambda: any(row["frames"] == 7 for row in rb.status("robot")["streams"]["s"]["sources"]))
+    server.reload(blocking(s=5))
+    assert rb.Consumer("robot", "s", 3).get(PATIENCE).tensor.tolist() == [4, 5, 6]
+    assert rb.status("robot")["streams"]["s"]["gaps"] == 4

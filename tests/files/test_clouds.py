@@ -240,3 +240,10 @@ def test_a_bad_line_of_text_is_quoted(tmp_path):
     (path := tmp_path / "a.pcd").write_text(PCD.replace("0.25", "0,25"))
     with pytest.raises(rb.FrameError, match=r'point 3 is "4 5 6 0,25 8".*5 numbers'):
         frames(path)
+
+
+def test_a_colour_that_is_declared_a_float_but_printed_as_a_whole_number(tmp_path):
+    header = "VERSION .7\nFIELDS x y z rgb\nSIZE 4 4 4 4\nTYPE F F F F\nWIDTH 2\nHEIGHT 1\nDATA ascii\n"
+    (path := tmp_path / "a.pcd").write_text(f"{header}1 2 3 {0xFFFF0000}\n1 2 3 {0xFF010203}\n")
+    ((frame, _),) = rb.read(path, fields="red,green,blue")
+    assert frame.tolist() == [[255, 0, 0], [1, 2, 3]]

@@ -43,7 +43,6 @@ def isolated(*command):
 
 
 def pass_in_isolation(test_file, basetemp):
-    output = isolated(
-        sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=log", "--basetemp", basetemp, test_file
-    )
+    options = "-q", "-n0", "--tb=short", "--show-capture=log", "--basetemp", basetemp
+    output = isolated(sys.executable, "-m", "pytest", *options, test_file)
     assert " passed" in output

@@ -29,7 +29,7 @@ def read_pcd(path: Path) -> Table:
         case "ascii":
             columns = from_text(text_lines(body), properties, points)
             with np.errstate(over="ignore"):  # A packed colour is its four bytes, however it was printed.
-                columns |= {p.name: columns[p.name].astype(p.dtype) for p in properties if p.name in ("rgb", "rgba")}
+                columns |= {p.name: _packed(columns[p.name], p.dtype) for p in properties if p.name in ("rgb", "rgba")}
         case "binary":
             columns = from_bytes(body, properties, points)
         case "binary_compressed":
@@ -38,6 +38,13 @@ def read_pcd(path: Path) -> Table:
             raise ValueError(f"its DATA is {quoted(other)}, not ascii, binary or binary_compressed")
     columns.pop(_PADDING, None)
     return Table(columns, (height, width) if height * width == points else None)
+
+
+def _packed(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Some writers declare a float, but print an opaque colour's four bytes as a whole number."""
+    if dtype == np.float32 and ((values >= 0xFF000000) & (values.astype(float) <= 0xFFFFFFFF)).all():
+        return values.astype(np.uint32).view(dtype)
+    return values.astype(dtype)
 
 
 def _properties(header: dict[str, list[str]]) -> list[Property]:
