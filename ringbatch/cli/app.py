@@ -1,9 +1,12 @@
 """The command and its sub-commands."""
 
 import logging
+import sys
 import warnings
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from ringbatch.cli.bench import bench
 from ringbatch.cli.cluster import cluster
@@ -19,8 +22,25 @@ from ringbatch.cli.status import status
 from ringbatch.cli.terminal import errors, plain
 from ringbatch.cli.top import top
 from ringbatch.errors import Error
+from ringbatch.ingest.cameras.urls import HIDDEN, lacks_scheme, without_secrets
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """A usage error repeats the arguments that it refuses, and one of them may be a URL with a password."""
+        try:
+            return super().invoke(ctx)
+        except Exception as error:  # Which package has the class of usage errors depends on Typer's version.
+            if isinstance(message := getattr(error, "message", None), str):
+                for word in sorted(sys.argv[1:], key=len, reverse=True):
+                    shown = HIDDEN if lacks_scheme(word) else without_secrets(word)
+                    message = message.replace(word, shown).replace(repr(word), repr(shown))
+                vars(error)["message"] = message
+            raise
+
 
 app = typer.Typer(
+    cls=_Commands,
     help="Sensor frames into a preallocated ring, contiguous batch views out to PyTorch models.",
     no_args_is_help=True,
     add_completion=False,

@@ -18,6 +18,7 @@ from ringbatch.frames.spec import Spec
 from ringbatch.ingest.access import KEYS as ACCESS_KEYS
 from ringbatch.ingest.access import Access
 from ringbatch.ingest.cameras.settings import CameraSettings, checked_cameras
+from ringbatch.ingest.cameras.urls import lacks_scheme
 from ringbatch.ingest.inputs import Input
 from ringbatch.protocol import address
 from ringbatch.ring.settings import RingSettings
@@ -77,6 +78,10 @@ def _read(path: Path) -> dict[str, Any]:
             return tomli.loads(text)
         problem = f"a config file can be up to {MAX_FILE_BYTES} bytes"
     except OSError as error:
+        if lacks_scheme(str(path)) and not os.path.lexists(path):  # `Path` has made any "://" into ":/".
+            raise ConfigError(
+                "a config is a TOML file, not a URL. A camera's URL goes in its [cameras.NAME]."
+            ) from None
         problem = str(error.strerror)
     except UnicodeDecodeError:
         problem = "it is not UTF-8 text. Save it as UTF-8"

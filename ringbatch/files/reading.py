@@ -13,6 +13,7 @@ from ringbatch.files.order import in_order
 from ringbatch.files.source import OnError, Reading, Source, fail, unreadable
 from ringbatch.files.video.source import LiveVideo, VideoFile
 from ringbatch.frames.spec import Spec
+from ringbatch.ingest.cameras.urls import HIDDEN, is_url, lacks_scheme
 from ringbatch.transform import images
 
 
@@ -33,7 +34,9 @@ def read(
 
 
 def open_source(where: str, topic: str | None = None, fields: str | None = None) -> Source:
-    if "://" in where:
+    if lacks_scheme(where) and not os.path.lexists(where):  # It isn't quoted, as it may have a password.
+        raise unreadable(HIDDEN, 'there is no such file. If it is a URL, start it with a scheme such as "rtsp://"')
+    if is_url(where):
         return LiveVideo(where)
     try:
         return _open_path(Path(where), topic, fields)

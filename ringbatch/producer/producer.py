@@ -161,7 +161,8 @@ class Producer:
         dropped, self._reported = link.dropped - self._reported, link.dropped
         if dropped:
             slow = 'was slow or out of reach. To wait instead, give push a timeout, or the stream overflow = "block".'
-            cause = "couldn't write some. `ringbatch status` says why." if link.failed else slow
+            failed = "couldn't write some, or couldn't decode their packets. `ringbatch status` says why."
+            cause = failed if link.failed else slow
             raise ResourceError(f"{dropped} frames were dropped, as {link} {cause}")
 
     def end(self, timeout: float | None = None) -> None:

@@ -87,6 +87,17 @@ def test_files_loop_at_their_own_pace_and_a_reload_leaves_the_other_cameras_alon
     assert rb.status("site")["streams"]["cam"]["gaps"] == 0
 
 
+def test_a_camera_that_a_reload_changes_carries_its_seq_on(cleanup, tmp_path):
+    entry = {"url": write_clip(tmp_path / "a.mp4")}
+    server = cleanup.enter_context(rb.Server(config({"a": entry})))
+    watcher = Watcher(cleanup)
+    watcher.read(5, "a")
+    server.reload(config({"a": entry | {"info": {"v": 2}}}))
+    while not watcher.rows["a"][-1]["info"]:
+        watcher.read(1, "a")
+    assert np.all(np.diff(watcher.column("a", "seq")) > 0) and rb.status("site")["streams"]["cam"]["gaps"] == 1
+
+
 def test_cameras_that_hang_or_send_rubbish_harm_no_other(cleanup, mjpeg):
     listed = {name: {"url": mjpeg.url(name), "timeout": 0.4} for name in ("torn", "rubbish", "silent")}
     server = cleanup.enter_context(rb.Server(config(listed | {"good": mjpeg.url("good")}, metrics="127.0.0.1:*")))

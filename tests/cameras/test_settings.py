@@ -2,6 +2,7 @@
 
 import random
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
@@ -40,6 +41,7 @@ def test_a_camera_typed_loosely_is_the_same_camera(tmp_path):
         ({"url": ["rtsp://a:made-up@h"]}, "needs a url"),
         ({"url": "a:made-up@host/main"}, "has no scheme"),
         ({"url": "rtsp://a:${made-up@h"}, "doesn't start a variable"),
+        ({"url": "rtsp://a:x@made-up#y@h/main"}, "unclear which part is its host"),
         ({"fps": 0}, "fps must be a number"),
         ({"fps": "nan"}, "fps must be a number"),
         ({"size": "1280x720"}, "is for a V4L2 device"),
@@ -90,6 +92,17 @@ def test_a_url_without_secrets_still_says_which_camera_it_is():
     assert source_name("rtsp://a:b@h/x") == "h/x" and source_name("rtsp://h/x") == "rtsp://h/x"
 
 
+def test_the_host_that_is_shown_is_the_host_that_is_used(monkeypatch):
+    for password in ("x@other#y", "x@other/y", "x@other?y", "x@other/a?b=c", "x#y", "x/y", "80/y"):
+        monkeypatch.setenv("WHOLE", url := f"http://u:{password}@host/cam")
+        for typed in url, "${WHOLE}":
+            with pytest.raises(rb.ConfigError, match=r"unclear which part is its host.*\$\{NAME\}"):
+                expanded(typed)
+    for url in "http://u:x@y@host/cam", "http://host/a@2x.mp4", "http://host:80/x?pwd=a@b", "http://[::1]/a@b":
+        shown, used = urlsplit(without_secrets(url)), urlsplit(expanded(url))
+        assert shown.hostname == used.hostname
+
+
 def stamped(stamps, pts, delays, camera_offset=None):
     """A stream whose frames are taken at an hour past their presentation times."""
     found = []
@@ -126,9 +139,23 @@ def test_stamps_go_on_when_presentation_times_start_again():
 
 
 @pytest.mark.parametrize(
-    ("fps", "gop", "shown", "decoded"), [(5, 1, 20, 21), (5, 50, 20, 60), (1, 10, 4, 8), (100, 10, 100, 100)]
+    ("fps", "gop", "shown", "decoded"), [(5, 1, 20, 60), (5, 50, 20, 60), (1, 10, 4, 28), (100, 10, 100, 100)]
 )
 def test_fps_thins_frames_and_decodes_only_what_they_need(fps, gop, shown, decoded):
     thinning = Thinning(fps)  # Four seconds at 25 a second, in which no frame is built on an odd one.
     choices = [thinning.choose(n * 40 * MS, n % gop == 0, gop > 1 and n % 2 == 1) for n in range(100)]
     assert sum(choice[0] for choice in choices) == shown and shown <= sum(choice[1] for choice in choices) <= decoded
+
+
+@pytest.mark.parametrize("keys", [{0, 75, 78, 178}, {0, 1, 2, 3, 4, 200}, {0, *range(100, 160, 2)}])
+def test_key_frames_that_are_close_together_cost_no_frame(keys):
+    thinning = Thinning(5)
+    choices = [thinning.choose(n * 40 * MS, n in keys, False) for n in range(250)]
+    assert choices == [(n % 5 == 0, True) for n in range(250)]
+
+
+def test_frames_that_are_due_before_a_late_key_frame_are_asked_for_so_that_their_loss_is_counted():
+    thinning, keys = Thinning(5), {*range(0, 101, 5), *range(150, 300, 5)}
+    choices = [thinning.choose(n * 40 * MS, n in keys, False) for n in range(300)]
+    assert [n for n in range(50, 100) if choices[n][1]] == list(range(50, 100, 5))
+    assert sum(shown for shown, _ in choices) == 60 and all(needed for _, needed in choices[106:])

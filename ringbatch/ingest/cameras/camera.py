@@ -41,8 +41,11 @@ class Camera(Job):
         super().__init__(name, queues, processes)
         self.settings, self.queues, self._loop = settings, list(queues), processes.loop
         self._to_open = vars(settings) | {"url": expanded(settings.url)}
-        self._sessions = [Session(None, 0) for _ in queues]
-        self._seq = self._frames = self._lost = self._reconnects = 0
+        # After a reload it carries on from the camera that it replaces, and skips one, as after any other break.
+        counts = [queue.tracker.sources.get(name) for queue in queues]
+        self._seq = max((known.next_seq + 1 for known in counts if known), default=0)
+        self._sessions = [Session(None, self._seq - bool(known)) for known in counts]
+        self._frames = self._lost = self._reconnects = 0
         self._state, self._clock = "connecting", ""
         self._last_error: str | None = None
         self._logged = ""  # The cause of the present outage.

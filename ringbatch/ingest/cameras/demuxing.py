@@ -1,6 +1,7 @@
 """Opens a camera, a device or a video file, and gives its packets in the form in which they travel."""
 
 import contextlib
+import errno
 import logging
 import struct
 import time
@@ -21,6 +22,8 @@ _ENCODINGS = {"h264": "h264", "hevc": "h265", "mjpeg": "jpeg", "png": "png"}
 # These carry no times, and FFmpeg makes some up.
 _TIMELESS = "mpjpeg", "mjpeg", "jpeg_pipe", "h264", "hevc"
 _FALLBACK_RATE = 30
+# Seconds that opening gets, however short `timeout` is. Servers wait for up to 4 s before they refuse a password.
+_LEAST_TO_OPEN = 5.0
 # More than a raw 8K picture.
 _MAX_PACKET_BYTES = 128 << 20
 _MAX_REORDERING = 20_000_000_000
@@ -54,7 +57,7 @@ class Demuxer:
         where, self._timeout = settings.url, settings.timeout
         is_device = not is_url(where) and Path(where).is_char_device()
         self._location, self._options = _how_to_open(where, settings, is_device)
-        with self._failures():
+        with self._failures(), self._failures_to_open():
             self._container = av.open(self._location, metadata_errors="replace", **self._options)
         try:
             self._stream = stream = video_of(self._container)
@@ -140,6 +143,21 @@ class Demuxer:
             yield has_missed
 
     @contextlib.contextmanager
+    def _failures_to_open(self) -> Iterator[None]:
+        """FFmpeg has the same few words for a server that is slow and for one that sends no video."""
+        began, patience = time.monotonic(), max(self._timeout, _LEAST_TO_OPEN)
+        try:
+            yield
+        except self._av.FFmpegError as error:
+            vague = self._av.ExitError, self._av.InvalidDataError, self._av.EOFError
+            if "timeout" not in self._options or not (isinstance(error, vague) or error.errno == errno.EIO):
+                raise
+            if time.monotonic() - began >= patience:
+                raise ResourceError(f"opening it timed out after {patience:g} s") from None
+            advice = "Check the host's name, and that the URL is that of a video stream and not of a web page"
+            raise ResourceError(f"it gave no video ({error.strerror}). {advice}") from None
+
+    @contextlib.contextmanager
     def _failures(self) -> Iterator[None]:
         try:
             yield
@@ -194,4 +212,4 @@ def _how_to_open(where: str, settings: CameraSettings, is_device: bool) -> tuple
     options = limits | _QUICK_START
     if where.lower().startswith("rtsp"):
         options |= _RTSP | _RTP_QUEUES[settings.transport] | {"rtsp_transport": settings.transport}
-    return where, {"timeout": settings.timeout, "options": options}
+    return where, {"timeout": (max(settings.timeout, _LEAST_TO_OPEN), settings.timeout), "options": options}

@@ -97,7 +97,8 @@ class CameraReader:
                 self._last_stamp = stamp = max(stamp, floor and floor + count + 1)
                 needed, packet.follows = True, packet.follows and count > 0
                 if packet.shown:
-                    packet.shown, needed = thinning.choose(stamp, packet.key, packet.disposable)
+                    disposable = packet.disposable or packet.encoding in ("jpeg", "png")
+                    packet.shown, needed = thinning.choose(stamp, packet.key, disposable)
                 self._put(Stamped(packet, stamp, clock, needed, time.monotonic()))
                 count += 1
         if not count or not demuxer.is_file:

@@ -12,7 +12,7 @@ from ringbatch import checks
 from ringbatch.errors import ConfigError, FrameError, quoted
 from ringbatch.frames import labels
 from ringbatch.frames.spec import Spec
-from ringbatch.ingest.cameras.urls import VARIABLE, is_url
+from ringbatch.ingest.cameras.urls import VARIABLE, check_host, is_url, lacks_scheme
 from ringbatch.transform.decoding.target import NEEDS, decoding_spec
 
 MAX_CAMERAS = 16384  # A cluster has all of its cameras in one config.
@@ -88,11 +88,12 @@ def _url(value: object, folder: Path) -> str:
         raise ConfigError(f"it needs a url: one line of up to {MAX_URL_LENGTH} characters, with a URL, device or file.")
     if "${" in VARIABLE.sub("", url):
         raise ConfigError("its url has a ${ that doesn't start a variable such as ${DOOR_PASSWORD}.")
+    if lacks_scheme(url):
+        raise ConfigError('its url has no scheme. Start it with one such as "rtsp://".')
     if is_url(url):
+        check_host(url)
         scheme, _, rest = url.partition("://")
         return f"{scheme if '$' in scheme else scheme.lower()}://{rest}"
-    if re.match(r"[^/]*:.*@|[^@]*\?.*=|(?i:rtsps?|https?):", url):
-        raise ConfigError('its url has no scheme. Start it with one such as "rtsp://".')
     return url if VARIABLE.match(url) else str(checks.path("url", url, folder).absolute())
 
 

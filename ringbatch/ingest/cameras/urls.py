@@ -13,11 +13,29 @@ _HARMLESS_KEYS = "action", "cam", "camera", "ch", "channel", "chn", "fps", "prof
 _PLAIN_VALUE = re.compile(r"\w{1,16}")
 # Some recorders have their query in the path, as in /user=admin&password=x&channel=1.
 _SECRET_IN_PATH = re.compile(r"((?:pass|pw|token|secret|key|auth|sig)[a-z]*=).*", re.I | re.S)
-_HOST = re.compile(r"([\w.-]+)(:\d+)?/")
+# FFmpeg ends the host at the first of / ? #. A later "@" is plainly not the end of a password if no colon comes before
+# the path, or if only a port's does and the "@" is in a value.
+_LATE_AT = re.compile(r"[^/?#]*[/?#].*@", re.S)
+_HOST_BEFORE_LATE_AT = re.compile(r"((?:[^:@/?#\[]+|\[[\w:.%]+\]))(?:[/?]|:\d+[/?][^@]*=)")
+_NO_SCHEME = re.compile(r"[^/]*:.*@|[^@]*\?.*=|(?i:rtsps?|https?):")
 
 
 def is_url(where: str) -> bool:
     return "://" in where
+
+
+def lacks_scheme(where: str) -> bool:
+    """Whether it looks like a URL whose `scheme://` is missing or mistyped, and so may have a password."""
+    return bool(_NO_SCHEME.match(where.partition("://")[0]))
+
+
+def check_host(url: str) -> None:
+    """Refuses a URL whose password could be taken for its host."""
+    if is_url(url) and _is_ambiguous(url.partition("://")[2]):
+        raise ConfigError(
+            'the URL has an "@" after a "/", "?" or "#", so it is unclear which part is its host. Put the password in '
+            'an environment variable, and write ${NAME} in its place. In a path or a query, write "@" as %40.'
+        )
 
 
 def expanded(url: str) -> str:
@@ -31,7 +49,9 @@ def expanded(url: str) -> str:
         escapes = in_user_part or ("?" in before and before.endswith("="))
         return quote(os.fsencode(os.environ[found[1]]), ":") if escapes else os.environ[found[1]]
 
-    return VARIABLE.sub(value, url)
+    whole = VARIABLE.sub(value, url)
+    check_host(url if is_url(url) else whole)
+    return whole
 
 
 def without_secrets(where: str) -> str:
@@ -40,8 +60,8 @@ def without_secrets(where: str) -> str:
         return where
     scheme, _, rest = where.partition("://")
     user, at, address = rest.rpartition("@")
-    if re.search(r"[/?].*=|/.*\?", user):  # The "@" may be in a password in the path or the query, or may end one.
-        host = _HOST.match(rest)
+    if _LATE_AT.match(rest):  # The "@" may be in a password in the path or the query, or may end one.
+        host = _HOST_BEFORE_LATE_AT.match(rest)
         return f"{scheme}://{host[1]}/{HIDDEN}" if host else f"{scheme}://{HIDDEN}"
     address, mark, query = address.partition("?")
     name, colon, password = user.partition(":")
@@ -55,6 +75,10 @@ def without_secrets(where: str) -> str:
 def source_name(url: str) -> str:
     """Without the user part, and then also without the scheme."""
     return without_secrets(url).rpartition("@")[2]
+
+
+def _is_ambiguous(rest: str) -> bool:
+    return bool(_LATE_AT.match(rest)) and not _HOST_BEFORE_LATE_AT.match(rest)
 
 
 def _shown(secret: str) -> str:
