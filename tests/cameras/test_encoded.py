@@ -89,7 +89,7 @@ def test_after_a_gap_or_damage_frames_are_left_out_until_a_key_frame_and_counted
     for source, (_, packets, expected) in sent.items():
         assert numbers_of(found, source) == list(expected), source
         assert (counts[source]["frames"], counts[source]["gaps"]) == (len(expected), len(packets) - len(expected))
-    with pytest.raises(rb.ResourceError, match="6 frames were dropped"):
+    with pytest.raises(rb.ResourceError, match=r"6 frames were dropped.*decode their packets"):
         rig.producer("cut").flush(PATIENCE)
 
 
