@@ -1,7 +1,9 @@
 """`ringbatch record` and `ringbatch replay`."""
 
+import contextlib
 import functools
 import math
+import os
 import re
 import signal
 import threading
@@ -18,9 +20,10 @@ from ringbatch.cli.options import Daemon, End, Force, Key, Patience, Rate, Serve
 from ringbatch.cli.terminal import Complaints, console, errors, plain
 from ringbatch.errors import quoted
 from ringbatch.files.pace import Pace
+from ringbatch.files.recording import recorder
 from ringbatch.files.recording.incident import Incident
 from ringbatch.files.recording.player import Player, entries_for, to_send
-from ringbatch.files.recording.reader import RecordingFile
+from ringbatch.files.recording.playlist import Playlist
 from ringbatch.files.recording.series import Limits, Series
 from ringbatch.files.recording.writer import FORMATS, WriteOptions, Writer, chosen_streams, running_streams
 from ringbatch.protocol import dialer
@@ -28,10 +31,16 @@ from ringbatch.protocol import dialer
 Words = Annotated[
     list[str], typer.Argument(metavar="[STREAM]... FILE", help="Which streams, if not all, and the MCAP file.")
 ]
+Files = Annotated[
+    list[str], typer.Argument(metavar="[STREAM]... FILE...", help="Which streams, if not all, and the MCAP files.")
+]
+# The most that a start-up is taken to wait, as for the disk.
+_START_UP_WAITS = 10**9
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]*)?)\s*(?:([kmgt])(i?))?b?")
 
 
 def record(
+    context: typer.Context,
     name: Daemon,
     words: Words,
     last: Annotated[bool, typer.Option("--last", help="Save each stream's history, or else its ring.")] = False,
@@ -49,7 +58,9 @@ def record(
     timeout: Patience = 30.0,
 ) -> None:
     """Save streams to an MCAP file, until they end or Ctrl-C."""
-    trigger, format = time.monotonic_ns(), checks.choice("--format", format, FORMATS)
+    is_the_program = context.find_root().info_name == "ringbatch"
+    trigger = _process_start() if last and is_the_program else time.monotonic_ns()
+    format = checks.choice("--format", format, FORMATS)
     seconds, after = None if seconds is None else checks.seconds("--seconds", seconds), checks.seconds("--after", after)
     if after and not last:
         raise rb.ConfigError("--after goes with --last. To stop a recording after some time, use --seconds.")
@@ -73,15 +84,14 @@ def record(
         until = deadline.after(seconds)
         errors.print(f"recording {', '.join(running)} to {plain(writer.first if isinstance(writer, Series) else path)}")
 
-    writer = Series(Path(path), options, limits) if min(limits) < math.inf else Writer(Path(path), options)
-    with writer:
-        if last:
-            incident = Incident(name, running, options, trigger, seconds, after)
+    with contextlib.ExitStack() as stack:
+        incident = stack.enter_context(Incident(name, running, options, trigger, seconds, after)) if last else None
+        writer = Series(Path(path), options, limits) if min(limits) < math.inf else Writer(Path(path), options)
+        stack.enter_context(writer)
+        if incident:
             incident.save(writer, stopped.is_set)
             missed = incident.missed
         else:
-            from ringbatch.files.recording import recorder  # Loads torch, which the other commands shouldn't wait for.
-
             missed = recorder.record(
                 name, running, options, writer, begin, lambda: stopped.is_set() or deadline.passed(until)
             )
@@ -94,7 +104,7 @@ def record(
 
 def replay(
     name: Target,
-    words: Words,
+    words: Files,
     rate: Rate = "recorded",
     end: End = False,
     timeout: Patience = 30.0,
@@ -102,12 +112,12 @@ def replay(
     server_key: ServerKey = None,
 ) -> None:
     """Send a recording to a daemon, with its sources, stamps and meta. What can't be read is reported and left out."""
-    *wanted, path = words
-    pace, report, file = Pace(rate), Complaints(), RecordingFile(Path(path))
-    target = None if ":" in name or len(file.streams) < 2 else dialer.status_when_up(name, timeout)["streams"]
-    chosen, seen, sent, refused = to_send(file.streams, wanted, target), set[str](), 0, Counter[str]()
-    with Player(name, file.streams, timeout, report, key=key, server_key=server_key) as player:
-        for entry in entries_for(file.streams, chosen, file.entries(report, _note), report):
+    pace, report, files = Pace(rate), Complaints(), Playlist(words)
+    wanted = files.wanted
+    target = None if ":" in name or len(files.streams) < 2 else dialer.status_when_up(name, timeout)["streams"]
+    chosen, seen, sent, refused = to_send(files.streams, wanted, target), set[str](), 0, Counter[str]()
+    with Player(name, files.streams, timeout, report, key=key, server_key=server_key) as player:
+        for entry in entries_for(files.streams, chosen, files.entries(report, _note), report):
             if wanted and entry.stream not in wanted:
                 continue
             seen.add(entry.stream)
@@ -121,12 +131,22 @@ def replay(
                     report(error)
                 refused[entry.stream] += entry.shown
         player.finish(end)
-    if absent := [one for one in wanted if one not in seen and (one in chosen or one not in file.streams)]:
-        others = sorted(file.streams.keys() - absent)
-        report(rb.ConfigError(f"{path} has no frame of {quoted(absent)}, only of {quoted(others)}."))
+    if absent := [one for one in wanted if one not in seen and (one in chosen or one not in files.streams)]:
+        others = sorted(files.streams.keys() - absent)
+        report(rb.ConfigError(f"{files} has no frame of {quoted(absent)}, only of {quoted(others)}."))
     lost = refused.total() + player.failed
     console.print(f"replayed {sent - player.failed} frames" + f", and {lost} were refused" * bool(lost))
     raise typer.Exit(int(report.any))
+
+
+def _process_start() -> int:
+    """On the monotonic clock. A shell that waits and then runs `exec` passes on its own start, so waits are capped."""
+    ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+    age = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - ticks * 10**9 // os.sysconf("SC_CLK_TCK")
+    busy = time.thread_time_ns()
+    with contextlib.suppress(OSError):  # Not every kernel counts the time spent in line for a core.
+        busy += int(Path("/proc/self/schedstat").read_bytes().split()[1])
+    return time.monotonic_ns() - max(0, min(age, busy + _START_UP_WAITS))
 
 
 @functools.lru_cache(256)

@@ -83,8 +83,9 @@ def test_the_span_begins_at_the_key_frame_before_it(cleanup, tmp_path, format):
         producer.flush(PATIENCE)
     running = running_streams(rb.status("robot"), [])
     options = WriteOptions(chosen_streams(running, format, last=True), format)
-    with Writer(path := tmp_path / "run.mcap", options) as writer:
-        Incident("robot", running, options, since + SECOND, 1.0, 0.0).save(writer, lambda: False)
+    incident = Incident("robot", running, options, since + SECOND, 1.0, 0.0)
+    with incident, Writer(path := tmp_path / "run.mcap", options) as writer:
+        incident.save(writer, lambda: False)
     same(recorded(path, "cam"), held("robot", "cam")[10:])
 
 

@@ -200,9 +200,10 @@ def test_input_is_converted_for_a_stream_that_has_no_recipe(cleanup, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("change", [{"capacity": 32}, converting(scale=1)], ids=["capacity", "recipe"])
-def test_a_recording_goes_on_over_a_reload_unless_the_recipe_changes(cleanup, tmp_path, change):
+@pytest.mark.parametrize("format", ["ringbatch", "ros2"])
+def test_a_recording_goes_on_over_a_reload_unless_the_recipe_changes(cleanup, tmp_path, change, format):
     server = cleanup.enter_context(rb.Server({"streams": {"cam": SMALL}, "device": "cpu"}))
-    with recording("robot", path := tmp_path / "run.mcap") as result:
+    with recording("robot", path := tmp_path / "run.mcap", format) as result:
         wait_until(lambda: rb.status("robot")["streams"]["cam"]["consumers"])
         with rb.Producer("robot", "cam") as producer:
             producer.extend(noise(2, 10, 12, 3), stamps=[0, 1])

@@ -26,9 +26,14 @@ class SourceDecoder:
         specs = [stream.spec, *stream.beside.get(source, ())] if stream else []
         self._decoder = Decoder([target for target in map(target_of, specs) if target])
         self.waiting: dict[int, Entry] = {}
+        self.fed = 0
 
     def feed(self, number: int, entry: Entry) -> dict[int, Entry | FrameError]:
-        """The frames that are now settled, in the order in which they are shown, by their rising numbers."""
+        """The frames that are now settled, in the order in which they are shown, by their rising numbers.
+
+        Numbers count this source's packets alone: a picture that is many numbers behind is given up.
+        """
+        self.fed += 1
         packet = entry.packet
         assert packet
         if packet.shown:

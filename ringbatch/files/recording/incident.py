@@ -18,6 +18,7 @@ from ringbatch.files.recording.entry import Entry, RecordedStream
 from ringbatch.files.recording.fitting import converted
 from ringbatch.files.recording.input_link import InputLink, WallClock
 from ringbatch.files.recording.playback import Playback
+from ringbatch.files.recording.ring_link import held_now
 from ringbatch.files.recording.series import Series
 from ringbatch.files.recording.writer import (
     CHUNK_SECONDS,
@@ -65,11 +66,13 @@ def record_last(
 
     chosen = chosen_streams(running, format, last=True)
     options = WriteOptions(chosen, format, checks.switch("overwrite", overwrite), bool(after), note)
-    with Writer(Path(path), options) as writer:
-        return Incident(name, running, options, trigger, seconds, after).save(writer, lambda: False)
+    with Incident(name, running, options, trigger, seconds, after) as incident, Writer(Path(path), options) as writer:
+        return incident.save(writer, lambda: False)
 
 
 class Incident:
+    """Making one secures what there is to save, so do that before anything slow."""
+
     def __init__(
         self,
         name: str,
@@ -87,27 +90,37 @@ class Incident:
         self._from_ring = set[tuple[str, str, int, int]]()
         self._covered: dict[str, float] = {}
         self.missed = 0
+        self._links: dict[str, InputLink] = {}
+        stored = {stream: about for stream, about in self._streams.items() if about.stored}
+        with contextlib.ExitStack() as stack:
+            for stream, about in stored.items():  # Before the rings are copied, so that no frame falls between.
+                if after or running[stream].get("history"):
+                    link = InputLink(name, ReadInput(stream, self._since, bool(after)), about, self._clock)
+                    self._links[stream] = stack.enter_context(contextlib.closing(link))
+            self._reached = time.monotonic_ns()
+            self._pasts = [self._past(stream, about, self._links.get(stream)) for stream, about in stored.items()]
+            self._stack = stack.pop_all()
+
+    def __enter__(self) -> "Incident":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
 
     def save(self, writer: Writer | Series, stop: Callable[[], bool]) -> dict[str, float]:
-        stored = {stream: about for stream, about in self._streams.items() if about.stored}
-        follows, links = self._until > self._trigger, dict[str, InputLink]()
-        with contextlib.ExitStack() as stack:
-            for stream, about in stored.items():  # These first, since they fix what there is to save.
-                if follows or self._running[stream].get("history"):
-                    link = InputLink(self._name, ReadInput(stream, self._since, follows), about, self._clock)
-                    links[stream] = stack.enter_context(contextlib.closing(link))
-            self._write(writer, [self._past(stream, about, links.get(stream)) for stream, about in stored.items()])
-            chunk_ends, last_turn = 0.0, not follows
-            while not last_turn:
-                time.sleep(_POLL)
-                now = time.monotonic_ns()
-                last_turn = now >= self._until or stop() or all(link.lost for link in links.values())
-                self._write(writer, [self._new(link, min(now, self._until)) for link in links.values()])
-                if time.monotonic() >= chunk_ends:
-                    writer.end_chunk()
-                    chunk_ends = time.monotonic() + CHUNK_SECONDS
-            for entry in self._playback.flush() if self._playback else ():
-                writer.write(converted(entry, self._streams[entry.stream].spec))
+        links, chunk_ends, last_turn = self._links, 0.0, self._until == self._trigger
+        self._write(writer, self._pasts)
+        self._pasts = []
+        while not last_turn:
+            time.sleep(_POLL)
+            now = time.monotonic_ns()
+            last_turn = now >= self._until or stop() or all(link.lost for link in links.values())
+            self._write(writer, [self._new(link, min(now, self._until)) for link in links.values()])
+            if time.monotonic() >= chunk_ends:
+                writer.end_chunk()
+                chunk_ends = time.monotonic() + CHUNK_SECONDS
+        for entry in self._playback.flush() if self._playback else ():
+            writer.write(converted(entry, self._streams[entry.stream].spec))
         self.missed = sum(link.missed for link in links.values())
         if any(link.lost for link in links.values()):
             raise ResourceError(
@@ -121,31 +134,32 @@ class Incident:
 
     def _past(self, stream: str, about: RecordedStream, link: InputLink | None) -> Iterable[Entry]:
         entries: Iterable[Entry] = link.past() if link else ()
+        delay = (self._reached - self._trigger) / 1e9
+        late = f", and {delay:.1f} s of that went by while the recorder started" * (delay > _SLACK)
         if link and (history := self._running[stream].get("history")):
             covered = (self._trigger - link.welcome.whole_since) / 1e9
             cause = "Nothing came before that."
             if link.welcome.capped:
                 cause = f"Its history is full at {history['max_bytes']} bytes: raise history_bytes."
-            elif covered > history["seconds"] - _SLACK:
-                cause = f"It keeps history = {history['seconds']:g}."
+            elif covered + delay > history["seconds"] - _SLACK:
+                cause = f"It keeps history = {history['seconds']:g}{late}."
         else:
-            entries = [*entries, *self._ring(stream, about)]
+            ring = self._ring(stream, about)
+            entries = [*entries, *ring]
             covered = (self._clock.at(self._trigger) - entries[0].arrival) / 1e9 if entries else 0.0
             entries = [entry for entry in entries if entry.arrival >= self._clock.at(self._since)]
             self._from_ring.update(entry.identity for entry in entries if link)
-            cause = "It has no history, so this is what its ring holds."
+            is_full = len(ring) >= self._running[stream]["capacity"] or any(entry.seq for entry in ring[:1])
+            cause = f"It has no history, so this is what its ring holds{late * is_full}."
         covered = self._covered[stream] = max(0.0, min(covered, (self._trigger - self._since) / 1e9))
         if self._seconds is not None and covered < self._seconds - _SLACK:
-            self._note(f"stream {quoted(stream)} has only {covered:.1f} of the {self._seconds:g} s. {cause}")
+            span = f"{covered:.1f} of the {self._seconds:g} s before the trigger"
+            self._note(f"stream {quoted(stream)} has only {span}. {cause}")
         return entries
 
-    def _ring(self, stream: str, about: RecordedStream) -> Iterable[Entry]:
-        if not self._running[stream]["stored"]:
-            return ()
-        from ringbatch.consumer.consumer import peek  # These load torch, which a history has no need of.
-        from ringbatch.files.recording.batches import entries_of
-
-        return entries_of(stream, about.spec, peek(self._name, stream, self._running[stream]["capacity"]), self._clock)
+    def _ring(self, stream: str, about: RecordedStream) -> list[Entry]:
+        status = self._running[stream]
+        return held_now(self._name, stream, about.spec, status["capacity"], self._clock) if status["stored"] else []
 
     def _new(self, link: InputLink, until: int) -> Iterator[Entry]:
         for entry in link.fresh(self._clock.at(until)):

@@ -1,6 +1,5 @@
 """Decodes a recording's entries in order, with a decoder for each source."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
 from ringbatch.errors import FrameError
@@ -16,7 +15,7 @@ class Playback:
     """`streams` say what each stream's images are for."""
 
     def __init__(self, streams: Mapping[str, RecordedStream | None], on_error: OnError) -> None:
-        self._streams, self._on_error, self._numbers = streams, on_error, itertools.count()
+        self._streams, self._on_error = streams, on_error
         self._decoders: dict[tuple[str, str], SourceDecoder] = {}
 
     def feed(self, entry: Entry) -> Iterator[Entry]:
@@ -29,7 +28,7 @@ class Playback:
         if len(self._decoders) >= _MAX_DECODERS:
             yield from self._whole(self._decoders.pop(next(iter(self._decoders))).flush())
         decoder = self._decoders[key] = decoder or SourceDecoder(self._streams[entry.stream], key[1])
-        yield from self._whole(decoder.feed(next(self._numbers), entry))
+        yield from self._whole(decoder.feed(decoder.fed, entry))
 
     def flush(self) -> Iterator[Entry]:
         decoders, self._decoders = self._decoders, {}

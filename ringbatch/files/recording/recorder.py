@@ -11,16 +11,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ringbatch.consumer.batch.batch import Batch
-from ringbatch.consumer.consumer import Consumer
-from ringbatch.errors import EndOfStream, ResourceError, Timeout
-from ringbatch.files.recording.batches import entries_of
+from ringbatch.errors import ConfigError, EndOfStream, ResourceError
 from ringbatch.files.recording.entry import Entry, RecordedStream
-from ringbatch.files.recording.input_link import InputLink, WallClock, changed
+from ringbatch.files.recording.input_link import InputLink, WallClock
+from ringbatch.files.recording.ring_link import RingLink
 from ringbatch.files.recording.series import Series
 from ringbatch.files.recording.writer import CHUNK_SECONDS, FORMATS, WriteOptions, Writer
 from ringbatch.frames.check import Offer
 from ringbatch.protocol.input_messages import ReadInput
+from ringbatch.ring.settings import ReadOptions
 from ringbatch.transform.conversion import ConvertingSpec
 from ringbatch.transform.decoding.target import decoding_spec
 
@@ -40,21 +39,19 @@ class _Frames:
         self.missed = 0
         size = max(1, min(_BATCH_BYTES // self._spec.max_bytes, _MAX_BATCH, about["capacity"] // 4))
         copy = self._needs_bytes() or about["hold"] < 4 * size
-        self.consumer = Consumer(name, stream, size, max_wait=_MAX_WAIT, copy=copy, device="cpu")
+        self.ring = RingLink(name, stream, self._spec, ReadOptions.checked(size, _MAX_WAIT, copy=copy), clock)
 
-    def entries(self, batch: Batch) -> Iterable[Entry]:
-        if batch.restarted and self.consumer.connect().fields != self._spec.fields:
-            raise changed(self._stream)
+    def entries(self, batch: list[Entry]) -> Iterable[Entry]:
         if not self._stored:
             return ()
-        self.missed += batch.missed
-        return entries_of(self._stream, self._spec, batch, self._clock)
+        self.missed += batch[0].missed
+        return batch
 
     def rest(self) -> Iterable[Entry]:
         return ()
 
     def close(self) -> None:
-        self.consumer.close()
+        self.ring.close()
 
     def _needs_bytes(self) -> bool:
         return self._stored
@@ -67,17 +64,19 @@ class _Input(_Frames):
         super().__init__(*arguments)
         self._waiting: deque[Entry] = deque()
         self._link: InputLink | None = None
+        self._life = self.ring.life
         self._connect()
 
-    def entries(self, batch: Batch) -> Iterable[Entry]:
-        if batch.restarted:
+    def entries(self, batch: list[Entry]) -> Iterable[Entry]:
+        if self._life != self.ring.life:
+            self._life = self.ring.life
             yield from self.rest()
             with contextlib.suppress(ResourceError):  # It has stopped again, and these frames are all that is left.
                 self._connect()
-        until = self._clock.at(int(batch.arrivals[-1]))
+        until = batch[-1].arrival
         self._fetch(until)
         due = [self._waiting.popleft() for _ in range(sum(entry.arrival <= until for entry in self._waiting))]
-        ring = [self._kept(one) for one in entries_of(self._stream, self._spec, batch, self._clock) if self._lacks(one)]
+        ring = [self._kept(one) for one in batch if self._lacks(one)]
         yield from heapq.merge(ring, due, key=_ARRIVAL)
 
     def rest(self) -> Iterable[Entry]:
@@ -144,34 +143,50 @@ def record(
     stop: Callable[[], bool],
 ) -> int:
     """Until every stream has ended, or `stop` says so. Returns how many frames it was too slow for."""
-    clock, poll, readers = WallClock(), select.poll(), {}
+    clock, readers = WallClock(), list[_Frames]()
     with contextlib.ExitStack() as stack:
         for stream, recorded in options.streams.items():
             differs = isinstance(recorded.spec, ConvertingSpec) or decoding_spec(recorded.spec)
             as_input = FORMATS[options.format].keeps_input and differs and not recorded.parent
             reader = (_Input if as_input else _Frames)(name, stream, running[stream], recorded, clock)
             stack.callback(reader.close)
-            readers[reader.consumer.fileno()] = reader
-            poll.register(reader.consumer, select.POLLIN)
-        everyone, chunk_ends = list(readers.values()), time.monotonic() + CHUNK_SECONDS
+            readers.append(reader)
+        everyone, chunk_ends = list(readers), time.monotonic() + CHUNK_SECONDS
         ready()
         while readers and not stop():
-            each = []
-            for descriptor, _ in poll.poll(CHUNK_SECONDS * 200):
-                reader = readers[descriptor]
+            try:
+                each, answered = [], _answered(readers)
+            except ConfigError:  # A stream has changed. What came before that still belongs in the file.
+                _write_rest(readers, writer)
+                raise
+            for reader in answered:
                 try:
-                    each.append(reader.entries(reader.consumer.get(0)))
-                except Timeout:
-                    pass
+                    if batch := reader.ring.take(0):
+                        each.append(reader.entries(batch))
                 except EndOfStream:
                     each.append(reader.rest())
-                    poll.unregister(descriptor)
-                    readers.pop(descriptor).close()
+                    readers.remove(reader)
+                    reader.close()
             for entry in heapq.merge(*each, key=_ARRIVAL):
                 writer.write(entry)
             if time.monotonic() >= chunk_ends:
                 writer.end_chunk()
                 chunk_ends = time.monotonic() + CHUNK_SECONDS
-        for entry in heapq.merge(*(reader.rest() for reader in readers.values()), key=_ARRIVAL):
-            writer.write(entry)
+        _write_rest(readers, writer)
     return sum(reader.missed for reader in everyone)
+
+
+def _answered(readers: list[_Frames]) -> list[_Frames]:
+    """Asks each ring for a batch, and waits a little for the first answer."""
+    poll, asking = select.poll(), {}
+    for reader in readers:
+        reader.ring.ask()
+        if (descriptor := reader.ring.descriptor) is not None:
+            asking[descriptor] = reader
+            poll.register(descriptor, select.POLLIN)
+    return [asking[descriptor] for descriptor, _ in poll.poll(CHUNK_SECONDS * 200)]
+
+
+def _write_rest(readers: list[_Frames], writer: Writer | Series) -> None:
+    for entry in heapq.merge(*(reader.rest() for reader in readers), key=_ARRIVAL):
+        writer.write(entry)

@@ -1,0 +1,150 @@
+"""A recorder's connection for the frames of a ring. Unlike a consumer it needs no torch, which is slow to load."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ringbatch import deadline
+from ringbatch.errors import EndOfStream, ResourceError, quoted
+from ringbatch.files.recording.entry import Entry
+from ringbatch.files.recording.input_link import WallClock, changed
+from ringbatch.frames.check import Offer
+from ringbatch.frames.chunk import Label
+from ringbatch.frames.spec import Spec
+from ringbatch.protocol.channel import Channel, Disconnected
+from ringbatch.protocol.dialer import Dialer
+from ringbatch.protocol.messages import Ask, Consume, Leave, ToConsumer, Welcome, parsed
+from ringbatch.ring.events import End, Grant, TimedOut
+from ringbatch.ring.memory.host import Descriptors, HostMirror
+from ringbatch.ring.settings import ReadOptions
+from ringbatch.transform.conversion import stored_spec
+from ringbatch.transform.originals import shown_label
+
+_PATIENCE = 30.0
+
+
+class RingLink:
+    """It goes on with the next ring when the daemon restarts or reloads."""
+
+    def __init__(self, name: str, stream: str, spec: Spec, options: ReadOptions, clock: WallClock) -> None:
+        self._stream, self._spec, self._stored, self._clock = stream, spec, stored_spec(spec), clock
+        program = os.fsencode(os.path.basename(sys.argv[0] if sys.argv else "")).decode(errors="replace")
+        self._hello = Consume(stream, dataclasses.asdict(options), program, on_host=True)
+        self._dialer = Dialer(name)
+        self._channel: Channel | None = None
+        self._first: Welcome | None = None
+        self._viewed: int | None = None  # The lease that the last entries depend on.
+        self.life = 0  # How many rings it has been attached to.
+        if not self._dialer.dial(self._hello) or not self._attach(deadline.after(_PATIENCE)):
+            self._dialer.hang_up()
+            raise ResourceError(f"{self._dialer} has stopped, or doesn't answer.")
+        self._hello.older = True  # Than any ring that it finds from here on.
+
+    @property
+    def descriptor(self) -> int | None:
+        """Readable once `ask` has its answer. None while the daemon is away."""
+        return self._channel.socket.fileno() if self._channel else None
+
+    def ask(self) -> None:
+        """For the next batch. That ends the life of entries that view the ring."""
+        if self._viewed is not None:
+            self._release(self._viewed)
+            self._viewed = None
+        if (self._channel or self._attach(0)) and not self._asked:
+            assert self._channel
+            self._asked = True
+            with contextlib.suppress(Disconnected):  # Which `take` finds too.
+                self._channel.send(Ask(_PATIENCE))
+
+    def take(self, until: float) -> list[Entry]:
+        """The batch that was asked for, if it comes in time. It is a copy if the options say so."""
+        try:
+            while self._channel and self._asked and (answer := self._channel.receive(until)):
+                self._asked = not isinstance(answer, Grant | End | TimedOut)
+                if isinstance(answer, End):
+                    raise EndOfStream("the stream has ended.")
+                if isinstance(answer, Grant):
+                    return self._taken(answer)
+        except Disconnected:
+            self._channel = None
+            self._dialer.lost()
+        return []
+
+    def close(self) -> None:
+        if self._channel:
+            with contextlib.suppress(Disconnected):
+                self._channel.send(Leave(self._delivered, True))
+        self._dialer.hang_up()
+        self._channel, self._pipe = None, Descriptors([])
+
+    def _attach(self, until: float) -> bool:
+        if not (reply := self._dialer.greet(self._hello, until)):
+            return False
+        channel, welcome = self._dialer.channel, parsed(reply, Welcome, "a welcome")
+        first = self._first = self._first or welcome
+        assert channel and welcome.memory
+        if Spec.parse(welcome.spec).fields != self._spec.fields or welcome.convert != first.convert:
+            self._dialer.hang_up()
+            raise changed(self._stream)
+        # With both ends open, a write never fails, whatever has become of the daemon.
+        self._pipe = Descriptors([channel.fds.pop(), channel.fds.pop()])
+        blocks = zip(channel.fds, welcome.memory["sizes"], strict=True)
+        self._mirrors = [HostMirror(fd, size, writable=False) for fd, size in blocks]  # The ring's, then the spare's.
+        channel.drop_fds()
+        channel.expect(ToConsumer)
+        self._channel, self._asked, self._delivered, self._missed = channel, False, 0, 0
+        self.life += 1
+        return True
+
+    def _taken(self, grant: Grant) -> list[Entry]:
+        columns = [self._column(grant, index) for index in range(len(self._spec.fields))]
+        if grant.view:
+            self._viewed = grant.lease
+        else:
+            self._release(grant.lease)
+        entries = list(self._entries(grant, columns))
+        if entries:
+            entries[0].missed, self._missed = grant.missed - self._missed, grant.missed
+        self._delivered = grant.lease
+        return entries
+
+    def _release(self, lease: int) -> None:
+        os.write(self._pipe[0], lease.to_bytes(8, "little"))
+
+    def _column(self, grant: Grant, index: int) -> NDArray[Any]:
+        field, parts = self._spec.fields[index], []
+        for run in grant.runs:
+            mirror = self._mirrors[run.spare * len(self._stored.fields) + index]
+            shape = (run.sizes[index] // field.row_bytes, *field.row_shape)
+            parts.append(mirror.array(run.offsets[index], shape, field.carrier))
+        return parts[0] if grant.view else np.concatenate(parts)
+
+    def _entries(self, grant: Grant, columns: list[NDArray[Any]]) -> Iterator[Entry]:
+        bounds, row = [lengths and [0, *itertools.accumulate(lengths)] for lengths in grant.lengths], 0
+        for record in grant.records:
+            whole = shown_label(self._stored, record.label)
+            for at in range(record.frames):
+                label = Label(whole.source, (whole.seq or 0) + at, whole.stamp(at), whole.meta, False, whole.info)
+                fields = {
+                    field.name: Offer(field.dtype, array[rows[row] : rows[row + 1]] if rows else array[row, ...])
+                    for field, array, rows in zip(self._spec.fields, columns, bounds, strict=False)
+                }
+                yield Entry(self._stream, self._clock.at(record.arrival), label, fields)
+                row += 1
+
+
+def held_now(name: str, stream: str, spec: Spec, capacity: int, clock: WallClock) -> list[Entry]:
+    """A copy of all that a ring has. It disturbs nobody."""
+    options = ReadOptions.checked(capacity, copy=True, visits="peek")
+    with contextlib.closing(RingLink(name, stream, spec, options, clock)) as link:
+        link.ask()
+        if entries := link.take(deadline.after(_PATIENCE)):
+            return entries
+    raise ResourceError(f"can't read the ring of stream {quoted(stream)}: its daemon has stopped, or doesn't answer.")
