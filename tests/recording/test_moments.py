@@ -10,9 +10,10 @@ import numpy as np
 
 import ringbatch as rb
 from ringbatch.files.recording.entry import Entry, RecordedStream
+from ringbatch.files.recording.incident import Incident
 from ringbatch.files.recording.playback import Playback
 from ringbatch.files.recording.series import Limits, Series
-from ringbatch.files.recording.writer import WriteOptions
+from ringbatch.files.recording.writer import WriteOptions, Writer, chosen_streams, running_streams
 from ringbatch.files.source import fail
 from ringbatch.frames.chunk import Label
 from ringbatch.frames.packet import Packet
@@ -89,3 +90,25 @@ def test_the_files_of_a_series_replay_as_one(cleanup, tmp_path):
     assert len(paths) > 2 and (sent.returncode, sent.stdout) == (0, "replayed 30 frames\n"), sent.stderr
     assert [label[1] for _, label in held("robot", "cam")] == list(range(30))
     assert sent.stderr.count("unfinished") == 1
+
+
+def test_a_video_with_no_history_tells_of_the_gap_before_its_next_key_frame(cleanup, tmp_path):
+    cleanup.enter_context(
+        rb.Server({"streams": {"cam": {"spec": video.SPEC, "convert": video.CONVERT}}, "device": "cpu"})
+    )
+    producer, clip, notes = cleanup.enter_context(rb.Producer("robot", "cam")), video.clip("h264", 12), []
+
+    def send(part):
+        for _, packet in part:
+            producer.push_encoded(packet, "h264", timeout=PATIENCE)
+        producer.flush(PATIENCE)
+
+    send(clip[:5])
+    running = running_streams(rb.status("robot"), [])
+    options = WriteOptions(chosen_streams(running, "ros2", last=True), "ros2", note=notes.append)
+    with Incident("robot", running, options, time.monotonic_ns(), None, 60) as incident:
+        send(clip[5:])
+        with Writer(path := tmp_path / "run.mcap", options) as writer:
+            incident.save(writer, lambda: True)
+    assert [item.seq for item in rb.Recording(path)] == [0, 1, 2, 3, 4, 10, 11]
+    assert len(notes) == 1 and "next key frame" in notes[0]

@@ -88,6 +88,7 @@ class Incident:
         self._until = trigger + int(min(after, _FOR_EVER) * 1e9)
         self._playback = None if FORMATS[options.format].keeps_input else Playback(self._streams, self._report)
         self._from_ring = set[tuple[str, str, int, int]]()
+        self._ring_ends: dict[tuple[str, str], int] = {}  # The last seq of each source, until its input follows.
         self._covered: dict[str, float] = {}
         self.missed = 0
         self._links: dict[str, InputLink] = {}
@@ -121,6 +122,9 @@ class Incident:
                 chunk_ends = time.monotonic() + CHUNK_SECONDS
         for entry in self._playback.flush() if self._playback else ():
             writer.write(converted(entry, self._streams[entry.stream].spec))
+        for stream, source in self._ring_ends:
+            if stream in links and source in links[stream].awaited:
+                self._note_gap(stream, source)
         self.missed = sum(link.missed for link in links.values())
         if any(link.lost for link in links.values()):
             raise ResourceError(
@@ -150,6 +154,7 @@ class Incident:
             entries = [entry for entry in entries if entry.arrival >= self._clock.at(self._since)]
             self._from_ring.update(entry.identity for entry in entries if link)
             is_full = len(ring) >= self._running[stream]["capacity"] or any(entry.seq for entry in ring[:1])
+            self._ring_ends |= {(stream, entry.label.source): entry.seq for entry in ring}
             cause = f"It has no history, so this is what its ring holds{late * is_full}."
         covered = self._covered[stream] = max(0.0, min(covered, (self._trigger - self._since) / 1e9))
         if self._seconds is not None and covered < self._seconds - _SLACK:
@@ -165,6 +170,9 @@ class Incident:
         for entry in link.fresh(self._clock.at(until)):
             if entry.arrival > self._clock.at(self._until):
                 continue
+            last = self._ring_ends.pop((entry.stream, entry.label.source), None)
+            if entry.is_video and last is not None and entry.seq > last + 1:
+                self._note_gap(entry.stream, entry.label.source)
             if entry.identity not in self._from_ring or not entry.shown:
                 yield entry
                 continue
@@ -179,6 +187,12 @@ class Incident:
                 continue
             for frame in self._playback.feed(entry):
                 writer.write(frame if frame.finished else converted(frame, self._streams[frame.stream].spec))
+
+    def _note_gap(self, stream: str, source: str) -> None:
+        self._note(
+            f"stream {quoted(stream)} lacks the frames of {quoted(source)} between those of its ring and the next key "
+            "frame. Give it a history."
+        )
 
     def _report(self, error: Error) -> None:
         self._note(str(error))

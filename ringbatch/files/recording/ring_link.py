@@ -41,6 +41,7 @@ class RingLink:
         self._channel: Channel | None = None
         self._first: Welcome | None = None
         self._viewed: int | None = None  # The lease that the last entries depend on.
+        self._asked, self._delivered, self._missed = False, 0, 0
         self.life = 0  # How many rings it has been attached to.
         if not self._dialer.dial(self._hello) or not self._attach(deadline.after(_PATIENCE)):
             self._dialer.hang_up()
