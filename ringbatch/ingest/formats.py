@@ -13,7 +13,7 @@ from ringbatch.frames.arrays import as_array
 from ringbatch.frames.check import FrameCheck, Offer
 from ringbatch.frames.chunk import Chunk, Label
 from ringbatch.frames.spec import MAX_AXES, Field
-from ringbatch.protocol.header import MAX_HEADER_BYTES, is_counts, view
+from ringbatch.protocol.header import MAX_HEADER_BYTES, check_count, is_counts, view
 from ringbatch.transform.conversion import recipe_of
 from ringbatch.transform.images import as_declared, decode_image
 
@@ -117,6 +117,7 @@ def chunk_of(decoded: Decoded, default_source: str, check: FrameCheck) -> Chunk:
         raise check.refusal(source, "one array. Only ringbatch's own format has several fields.")
     if decoded.from_image and (recipe := recipe_of(check.spec)):
         array = as_declared(array, recipe)
+    check_count(check, 0, array.shape, source)
     return check.admit([Offer(*as_array(array, check.spec.fields[0]))], Label(source, None, labels.stamp(None), None))
 
 

@@ -142,7 +142,7 @@ class ZmqLink(Link):
             return self._send(encode(EndAt(chunk.label.seq or 0)), [])
         fields = header.encode(self.check, chunk, with_info=chunk.label.info is not self._info_sent)
         payloads = [chunk.data] if type(chunk) is Encoded else chunk.arrays
-        if sent := self._send(msgpack.packb({"op": "frames", **fields}), payloads):
+        if sent := self._send(encode({"op": "frames", **fields}), payloads):
             self._info_sent = chunk.label.info
         return sent
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, TypeGuard
 
 import numpy as np
+from msgspec import Raw
 from numpy.typing import NDArray
 
 from ringbatch.errors import FrameError, quoted
@@ -83,13 +84,13 @@ def encode(check: FrameCheck, chunk: Chunk, with_info: bool) -> dict[str, Any]:
     if label.redelivered:
         header["redelivered"] = True
     if with_info:
-        header["info"] = labels.unpack_meta(label.info)
+        header["info"] = Raw(label.info) if label.info else {}
     if isinstance(stamps, int):
         header["stamp"] = stamps
     else:
         header["stamps"] = np.frombuffer(stamps, "<i8").tolist()
     if meta:
-        header["meta"] = labels.unpack_meta(meta)
+        header["meta"] = Raw(meta)
     if type(chunk) is Encoded:
         return header | {"encoding": chunk.encoding, "shown": chunk.shown, "frame_seq": chunk.frame_seq}
     fields: list[dict[str, Any]] = []
@@ -124,10 +125,15 @@ def _offer(check: FrameCheck, at: int, label: Label, field: dict[Any, Any], leng
         array = view(payload, dtype, CARRIERS[dtype], shape)
     except FrameError as error:
         raise check.refusal(label.source, str(error)) from None
+    check_count(check, at, shape, label.source)
+    return Offer(dtype, array, lengths)
+
+
+def check_count(check: FrameCheck, at: int, shape: Sequence[int], source: str) -> None:
+    """Each frame of a chunk costs time and memory, even if it has no bytes."""
     limit = MAX_RAGGED_FRAMES if check.spec.ragged else MAX_FRAMES
     if check.is_stack(at, shape) and shape[0] > limit:
-        raise check.refusal(label.source, f"a chunk of {shape[0]} frames, over the limit of {limit}.")
-    return Offer(dtype, array, lengths)
+        raise check.refusal(source, f"a chunk of {shape[0]} frames, over the limit of {limit}.")
 
 
 def view(payload: Any, name: str, dtype: np.dtype[Any], shape: list[int]) -> NDArray[Any]:

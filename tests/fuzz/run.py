@@ -14,7 +14,8 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["ringbatch"]):
-    import ringbatch.daemon.server  # noqa: F401 (so that it is instrumented)
+    import ringbatch.daemon.server
+    import ringbatch.ring.embedded  # noqa: F401 (and so that torch is not loaded during the first input)
     from tests.fuzz import targets
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from ringbatch.frames.packet import ENCODINGS
 from ringbatch.frames.spec import Spec
 from ringbatch.ingest import formats
 from ringbatch.protocol import address, header
+from ringbatch.protocol.header import MAX_RAGGED_FRAMES
 from ringbatch.transform.conversion import converting
 from ringbatch.transform.image_check import check_for
 from tests.support.raw_peers import PRODUCE, connected, note, write_notes
@@ -105,7 +106,7 @@ def _input_format(name):
         parts = [data[2:]] if kind.parts == 1 else [data[2 : 2 + data[0]], data[2 + data[0] :]]
         with contextlib.suppress(rb.FrameError):
             decoded = kind.decode(list(map(memoryview, parts)), formats.Wanted(check.spec.fields[0], [check]))
-            assert formats.chunk_of(decoded, "", check).count <= max(1, decoded.array.size)
+            assert formats.chunk_of(decoded, "", check).count <= max(MAX_RAGGED_FRAMES, decoded.array.size)
 
     target.__name__ = name.replace("-", "_")
     return target

@@ -12,6 +12,9 @@ import zmq
 from PIL import Image
 
 import ringbatch as rb
+from ringbatch.frames.check import FrameCheck
+from ringbatch.frames.spec import Spec
+from ringbatch.ingest import formats
 from ringbatch.ring.memory.store import Store
 from tests.support import roles
 from tests.support.helpers import PATIENCE, numbered, numbers, wait_until
@@ -179,3 +182,11 @@ def test_the_loop_sleeps_while_an_upload_is_in_flight(driver, cleanup, monkeypat
     finally:
         driver.copies_stalled = 0
     assert len(turns) < 10
+
+
+def test_a_billion_empty_frames_in_one_short_message_are_refused():
+    parts = [memoryview(b'{"dtype": "u1", "shape": [1000000000, 0]}'), memoryview(b"")]
+    check = FrameCheck("s", Spec.parse("uint8[<=10]"))
+    decoded = formats.FORMATS["send_array"].decode(parts, formats.Wanted(None, [check]))
+    with pytest.raises(rb.FrameError, match="1000000000 frames, over the limit of 100000"):
+        formats.chunk_of(decoded, "", check)

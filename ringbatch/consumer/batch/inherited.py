@@ -10,9 +10,10 @@ import mmap
 import os
 import threading
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 import torch
+from msgspec import Struct
 
 from ringbatch.consumer.batch import faults
 from ringbatch.errors import ClosedError
@@ -38,14 +39,24 @@ _libc.mmap.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_i
 _libc.mremap.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t
 _libc.munmap.argtypes = ctypes.c_size_t, ctypes.c_size_t
 
-_Storages = Collection[weakref.ref[torch.UntypedStorage]]
+
+class Leased(Struct):
+    """Where a view lies. Its storage can't be asked, since another thread may be freeing it without the GIL."""
+
+    lease: object
+    address: int
+    nbytes: int
+    on_host: bool
+
+
+_Storages = dict[weakref.ref[torch.UntypedStorage], Leased]
 
 
 class _Fork(threading.local):
     """What a thread prepares for its fork."""
 
     def __init__(self) -> None:
-        self.storages: list[torch.UntypedStorage] = []  # Holding them holds their leases.
+        self.views: list[Leased] = []  # Holding them holds their leases.
         self.copies: dict[range, int] = {}
 
 
@@ -83,19 +94,15 @@ def check_usable(storages: Iterable[torch.UntypedStorage | None]) -> None:
         raise ClosedError(f"this is {_CAUSE}")
 
 
-def _alive(leased: _Storages) -> list[torch.UntypedStorage]:
-    return [storage for reference in list(leased) if (storage := reference()) is not None and storage.nbytes()]
-
-
 def _mapped() -> list[tuple[object, range]]:
     """With their owners, so that none is unmapped while the list is in use. Other threads may be adding some."""
     return [(owner, _mirrors[owner]) for reference in _mirrors.keyrefs() if (owner := reference()) is not None]
 
 
-def _pages(storages: list[torch.UntypedStorage]) -> list[range]:
+def _pages(views: list[Leased]) -> list[range]:
     """Joined where they overlap, since small batches share pages."""
     spans: list[range] = []
-    for address, nbytes in sorted((storage.data_ptr(), storage.nbytes()) for storage in storages):
+    for address, nbytes in sorted((view.address, view.nbytes) for view in views):
         start, stop = address - address % mmap.PAGESIZE, round_up(address + nbytes, mmap.PAGESIZE)
         if spans and start < spans[-1].stop:
             last = spans.pop()
@@ -106,9 +113,9 @@ def _pages(storages: list[torch.UntypedStorage]) -> list[range]:
 
 def _copy(leased: _Storages) -> None:
     mirrors = [addresses for _, addresses in _mapped()]
-    on_host = [storage for storage in _alive(leased) if storage.device.type == "cpu"]
-    storages = [storage for storage in on_host if any(storage.data_ptr() in mirror for mirror in mirrors)]
-    spans = _pages(storages)
+    on_host = [view for view in leased.copy().values() if view.on_host and view.nbytes]
+    views = [view for view in on_host if any(view.address in mirror for mirror in mirrors)]
+    spans = _pages(views)
     if sum(map(len, spans)) > COPY_LIMIT:
         return
     for span in spans:
@@ -117,11 +124,11 @@ def _copy(leased: _Storages) -> None:
             return _drop_copies()
         ctypes.memmove(copy, span.start, len(span))
         _fork.copies[span] = copy
-    _fork.storages = storages
+    _fork.views = views
 
 
 def _drop_copies() -> None:
-    copies, _fork.copies, _fork.storages = _fork.copies, {}, []
+    copies, _fork.copies, _fork.views = _fork.copies, {}, []
     for span, copy in copies.items():
         _libc.munmap(copy, len(span))
 
@@ -134,7 +141,9 @@ def _use_copies(leased: _Storages) -> None:
         faults.explain_instead(addresses, f"ringbatch: this process has to end, because it used {_CAUSE}")
     for span, copy in _fork.copies.items():
         _libc.mremap(copy, len(span), len(span), _MREMAP_TO_ADDRESS, span.start)
-    for storage in set(_alive(leased)).difference(_fork.storages):
-        if storage.device.type != "cpu" or any(storage.data_ptr() in addresses for _, addresses in mapped):
-            unusable.add(weakref.ref(storage, unusable.discard))
-    _fork.copies, _fork.storages = {}, []
+    copied = set(map(id, _fork.views))
+    for reference, view in leased.copy().items():
+        cut_off = not view.on_host or any(view.address in addresses for _, addresses in mapped)
+        if cut_off and view.nbytes and id(view) not in copied:
+            unusable.add(reference)
+    _fork.copies, _fork.views = {}, []

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ringbatch.consumer.batch.inherited import copy_for_children
+from ringbatch.consumer.batch.inherited import Leased, copy_for_children
 
 # Storages are watched, because they alone outlive every slice, array, DLPack capsule and autograd graph of a batch.
-_watched: dict[weakref.ref[Any], "_Lease"] = {}
+_watched: dict[weakref.ref[Any], Leased] = {}
 copy_for_children(_watched)
 
 
@@ -26,4 +26,5 @@ def release_after(tensors: list[torch.Tensor], release: Callable[[], object], me
     """`release` may be called on any thread and under any lock, so it must not block. `memory` is kept until then."""
     lease = _Lease(release, memory)
     for tensor in tensors:
-        _watched[weakref.ref(tensor.untyped_storage(), _watched.pop)] = lease
+        storage = tensor.untyped_storage()
+        _watched[weakref.ref(storage, _watched.pop)] = Leased(lease, storage.data_ptr(), tensor.nbytes, tensor.is_cpu)
