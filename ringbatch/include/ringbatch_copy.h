@@ -10,10 +10,15 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-#define RB_COPY_LINES(name, feature, type, load, store)                                      \
+/* The processor's own prefetcher stops at each page's end. A prefetch past the source's end is harmless. */
+#define RB_READ_AHEAD_ 2048
+#define RB_COPY_LINES(name, feature, type, load, store)                                                 \
     __attribute__((target(feature))) static inline void name(char *to, const char *from, size_t size) { \
-        for (size_t at = 0; at < size; at += sizeof(type))                                   \
-            store((type *)(to + at), load((const type *)(from + at)));                       \
+        for (size_t line = 0; line < size; line += 64) {                                                \
+            __builtin_prefetch((const void *)((uintptr_t)from + line + RB_READ_AHEAD_));                \
+            for (size_t at = line; at < line + 64; at += sizeof(type))                                  \
+                store((type *)(to + at), load((const type *)(from + at)));                              \
+        }                                                                                               \
     }
 RB_COPY_LINES(rb_lines_avx512_, "avx512f", __m512i, _mm512_loadu_si512, _mm512_stream_si512)
 RB_COPY_LINES(rb_lines_avx_, "avx", __m256i, _mm256_loadu_si256, _mm256_stream_si256)
