@@ -1,4 +1,4 @@
-"""Counts how many of 100 images at 30 Hz get from a driver, through the bridge, into a ring. docs/ros.md has the table.
+"""Counts how many of 100 images at 30 Hz get from a driver, through the bridge, into a ring. See docs/performance.md.
 
 python -m tests.ros.measure_losses 1920 1080
 """
