@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,6 +21,8 @@ from tests.support.helpers import COMMAND, ROOT, blocks, wait_until
 COMMANDS = typer.main.get_command(app).commands
 TUTORIAL = ROOT / "docs/tutorial.md"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGE_NAME = re.compile(rb"docs/[\w-]+\.md")
+FOLDERS = "bench", "consumers", "deploy", "producers", "ringbatch", "ros", "tests"
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
@@ -43,6 +46,12 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
+def test_the_pages_that_code_and_messages_name_exist():
+    files = [path for folder in FOLDERS for path in (ROOT / folder).rglob("*") if path.is_file()]
+    named = {name.decode() for path in files if path.suffix != ".pyc" for name in PAGE_NAME.findall(path.read_bytes())}
+    assert named and named <= {f"docs/{page.name}" for page in PAGES}
+
+
 def test_the_readmes_producer_and_consumer():
     seen, frame = [], torch.ones(3, 2, 2)
     with rb.Server({"streams": {"cam": "float32[3,2,2]"}, "device": "cpu"}), rb.Producer("robot", "cam") as other:
@@ -55,6 +64,15 @@ def test_the_readmes_producer_and_consumer():
 
         exec(blocks(ROOT / "README.md", "py")[0], {"rb": rb, "frame": frame, "model": model})
     assert len(seen) == 1 and torch.equal(seen[0][31], frame)
+
+
+def test_lending_an_image():
+    cam = {"spec": "uint8[3,8,8]", "convert": {"resize": "stretch"}}
+    with rb.Server({"streams": {"cam": cam}, "device": "cpu"}), rb.Producer("robot", "cam") as producer:
+        capture = SimpleNamespace(read=lambda image: image.fill(7))
+        exec(blocks(ROOT / "docs/python.md", "py")[0], {"producer": producer, "capture": capture})
+        producer.flush()
+        assert rb.peek("robot", "cam").tensor.unique().tolist() == [7]
 
 
 def test_reading_a_recording_without_ringbatch(tmp_path, monkeypatch):
@@ -104,6 +122,21 @@ def test_the_table_of_keys_has_every_key():
     assert convert == {field.name for field in dataclasses.fields(Recipe)}
     assert camera == keys_allowed({"cameras": {"door": {"x": 0}}})
     assert source == keys_allowed({"inputs": [{"x": 0}]})
+
+
+def test_the_table_of_status_has_every_key():
+    with (
+        rb.Server({"streams": {"imu": "float32[3]"}, "history": 1, "device": "cpu"}),
+        rb.Producer("robot", "imu") as producer,
+        rb.Consumer("robot", "imu") as consumer,
+    ):
+        producer.push([0, 0, 9.8])
+        consumer.get()
+        status = rb.status("robot")
+    stream = status["streams"]["imu"]
+    rows = status, stream, stream["history"], stream["sources"][0], stream["producers"][0], stream["consumers"][0]
+    table = "".join(re.findall(r"^\|.*", (ROOT / "docs/monitoring.md").read_text(), re.M))
+    assert not set().union(*rows) - set(re.findall(r"`(\w+)`", table))
 
 
 def wording(output):
