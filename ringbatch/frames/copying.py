@@ -22,11 +22,11 @@ def _fence_by_lock() -> None:
 try:
     from ringbatch.frames import _native
 
-    _stream, fence = _native.copy, _native.fence
+    stream_bytes, fence = _native.copy, _native.fence
 except ImportError:  # Installed without a compiler.
-    _stream, fence = None, _fence_by_lock  # type: ignore[assignment]
+    stream_bytes, fence = None, _fence_by_lock  # type: ignore[assignment]
 
-HAS_STREAMING_COPY = _stream is not None
+HAS_STREAMING_COPY = stream_bytes is not None
 Copy: TypeAlias = Callable[[NDArray[Any], Array], None]
 
 # A ring below this size stays in the cache, where its consumers find it.
@@ -46,7 +46,7 @@ def copy_into(target: NDArray[Any], source: Array) -> None:
 def copy_past_cache(target: NDArray[Any], source: Array) -> None:
     large = target.nbytes >= STREAMING_BYTES
     if large and isinstance(source, np.ndarray) and source.flags.c_contiguous and source.dtype == target.dtype:
-        _stream(target, source)
+        stream_bytes(target, source)
     else:
         copy_into(target, source)
 

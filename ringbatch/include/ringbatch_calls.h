@@ -89,7 +89,7 @@ static inline rb_result rb_timed_out_(rb_producer *p, const rb_call_ *call) {
 
 static inline void rb_ask_for_room_(rb_producer *p) {
     bool is_full = p->in_flight >= p->depth && p->oldest;
-    rb_wake_at_(p, is_full ? p->oldest->note.seq + rb_max_(1, (int64_t)p->depth / 4) : 0);
+    rb_wake_at_(p, is_full ? p->oldest->note.seq + rb_max_(1, (int64_t)p->depth / 2) : 0);
 }
 
 typedef enum { RB_CONNECTED_, RB_NONE_OWED_, RB_ALL_PUBLISHED_ } rb_goal_;

@@ -47,6 +47,8 @@ static inline void rb_lines_(char *to, const char *from, size_t size) {
 static inline void rb_lines_(char *to, const char *from, size_t size) { memcpy(to, from, size); }
 #endif
 
+#define RB_STRETCH_ ((size_t)1 << 20) /* Its pages fit the processor's table of recent ones. */
+
 /* Like memcpy, but whole cache lines are written past the cache. */
 static inline void rb_copy(void *target, const void *source, size_t size) {
     char *to = (char *)target;
@@ -55,7 +57,12 @@ static inline void rb_copy(void *target, const void *source, size_t size) {
     if (head > size) head = size;
     size_t lines = (size - head) / 64 * 64;
     memcpy(to, from, head);
-    rb_lines_(to + head, from + head, lines);
+    for (size_t done = 0, part; done < lines; done += part) {
+        part = lines - done < RB_STRETCH_ ? lines - done : RB_STRETCH_;
+        /* A store stalls while its page is looked up. Asked for together, the pages are looked up side by side. */
+        for (size_t page = 0; page < part; page += 4096) __builtin_prefetch(to + head + done + page, 0, 0);
+        rb_lines_(to + head + done, from + head + done, part);
+    }
     memcpy(to + head + lines, from + head + lines, size - head - lines);
 }
 

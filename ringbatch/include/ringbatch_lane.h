@@ -287,7 +287,7 @@ static inline void rb_place_(rb_producer *p, rb_frame_ *frame, rb_span_ *spans) 
 }
 
 static inline void rb_fill_(const rb_producer *p, const rb_frame_ *frame, rb_span_ target, const void *source) {
-    if (target.bytes >= RB_STREAMING_BYTES_ && p->streams && frame->note.flags & RB_IN_RING_)
+    if (target.bytes >= RB_STREAMING_BYTES_ && p->streams)
         rb_copy(target.data, source, target.bytes);
     else if (target.bytes)
         memcpy(target.data, source, target.bytes);

@@ -186,7 +186,7 @@ static inline rb_result rb_map_lane_(rb_producer *p, rb_reader_ layout) {
     rb_reader_ list = rb_find_(layout, "fields");
     rb_next_(&list);
     bool has_ring = rb_get_size_(list, "ring_bytes");
-    size_t notes_bytes = rb_get_size_(layout, "notes_bytes"), ring_total = 0;
+    size_t notes_bytes = rb_get_size_(layout, "notes_bytes"), total = 0;
     if (!p->depth || notes_bytes < 2 * RB_MAX_META_BYTES + 8192) return rb_garbled_(p);
     if (p->descriptor_count < 2 + p->field_count * (has_ring ? 2 : 1)) return rb_garbled_(p);
     bool mapped = rb_map_(&p->state, p->descriptors[0], RB_STATE_BYTES_, false) &&
@@ -199,9 +199,9 @@ static inline rb_result rb_map_lane_(rb_producer *p, rb_reader_ layout) {
         /* Without populating, every frame of the first lap would pay for its page faults. */
         mapped = rb_map_(&field->lane, lanes[at], lane_bytes, false) &&
                  (!has_ring || rb_map_(&field->ring, rings[at], ring_bytes, rb_load_(p, RB_OPEN_)));
-        field->position = 0, ring_total += ring_bytes;
+        field->position = 0, total += has_ring ? ring_bytes : lane_bytes;
     }
-    p->streams = ring_total > RB_CACHE_BYTES_;
+    p->streams = total > RB_CACHE_BYTES_;
     return mapped ? RB_OK : rb_fail_(p, RB_SYSTEM, "can't map the stream's shared memory: %s.", strerror(errno));
 }
 

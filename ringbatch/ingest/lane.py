@@ -22,7 +22,6 @@ from ringbatch.protocol import lane
 from ringbatch.protocol.channel import Channel
 from ringbatch.protocol.lane import (
     ASLEEP,
-    CROWDED,
     ENDED,
     FAILED,
     NOTE,
@@ -52,7 +51,6 @@ _decode_details = msgspec.msgpack.Decoder(NoteDetails).decode
 _NO_DETAILS = NoteDetails()
 # While frames come faster than this, a producer wakes the daemon only for those that complete a batch.
 _NAP = 0.001
-_LANES_IN_CACHE = 2
 
 
 class LanePeer(Peer):
@@ -114,7 +112,7 @@ class LanePeer(Peer):
             self._slots.tend()
         self._state.fence()  # The producer may now write over the frames that were read.
         words[RECEIVED], words[ENDED], words[FAILED] = feed.session.next_seq, feed.ended_seq, feed.session.failed
-        words[PUBLISHED], words[CROWDED] = feed.published, len(self._queue.producers) > _LANES_IN_CACHE
+        words[PUBLISHED] = feed.published
         if feed.published >= self._awaited or (self._awaited < math.inf and not feed.in_flight):
             self._awaited = math.inf
             self.send(Wake())
@@ -147,7 +145,7 @@ class LanePeer(Peer):
         if may_nap and now - self._read_at < _NAP / 2 * (session.next_seq - before):
             unannounced = self._queue.frames_worth_a_wake() - 1
             self._queue.napping[self.catch_up] = None
-            self.loop.no_later_than(now + _NAP, self.catch_up)
+            self.loop.at(now + _NAP, self.catch_up)
         self._read_at, words[WAKE_SEQ], words[ASLEEP] = now, session.next_seq + unannounced, 1
         self._state.fence()
         if words[WRITTEN] - self._read > unannounced * NOTE.size:  # They came while it was awake.

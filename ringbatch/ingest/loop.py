@@ -65,6 +65,11 @@ class Loop:
             self._timers[task] = when
             self._next_timer = min(self._next_timer, when)
 
+    def at(self, when: float, task: Task) -> None:
+        """In place of any other time that it has."""
+        self._timers[task] = when
+        self._next_timer = min(self._timers.values())
+
     def turn(self) -> None:
         ready = self._ready
         for fd, _ in self._epoll.poll(0 if ready else deadline.left(self._next_timer) if self._timers else None):

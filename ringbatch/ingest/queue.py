@@ -98,7 +98,7 @@ class IngestQueue:
         self.finished_check = FrameCheck(name, Spec(check.spec.fields))  # For frames as the ring holds them.
         self.depth = frames_in_flight(sum(check.sent_bytes), stream.settings.capacity)
         # A producer refills one part of its lane while the daemon empties another.
-        stream.longest_piece = min(stream.longest_piece, max(self.depth // 4, _SHORT_PIECE // check.spec.max_bytes, 1))
+        stream.longest_piece = min(stream.longest_piece, max(self.depth // 2, _SHORT_PIECE // check.spec.max_bytes, 1))
         self.refusals = Refusals()
         self.tracker = SeqTracker()
         self.producers: dict[tuple[str, str], Sender] = {}  # By source and session. The stream ends when they all have.
@@ -130,9 +130,7 @@ class IngestQueue:
         if type(fresh) is Encoded and self.decoders:
             self.decoders.add(sender, fresh, session)
         elif fresh.count:
-            sender.chunks.append(fresh)
-            sender.in_flight += fresh.count
-            self.turns[sender] = None
+            self.enqueue(sender, fresh)
         return fresh.count
 
     def enqueue(self, sender: Sender, chunk: Chunk) -> None:

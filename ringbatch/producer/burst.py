@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringbatch.frames.chunk import Chunk, Label
-from ringbatch.frames.copying import Copy, fence
+from ringbatch.frames.copying import fence, stream_bytes
 from ringbatch.protocol.lane import (
     ASLEEP,
     IN_RING,
@@ -33,14 +33,15 @@ class Burst:
     no entry for each frame, and no interrupt can leave them half written."""
 
     def __init__(
-        self, lane: Lane, state: LaneState, area: Area, slots: NDArray[Any], label: Label, copy: Copy | None
+        self, lane: Lane, state: LaneState, area: Area, slots: NDArray[Any], label: Label, streams: bool
     ) -> None:
         self.label, self.position = label, lane.positions[0]
         self._words, self._notes, self._notes_bytes = state.words, state.notes, state.notes_bytes
         self._written, self._seq = state.words[WRITTEN], label.seq or 0
         self._slots, self._most, self._shape, self._dtype = slots, len(slots), slots.shape[1:], slots.dtype
         self._flag, self._shift, self._end = area.flag, area.shifts[0], self.position + slots.nbytes
-        self._copy, self._open = copy, state.words[OPEN]
+        self._streams, self._open = streams, state.words[OPEN]
+        self._bytes, self._size = slots.reshape(-1).view("uint8").data, slots.nbytes // len(slots)
         self._times, self._stamps = [0.0] * len(slots), [0] * len(slots)
 
     def push(self, frame: NDArray[Any], stamp: int, wake: Callable[[], None]) -> bool:
@@ -60,8 +61,8 @@ class Burst:
                 return False
         elif words[OPEN] != self._open:
             return False
-        if self._copy:
-            self._copy(self._slots[at], frame)
+        if self._streams and frame.flags.c_contiguous:
+            stream_bytes(self._bytes[at * self._size : (at + 1) * self._size], frame)
         else:
             self._slots[at] = frame
         self._times[at], self._stamps[at] = time.monotonic(), stamp

@@ -13,7 +13,7 @@ from ringbatch import deadline
 from ringbatch.errors import ResourceError
 from ringbatch.frames.arrays import Array
 from ringbatch.frames.chunk import Chunk, Label, lengths_of
-from ringbatch.frames.copying import HAS_STREAMING_COPY, STREAMING_BYTES, Copy, copy_for, copy_into, copy_past_cache
+from ringbatch.frames.copying import STREAMING_BYTES, Copy, copy_for, copy_into, copy_past_cache
 from ringbatch.frames.packet import Encoded
 from ringbatch.producer.burst import Burst
 from ringbatch.producer.link import Identity, Link
@@ -22,7 +22,6 @@ from ringbatch.protocol.channel import Channel, Disconnected
 from ringbatch.protocol.dialer import PATIENCE, Dialer
 from ringbatch.protocol.lane import (
     ASLEEP,
-    CROWDED,
     ENDED,
     FAILED,
     IN_RING,
@@ -64,7 +63,7 @@ class LaneLink(Link):
         self._dialer = Dialer(name)
         self._state: LaneState | None = None
         self._ring: Area | None = None
-        self._copy_to_ring: Copy = copy_into
+        self._copies: dict[int, Copy] = {}  # By the flag of the area that each fills.
         self._gpu_uuid: bytes | None = None  # Until a lane on that GPU has been asked for.
         self._gpu_lane: Any = None
         self._awaited = -1
@@ -113,8 +112,8 @@ class LaneLink(Link):
             count = min(count, (words[LIMITS] - lane.positions[0]) // field.max_bytes)
         if count > 0:
             slots: Any = lane.next_arrays(area, [(count, *field.shape)], lane.carriers)[0]
-            copy = self._copy_for(area) if field.max_bytes >= STREAMING_BYTES else None
-            self.burst = Burst(lane, state, area, slots, Label(self.source, self.seq, 0, info=info), copy)
+            streams = field.max_bytes >= STREAMING_BYTES and self._copies[area.flag] is copy_past_cache
+            self.burst = Burst(lane, state, area, slots, Label(self.source, self.seq, 0, info=info), streams)
 
     def end_burst(self) -> None:
         burst, lane, state = self.burst, self.lane, self._state
@@ -131,7 +130,7 @@ class LaneLink(Link):
 
     def hurry(self, everything: bool) -> None:
         if self.lane and self.flying:
-            seq = self.seq if everything else (self.flying[0][1].label.seq or 0) + max(1, self.lane.depth // 4)
+            seq = self.seq if everything else (self.flying[0][1].label.seq or 0) + max(1, self.lane.depth // 2)
             if seq != self._awaited:
                 self._awaited = seq
                 self._say(WakeAt(seq))
@@ -193,14 +192,9 @@ class LaneLink(Link):
     def _copy(self, area: Area, targets: list[Array], sources: list[Array]) -> None:
         if area.flag == ON_GPU:
             return self._gpu_lane.copy(targets, sources)  # type: ignore[no-any-return]
-        copy = self._copy_for(area)
+        copy = self._copies[area.flag]
         for index, target in enumerate(targets):
             copy(target, sources[index])
-
-    def _copy_for(self, area: Area) -> Copy:
-        if area.flag:
-            return self._copy_to_ring
-        return copy_past_cache if HAS_STREAMING_COPY and self._state and self._state.words[CROWDED] else copy_into
 
     def _announce(self, chunk: Chunk, flag: int) -> bool:
         state, label, check = self._state, chunk.label, self.check
@@ -283,11 +277,12 @@ class LaneLink(Link):
         state = LaneState(HostMirror(fds[0], STATE_BYTES, True), HostMirror(fds[1], layout.notes_bytes, True))
         own_fds, ring_fds = fds[2 : 2 + count], fds[2 + count :]
         own = [HostMirror(fd, field.lane_bytes, True) for fd, field in zip(own_fds, layout.fields, strict=True)]
+        self._copies[0] = copy_for(sum(mirror.size for mirror in own), False)
         if ring_fds:
             # Else every frame of the first lap would pay for its page faults.
             populate, sizes = bool(state.words[OPEN]), [field.ring_bytes for field in layout.fields]
             mirrors = [HostMirror(fd, size, True, populate) for fd, size in zip(ring_fds, sizes, strict=True)]
-            self._ring, self._copy_to_ring = Area(mirrors, IN_RING, ring_fds, fds), copy_for(sum(sizes), False)
+            self._ring, self._copies[IN_RING] = Area(mirrors, IN_RING, ring_fds, fds), copy_for(sum(sizes), False)
         channel.expect(messages.ToLane)
         channel.takes_fds, self._gpu_uuid, self._awaited = bool(layout.gpu), layout.gpu, -1
         self._state, self._dialled_at = state, time.monotonic()

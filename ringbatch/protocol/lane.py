@@ -21,7 +21,6 @@ WRITTEN, WRITING = 0, 1
 ASLEEP = 16  # The daemon sets it, and then looks for notes once more. The producer clears it when it sends a `Wake`.
 WAKE_SEQ = 17  # A frame with a lower seq needs no `Wake`: the daemon will look by itself within about 2 ms.
 READ, RECEIVED, PUBLISHED, ENDED, FAILED, OPEN = range(32, 38)
-CROWDED = 38  # Whether the stream has so many lanes that they don't stay in the cache.
 SHIFTS, LIMITS = 64, 128  # One for each field.
 STATE_BYTES = 4096
 

@@ -46,7 +46,8 @@ class Stream:
     ) -> tuple[Ticket, Chunk] | None:
         """A ticket for the next piece of a chunk from frame `start` on, and that piece. None if there is no room."""
         if chunk.count > 1:
-            if (count := self.ledger.room(min(chunk.count - start, 1 if chunk.transform else self.longest_piece))) <= 0:
+            longest = 1 if chunk.transform else chunk.count if within and chunk.in_ring else self.longest_piece
+            if (count := self.ledger.room(min(chunk.count - start, longest))) <= 0:
                 return None
             chunk = chunk.part(start, start + count)
         if chunk.transform:
