@@ -1,6 +1,8 @@
 """A producer in C, with the same daemon and consumer as the Python one. $C_PRODUCER is c_producer.c, built."""
 
 import os
+import subprocess
+from pathlib import Path
 
 import ringbatch as rb
 from ringbatch.cli.benchmark import ours
@@ -38,3 +40,9 @@ class Push(ours.Lane):
 class Loan(Push):
     name = "ringbatch C loan"
     call = "loan"
+
+
+def built(name: str, folder: Path) -> Path:
+    source = Path(__file__).with_name(f"{name}.c")
+    subprocess.run(["cc", "-O2", f"-I{rb.get_include()}", source, "-o", folder / name], check=True)
+    return folder / name

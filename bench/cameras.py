@@ -1,9 +1,11 @@
 """From a camera's 1080p frames to batches, with and without ringbatch."""
 
 import json
+import subprocess
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -14,12 +16,13 @@ import numpy as np
 import torch
 
 import ringbatch as rb
-from bench.conversion_ways import Job, ringbatch
+from bench.conversion_ways import Job, lap, ringbatch
 from ringbatch.cli.benchmark.by_hand import ZmqCatQueue
 from ringbatch.cli.benchmark.harness import Trial
 from ringbatch.cli.benchmark.ours import Lane, Pull
 from ringbatch.cli.benchmark.way import Frame
 from ringbatch.daemon import registry
+from tests.support.helpers import wait_until
 
 HEIGHT, WIDTH = 256, 224
 MEAN, STD = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
@@ -75,33 +78,41 @@ class ConvertingPull(Converting, Pull):
     name = "ringbatch pull, converting"
 
 
-def on_workers(workers: int, frames: int = 600) -> Trial:
-    """One stream in a daemon whose pool has this many threads.
-
-    The producer fills its lane during a first lap, and then only hands over loans, as for a camera that writes by DMA.
-    So the cores are left to the workers.
-    """
+def on_workers(workers: int, camera: Path, seconds: float = 1.0) -> Trial:
+    """One stream in a daemon whose pool has this many threads. `camera` is c_camera.c, built."""
     job = Job("bayer_rggb", (640, 640), "letterbox")
-    image = job.images(1)[0]
+    (image := job.images(1)[0]).tofile(pixels := camera.with_suffix(".raw"))
     stream = {"spec": str(job.field), "convert": job.recipe.table() | {"max_bytes": image.nbytes}, "capacity": 16}
+
+    def progress() -> np.ndarray:
+        return np.array([rb.status("robot")["streams"]["cam"]["frames"], time.perf_counter(), time.process_time()])
+
     with (
         mock.patch.object(registry, "worker_pool", lambda: ThreadPoolExecutor(workers)),
         rb.Server({"device": "cpu", "streams": {"cam": stream}}),
-        rb.Producer("robot", "cam") as producer,
+        subprocess.Popen([camera, pixels]) as sender,
     ):
-        producer.extend([image] * 32, timeout=60)
-        producer.flush(60)
-        began, cpu_began = time.perf_counter(), time.process_time()
-        for left in reversed(range(frames)):
-            with producer.loan(image.shape, timeout=60) as lent:
-                if not left:  # The frame that is checked.
-                    lent[...] = image
-        producer.flush(60)
-        trial = Trial(frames / (time.perf_counter() - began), (time.process_time() - cpu_began) / frames, 0, [])
+        try:
+            wait_until(lambda: progress()[0] > 200)
+            before = progress()
+            time.sleep(seconds)
+            frames, elapsed, cpu = progress() - before
+        finally:
+            sender.kill()
         expected = np.empty(job.field.shape, np.float32)
         ringbatch(job)(image, expected)
         np.testing.assert_array_equal(rb.peek("robot", "cam").tensor[0], expected)
-    return trial
+    return Trial(frames / elapsed, cpu / frames, 0, [])
+
+
+def on_threads(threads: int, laps: int = 20) -> Trial:
+    """The same work with no daemon around it, which is the most that this many cores can do."""
+    job = Job("bayer_rggb", (640, 640), "letterbox")
+    convert, images, slots = ringbatch(job), job.images(), np.split(job.slots(32), threads)
+    with ThreadPoolExecutor(threads) as pool:
+        began = time.perf_counter()
+        list(pool.map(lambda own: [lap(convert, images, own) for _ in range(laps)], slots))
+        return Trial(32 * laps / (time.perf_counter() - began), 0, 0, [])
 
 
 class ImageZmqInput(Lane):

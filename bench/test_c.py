@@ -1,12 +1,9 @@
 """ringbatch.h against its peers. Run with `pytest bench/test_c.py`."""
 
-import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
-import ringbatch as rb
 from bench import c_ways
 from bench.test_host import LARGE, SMALL, on
 from ringbatch.cli.benchmark import by_hand, ours
@@ -16,9 +13,7 @@ pytestmark = pytest.mark.timeout(3600)
 
 @pytest.fixture(autouse=True)
 def program(tmp_path, monkeypatch):
-    monkeypatch.setenv("C_PRODUCER", program := str(tmp_path / "c_producer"))
-    source = Path(__file__).with_name("c_producer.c")
-    subprocess.run(["cc", "-O2", f"-I{rb.get_include()}", source, "-o", program], check=True)
+    monkeypatch.setenv("C_PRODUCER", str(c_ways.built("c_producer", tmp_path)))
 
 
 @pytest.mark.parametrize(("batch_size", "goal"), [(256, 10), (1024, None)])

@@ -192,7 +192,7 @@ static inline rb_result rb_push_arrays(rb_producer *p, const rb_array *arrays, s
         if (!arrays[at].data && arrays[at].bytes) result = rb_fail_(p, RB_MISUSE, "the data of array %zu is NULL.", at);
     if (result || (result = rb_lend_(p, arrays, count, &call))) return rb_forget_meta_(p, result);
     for (size_t at = 0; at < count && p->loan->spans[at].data; at++)
-        rb_fill_(p, p->loan, p->loan->spans[at], arrays[at].data);
+        rb_fill_(p, p->loan->spans[at], arrays[at].data);
     return rb_forget_meta_(p, rb_send_loan_(p, stamp, rb_max_(call.began, p->looked_at), call.until));
 }
 

@@ -286,7 +286,7 @@ static inline void rb_place_(rb_producer *p, rb_frame_ *frame, rb_span_ *spans) 
     frame->note.flags = (uint16_t)((frame->note.flags & RB_REDELIVERED_) | (in_ring ? RB_IN_RING_ : 0));
 }
 
-static inline void rb_fill_(const rb_producer *p, const rb_frame_ *frame, rb_span_ target, const void *source) {
+static inline void rb_fill_(const rb_producer *p, rb_span_ target, const void *source) {
     if (target.bytes >= RB_STREAMING_BYTES_ && p->streams)
         rb_copy(target.data, source, target.bytes);
     else if (target.bytes)
@@ -334,7 +334,7 @@ static inline void rb_send_owed_(rb_producer *p) {
             rb_span_ targets[RB_MAX_FIELDS];
             memcpy(targets, frame->spans, p->field_count * sizeof *targets);
             rb_place_(p, frame, targets);
-            for (size_t at = 0; at < p->field_count; at++) rb_fill_(p, frame, targets[at], frame->spans[at].data);
+            for (size_t at = 0; at < p->field_count; at++) rb_fill_(p, targets[at], frame->spans[at].data);
         }
         rb_announce_(p, rb_now_());
     }

@@ -207,6 +207,16 @@ TARGET static void copy_row(unsigned char *to, const unsigned char *from, size_t
     if (done < bytes) memcpy(to + done, from + done, bytes - done);
 }
 
+/* A store stalls while its page is looked up. Asked for together, some rows' pages are looked up side by side. */
+enum { ROWS_LOOKED_UP = 64, PAGE = 4096 };
+static void look_up_rows(const Job *job, int first, size_t row_bytes) {
+    int left = job->plan.frame_size[DOWN] - first, rows = left < ROWS_LOOKED_UP ? left : ROWS_LOOKED_UP;
+    if (job->out.row_step != (long long)row_bytes) return;
+    for (int channel = 0; channel < job->plan.channels; channel++)
+        for (size_t at = 0; at < rows * row_bytes; at += PAGE)
+            __builtin_prefetch(frame_row(job, channel, first) + at, 0, 0);
+}
+
 static void plan_lines(const Job *job, Work *work) {
     const Plan *plan = &job->plan;
     const Plane *in = job->in;
@@ -280,6 +290,7 @@ TARGET bool CONVERT(const Job *job, bool streaming) {
     for (int y = 0; y < plan->frame_size[DOWN]; y++) {
         int row = y - plan->target_start[DOWN];
         bool inside = row >= 0 && row < plan->target_size[DOWN];
+        if (streaming && y % ROWS_LOOKED_UP == 0) look_up_rows(job, y, row_bytes);
         if (inside) {
             Tap tap = image_tap(plan, DOWN, row), next = image_tap(plan, DOWN, row + 1);
             for (int channel = 0; channel < work.line_count; channel++)
