@@ -70,11 +70,9 @@ class Derivation(Sender):
             self.parent.detach(self._reader, finished=True)
 
     def give_up_unread(self) -> None:
-        """For when parent and child are both replaced."""
-        window = self.parent.ledger.window
-        first = max(self._reader.rule.position, window.tail)
-        for record in window.excerpt(first, window.head).records if first < window.head else ():
-            self.child.queue.tracker.lose(record.label.source, record.frames)
+        """For when no other derivation can take its place."""
+        self.child.lost += self.child.count_as_gaps(self.parent.ledger.window, self._reader.rule.position)
+        self.close()
 
     def hang_up(self) -> None:
         waiting = self.child.queue.withdraw(self)
@@ -84,11 +82,10 @@ class Derivation(Sender):
 
     def check_drained(self) -> None:
         parent = self.parent
-        waits = (
-            any(sender.chunks for sender in parent.queue.turns)
-            or self._reader.rule.position < parent.ledger.window.head
-        )
-        if parent.queue.retired and self._ended and not waits and not self.chunks and not self._closed:
+        if not parent.queue.retired or not self._ended or self.chunks or self._closed:
+            return
+        behind = self._reader.rule.position < parent.ledger.window.head
+        if not behind and not any(sender.chunks for sender in parent.queue.turns):
             self.close()
             self._drained()
 

@@ -55,7 +55,8 @@ class ServiceHandle(ABC):  # noqa: B024 (so that `Cluster` can be registered as 
     def reload(self, config: ConfigSource | None = None) -> dict[str, list[str]]:
         """Changes to another config, or reads the same file again. If it raises, nothing has changed.
 
-        Returns the streams, cameras and endpoints that were "added", "changed" and "removed".
+        Returns the streams, cameras and endpoints that were "added", "changed" and "removed". If unread frames went
+        with an old ring, "lost" tells of them.
         """
         return self._service.reload(None if config is None else lambda: _loaded(config))
 

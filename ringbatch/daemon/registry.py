@@ -75,7 +75,7 @@ class Registry:
         return streams
 
     def apply(self, config: Config, streams: dict[str, ServedStream]) -> dict[str, list[str]]:
-        """Changes all or, if it raises, nothing. Returns what was added, changed and removed."""
+        """Changes all or, if it raises, nothing. Returns what was added, changed and removed, and any frames lost."""
         before, old_streams = dict(self._endpoints), self.streams
         try:
             self._open_endpoints(config, streams)
@@ -102,6 +102,7 @@ class Registry:
             self._endpoints[wanted].serve({name: streams[name].queue for name in names})
             if wanted not in before or any(streams[name] is not old_streams.get(name) for name in names):
                 _warn_if_shared(config, wanted, names)
+        lost = [f"{served.lost} unread frames of stream {served.name}" for served in gone if served.lost]
         return {
             "added": [f"stream {name}" for name in streams if name not in old_streams]
             + _names(self._endpoints, before)
@@ -110,7 +111,7 @@ class Registry:
             "removed": [f"stream {name}" for name in old_streams if name not in streams]
             + _names(before, self._endpoints)
             + cameras["removed"],
-        }
+        } | ({"lost": lost} if lost else {})
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -152,24 +153,23 @@ class Registry:
         }
 
     def _change_derivations(self, old_streams: dict[str, ServedStream]) -> None:
-        """One whose parent alone is replaced reads the old ring to its end first."""
+        """One whose parent is replaced reads the old ring to its end first."""
         before, self._derivations = self._derivations, {}
         for name, child in self.streams.items():
             if child.settings.parent:
                 parent, old = self.streams[child.settings.parent], before.get(name)
                 if old and old.child is child:
                     self._derivations[name] = before.pop(name)
-                elif old and old.parent is parent:
+                elif old and _has_the_same_frames(old.parent, parent):
                     self._derive(name, before.pop(name))
                 else:
                     self._derive(name, "now" if parent is old_streams.get(parent.name) else "oldest")
         for old in before.values():
             old.give_up_unread()
-            old.close()
 
     def _derive(self, name: str, start: str | Derivation) -> None:
         child = self.streams[name]
-        parent = self.streams[child.settings.parent or ""]
+        parent = self.streams[child.settings.parent or ""] if isinstance(start, str) else start.parent
         self._derivations[name] = Derivation(parent, child, start, lambda: self._derive(name, "oldest"))
 
     def _open_endpoints(self, config: Config, streams: dict[str, ServedStream]) -> None:
@@ -232,6 +232,10 @@ def _endpoints_of(config: Config) -> Iterator[tuple[_Wanted, list[str]]]:
     for *identity, names in described:
         seen[tuple(identity)] += 1
         yield _Wanted(*identity, seen[tuple(identity)]), names  # type: ignore[call-arg]
+
+
+def _has_the_same_frames(old: ServedStream, new: ServedStream) -> bool:
+    return old.name == new.name and old.settings.spec.fields == new.settings.spec.fields
 
 
 def _names(endpoints: dict[_Wanted, Endpoint], others: dict[_Wanted, Endpoint]) -> list[str]:

@@ -24,6 +24,7 @@ from ringbatch.ring.ledger import Events
 from ringbatch.ring.reader import Reader
 from ringbatch.ring.settings import ReadOptions
 from ringbatch.ring.stream import Stream
+from ringbatch.ring.window import Window
 from ringbatch.transform.conversion import stored_spec, table_of, warm_up
 from ringbatch.transform.image_check import check_for
 
@@ -33,6 +34,7 @@ log = logging.getLogger("ringbatch")
 _NOTED_BEFORE = 0.005
 # A consumer that has left a replaced ring is given this long to attach to the new one.
 _MOVE = 1.0
+_FILL_POLL = 0.01
 
 
 class Recipient(Protocol):
@@ -61,6 +63,7 @@ class ServedStream:
         self.consumers: dict[Reader, Recipient] = {}
         self.has_successor = False  # Once it is retired: whether another ring has its name.
         self.ended_itself = False  # And whether its producers had ended it by then.
+        self.lost = 0  # And how many frames that has cost so far.
         self._closed = False
         self._on_leaving: dict[Reader, Callable[[], None]] = {}
 
@@ -126,13 +129,20 @@ class ServedStream:
         """It takes no more frames. Consumers read the rest, and then it ends."""
         feeds = [feed for feed in self.queue.producers.values() if isinstance(feed, Feed)]
         connected = [feed for feed in feeds if feed.connections]
-        ending = bool(feeds) and all(feed.ended_seq >= feed.session.next_seq for feed in feeds)
+        ending = bool(feeds) and all(feed.end_at >= feed.session.next_seq for feed in feeds)
         self.ended_itself = self.ledger.has_ended or ending
         self.queue.retire()
         if self.settings.overflow == "block" and not self.consumers:
             for feed in connected:
                 feed.leave_to_be_resent()
         self._close_if_unused()
+
+    def count_as_gaps(self, window: Window, first: int) -> int:
+        """A ring's frames from `first` on, which a reload keeps from this stream's consumers. Returns how many."""
+        first = max(first, window.tail)
+        for record in window.excerpt(first, window.head).records if first < window.head else ():
+            self.queue.tracker.lose(record.label.source, record.frames)
+        return max(0, window.head - first)
 
     def _expect_reader(self) -> Callable[[], None]:
         self.ledger.expected += 1
@@ -150,11 +160,26 @@ class ServedStream:
             return
         self._closed = True
         self.input.close()
-        unread = self.ledger.unread()
-        for record in unread:
-            self.queue.tracker.lose(record.label.source, record.frames)
-        if lost := self.queue.close() + sum(record.frames for record in unread):
-            log.warning("the old ring of stream %s is gone, with %d frames that nobody read.", quoted(self.name), lost)
+        tracker, gaps = self.queue.tracker, self.queue.tracker.gaps
+        self.queue.close()
+        self.lost += tracker.gaps - gaps
+        if self.settings.overflow == "block":
+            unread = sum(record.frames for record in self.ledger.unread())
+            self.lost += unread + self._being_filled()
+            self._count_once_filled(self.ledger.window.head - unread)
+        if self.lost:
+            name = quoted(self.name)
+            log.warning("the old ring of stream %s is gone, with %d frames that nobody read.", name, self.lost)
+
+    def _being_filled(self) -> int:
+        return sum(ticket.frames for ticket in self.ledger.tickets)
+
+    def _count_once_filled(self, first: int) -> None:
+        """Workers finish the frames that they have begun, and nobody will read those either."""
+        if self._being_filled():
+            self.loop.no_later_than(time.monotonic() + _FILL_POLL, lambda: self._count_once_filled(first))
+        else:
+            self.count_as_gaps(self.ledger.window, first)
 
     def _time_out(self) -> None:
         now, patience = time.monotonic(), self.settings.consumer_timeout or 0.0

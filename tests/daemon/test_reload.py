@@ -2,15 +2,19 @@
 
 import concurrent.futures
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import msgpack
+import numpy as np
 import psutil
 import pytest
 import zmq
 
 import ringbatch as rb
+from ringbatch.ring.stream import Stream
 from tests.support.helpers import PATIENCE, free_port, numbered, numbers, run, wait_until
+from tests.support.recordings import command
 
 SPEC = "int32[3,5,7]"
 BASE = {"streams": {"kept": SPEC, "s": SPEC}, "device": "cpu", "overflow": "block", "capacity": 8, "listen": "*"}
@@ -185,15 +189,33 @@ def test_under_block_a_fast_and_a_slow_consumer_get_every_frame_once_across_a_ne
     sending.result(PATIENCE)
 
 
-@pytest.mark.parametrize("change", [{"s": 17, "derived": 4}, {"s": 16, "derived": 5}], ids=["parent", "child"])
-def test_a_derived_stream_that_is_behind_loses_no_frame(cleanup, change):
+@pytest.mark.parametrize(("parent", "child"), [(17, 4), (16, 5), (17, 5)], ids=["parent", "child", "both"])
+def test_a_derived_stream_that_is_behind_loses_no_frame(cleanup, parent, child):
     server = cleanup.enter_context(rb.Server(blocking(s=16, derived=4)))
     consumer = cleanup.enter_context(rb.Consumer("robot", "derived"))
     sending = ThreadPoolExecutor().submit(send_and_end, 60)
     wait_until(lambda: rb.status("robot")["streams"]["s"]["frames"] >= 20)
-    server.reload(blocking(**change))
+    assert "lost" not in server.reload(blocking(s=parent, derived=child))
     assert values(consumer) == list(range(60))
     sending.result(PATIENCE)
+    assert [stream["gaps"] for stream in rb.status("robot")["streams"].values()] == [0, 0]
+
+
+def test_a_reload_says_what_a_derived_stream_loses_when_its_parent_gets_another_spec(cleanup):
+    server = cleanup.enter_context(rb.Server(blocking(s=16, derived=4)))
+    consumer = cleanup.enter_context(rb.Consumer("robot", "derived"))
+    consumer.connect(PATIENCE)
+    send_and_end(16)
+    wait_until(lambda: [row["frames"] for row in rb.status("robot")["streams"]["derived"]["sources"]] >= [8])
+    config = blocking(s=16, derived=4)
+    for stream in config["streams"].values():
+        stream["spec"] = "int32[]"
+    lost, got = server.reload(config)["lost"], []
+    with pytest.raises(rb.ConfigError, match="came back with int32"):
+        for batch in consumer:
+            got += batch.tensor.tolist()
+    assert got == list(range(len(got))) and rb.status("robot")["streams"]["derived"]["gaps"] == 16 - len(got)
+    assert f"{16 - len(got)} unread frames of stream derived" in lost
 
 
 def test_an_end_survives_a_new_ring(cleanup):
@@ -211,6 +233,60 @@ def test_frames_that_nobody_was_there_to_read_are_counted_and_waiting_ones_are_s
     producer = cleanup.enter_context(rb.Producer("robot", "s"))
     producer.extend(list(range(7)))
     wait_until(lambda: any(row["frames"] == 7 for row in rb.status("robot")["streams"]["s"]["sources"]))
-    server.reload(blocking(s=5))
+    assert server.reload(blocking(s=5))["lost"] == ["4 unread frames of stream s"]
     assert rb.Consumer("robot", "s", 3).get(PATIENCE).tensor.tolist() == [4, 5, 6]
     assert rb.status("robot")["streams"]["s"]["gaps"] == 4
+
+
+def test_the_command_tells_of_frames_that_are_lost(cleanup, tmp_path):
+    (config := tmp_path / "robot.toml").write_text(text := 'device = "cpu"\noverflow = "block"\nstreams.s = "int64[]"')
+    cleanup.enter_context(rb.Server(config))
+    send_and_end(3)
+    config.write_text(f"capacity = 5\n{text}")
+    assert command("reload").stdout == "changed stream s\nlost 3 unread frames of stream s\nreloaded\n"
+
+
+@pytest.mark.parametrize("count", [4, 7], ids=["none waits", "some wait"])
+@pytest.mark.parametrize("transport", ["lane", "zmq"])
+def test_a_frame_that_a_worker_is_filling_during_a_reload_is_counted(cleanup, monkeypatch, transport, count):
+    def config(capacity):
+        stream = {"spec": "uint8[3,2,2]", "convert": {"max_bytes": 1000}, "capacity": capacity}
+        return BASE | {"streams": {"s": stream}}
+
+    def slow_fill(stream, ticket, piece):
+        if piece.label.seq == 3:
+            filling.set()
+            may_finish.wait(PATIENCE)
+        return fill(stream, ticket, piece)
+
+    fill, filling, may_finish = Stream.fill, threading.Event(), threading.Event()
+    monkeypatch.setattr(Stream, "fill", slow_fill)
+    server = cleanup.enter_context(rb.Server(config(4)))
+    cleanup.callback(may_finish.set)
+    producer = cleanup.enter_context(rb.Producer(server.listen[0] if transport == "zmq" else "robot", "s"))
+    for n in range(count):
+        producer.push(np.full((2, 2, 3), n, np.uint8), timeout=PATIENCE)
+    assert filling.wait(PATIENCE)
+    wait_until(lambda: rb.status("robot")["streams"]["s"]["sources"][0]["frames"] == count)
+    (feed,) = server._service.streams["s"].queue.producers.values()
+    assert server.reload(config(16))["lost"] == ["4 unread frames of stream s"]
+    may_finish.set()
+    producer.push(np.full((2, 2, 3), count, np.uint8), timeout=PATIENCE)
+    producer.end()
+    assert [int(batch.tensor[0, 0, 0, 0]) for batch in rb.Consumer("robot", "s")] == list(range(4, count + 1))
+    wait_until(lambda: (rb.status("robot")["streams"]["s"]["gaps"], feed.in_flight) == (4, 0))
+
+
+@pytest.mark.parametrize("transport", ["lane", "zmq"])
+def test_an_end_behind_frames_that_are_sent_again_is_not_lost(cleanup, transport):
+    server = cleanup.enter_context(rb.Server(blocking(s=4) | {"listen": "*"}))
+    producer = cleanup.enter_context(rb.Producer(server.listen[0] if transport == "zmq" else "robot", "s"))
+    producer.extend(list(range(7)))
+    producer.end()
+    (feed,) = server._service.streams["s"].queue.producers.values()
+    wait_until(lambda: feed.end_at == 7)
+    server.reload(blocking(s=5) | {"listen": "*"})
+    with rb.Consumer("robot", "s", 3) as consumer:
+        assert consumer.get(PATIENCE).tensor.tolist() == [4, 5, 6]
+        with pytest.raises(rb.EndOfStream):
+            consumer.get(5)
