@@ -40,6 +40,7 @@ class Derivation(Sender):
         else:
             self._reader, self._asking, self._ended, start._closed = start._reader, start._asking, start._ended, True
             parent.consumers[self._reader] = self
+        parent.followers[self._reader] = self._ask
         parent.loop.soon(self._ask)
 
     def deliver(self, event: Event) -> None:
@@ -80,21 +81,14 @@ class Derivation(Sender):
             lease[1], waiting = max(0, lease[1] - waiting), max(0, waiting - lease[1])
         self._ask()
 
-    def check_drained(self) -> None:
-        parent = self.parent
-        if not parent.queue.retired or not self._ended or self.chunks or self._closed:
-            return
-        behind = self._reader.rule.position < parent.ledger.window.head
-        if not behind and not any(sender.chunks for sender in parent.queue.turns):
-            self.close()
-            self._drained()
-
     def _ask(self) -> None:
         parent = self.parent
         while self._leases and not self._leases[0][1]:
             parent.ledger.leases.release(self._reader.holder, self._leases.popleft()[0])
             parent.wake_waiters()
-        self.check_drained()
+        if self._ended and not self.chunks and not self._closed and parent.is_drained_by(self._reader):
+            self.close()
+            self._drained()
         if not self._asking and not self._closed and self.in_flight < self._depth:
             self._asking = True
             parent.deliver(parent.ledger.ask(self._reader, math.inf, time.monotonic(), past_end=self._ended))

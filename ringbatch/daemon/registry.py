@@ -95,8 +95,6 @@ class Registry:
             served.has_successor = served.name in streams
         for served in gone:
             served.retire()
-        for derivation in list(self._derivations.values()):
-            derivation.check_drained()
         for wanted, names in _endpoints_of(config):
             self._endpoints[wanted].auth.access = config.access
             self._endpoints[wanted].serve({name: streams[name].queue for name in names})

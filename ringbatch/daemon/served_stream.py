@@ -61,6 +61,8 @@ class ServedStream:
         history = History(settings.history, settings.history_bytes or DEFAULT_BYTES) if settings.history else None
         self.input = InputLog(self.queue, history)
         self.consumers: dict[Reader, Recipient] = {}
+        # Readers that wait past an end, which the ledger doesn't repeat. Once it is retired, each change calls these.
+        self.followers: dict[Reader, Callable[[], None]] = {}
         self.has_successor = False  # Once it is retired: whether another ring has its name.
         self.ended_itself = False  # And whether its producers had ended it by then.
         self.lost = 0  # And how many frames that has cost so far.
@@ -77,6 +79,7 @@ class ServedStream:
 
     def detach(self, reader: Reader, finished: bool) -> None:
         if self.consumers.pop(reader, None):
+            self.followers.pop(reader, None)
             self.deliver(self.ledger.detach(reader, finished, time.monotonic()))
             if moved := self._on_leaving.pop(reader, None):
                 self.loop.no_later_than(time.monotonic() + _MOVE, moved)
@@ -107,6 +110,9 @@ class ServedStream:
         for reader, event in events:
             if recipient := self.consumers.get(reader):
                 recipient.deliver(event)
+        if self.queue.retired:
+            for look_again in self.followers.values():
+                self.loop.soon(look_again)
         self.wake_waiters()
 
     def wake_waiters(self) -> None:
@@ -136,6 +142,13 @@ class ServedStream:
             for feed in connected:
                 feed.leave_to_be_resent()
         self._close_if_unused()
+
+    def is_drained_by(self, reader: Reader) -> bool:
+        """Whether it is retired, and has no frame for this reader, nor any on the way."""
+        queue = self.queue
+        if not queue.retired or reader.rule.position < self.ledger.window.head or self._being_filled():
+            return False
+        return not any(sender.chunks for sender in queue.turns) and not (queue.decoders and queue.decoders.is_busy)
 
     def count_as_gaps(self, window: Window, first: int) -> int:
         """A ring's frames from `first` on, which a reload keeps from this stream's consumers. Returns how many."""

@@ -246,30 +246,61 @@ def test_the_command_tells_of_frames_that_are_lost(cleanup, tmp_path):
     assert command("reload").stdout == "changed stream s\nlost 3 unread frames of stream s\nreloaded\n"
 
 
-@pytest.mark.parametrize("count", [4, 7], ids=["none waits", "some wait"])
-@pytest.mark.parametrize("transport", ["lane", "zmq"])
-def test_a_frame_that_a_worker_is_filling_during_a_reload_is_counted(cleanup, monkeypatch, transport, count):
-    def config(capacity):
-        stream = {"spec": "uint8[3,2,2]", "convert": {"max_bytes": 1000}, "capacity": capacity}
-        return BASE | {"streams": {"s": stream}}
+def converting(capacity, **others):
+    stream = {"spec": "uint8[3,2,2]", "convert": {"max_bytes": 1000}, "capacity": capacity}
+    return BASE | {"streams": {"s": stream, **others}}
+
+
+def hold_up_fill(cleanup, monkeypatch, seq, fails=False):
+    """Returns the events that the frame is being filled, and that it may be finished."""
 
     def slow_fill(stream, ticket, piece):
-        if piece.label.seq == 3:
+        if piece.label.seq == seq and not filling.is_set():
             filling.set()
             may_finish.wait(PATIENCE)
+            if fails:
+                raise MemoryError
         return fill(stream, ticket, piece)
 
     fill, filling, may_finish = Stream.fill, threading.Event(), threading.Event()
     monkeypatch.setattr(Stream, "fill", slow_fill)
-    server = cleanup.enter_context(rb.Server(config(4)))
     cleanup.callback(may_finish.set)
+    return filling, may_finish
+
+
+@pytest.mark.parametrize("fails", [False, True], ids=["filled", "failed"])
+def test_a_derived_stream_that_has_ended_waits_for_a_frame_that_its_old_parent_is_filling(cleanup, monkeypatch, fails):
+    derived = {"spec": "uint8[3,2,2]", "from": "s"}
+    server = cleanup.enter_context(rb.Server(converting(4, derived=derived)))
+    filling, may_finish = hold_up_fill(cleanup, monkeypatch, 1, fails)
+    producer = cleanup.enter_context(rb.Producer("robot", "s"))
+    consumer = cleanup.enter_context(rb.Consumer("robot", "derived"))
+    producer.push(np.full((2, 2, 3), 0, np.uint8), timeout=PATIENCE)
+    producer.end()
+    assert len(list(consumer)) == 1
+    producer.push(np.full((2, 2, 3), 1, np.uint8), timeout=PATIENCE)
+    assert filling.wait(PATIENCE)
+    producer.close(timeout=0)
+    assert "lost" not in server.reload(converting(5, derived=derived))
+    may_finish.set()
+    with rb.Producer("robot", "s", source="other") as other:
+        other.push(np.full((2, 2, 3), 2, np.uint8), timeout=PATIENCE)
+    wait_until(lambda: rb.status("robot")["streams"]["derived"]["frames"] == 3 - fails)
+    assert rb.peek("robot", "derived", 8).tensor[:, 0, 0, 0].tolist() == ([0, 2] if fails else [0, 1, 2])
+
+
+@pytest.mark.parametrize("count", [4, 7], ids=["none waits", "some wait"])
+@pytest.mark.parametrize("transport", ["lane", "zmq"])
+def test_a_frame_that_a_worker_is_filling_during_a_reload_is_counted(cleanup, monkeypatch, transport, count):
+    server = cleanup.enter_context(rb.Server(converting(4)))
+    filling, may_finish = hold_up_fill(cleanup, monkeypatch, 3)
     producer = cleanup.enter_context(rb.Producer(server.listen[0] if transport == "zmq" else "robot", "s"))
     for n in range(count):
         producer.push(np.full((2, 2, 3), n, np.uint8), timeout=PATIENCE)
     assert filling.wait(PATIENCE)
     wait_until(lambda: rb.status("robot")["streams"]["s"]["sources"][0]["frames"] == count)
     (feed,) = server._service.streams["s"].queue.producers.values()
-    assert server.reload(config(16))["lost"] == ["4 unread frames of stream s"]
+    assert server.reload(converting(16))["lost"] == ["4 unread frames of stream s"]
     may_finish.set()
     producer.push(np.full((2, 2, 3), count, np.uint8), timeout=PATIENCE)
     producer.end()
