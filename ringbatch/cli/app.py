@@ -1,7 +1,6 @@
 """The command and its sub-commands."""
 
 import logging
-import sys
 import warnings
 from typing import Any
 
@@ -19,10 +18,9 @@ from ringbatch.cli.record import record, replay
 from ringbatch.cli.serve import reload, serve
 from ringbatch.cli.snapshot import snapshot
 from ringbatch.cli.status import status
-from ringbatch.cli.terminal import errors, plain
+from ringbatch.cli.terminal import plain, print_error, without_typed_secrets
 from ringbatch.cli.top import top
 from ringbatch.errors import Error
-from ringbatch.ingest.cameras.urls import HIDDEN, lacks_scheme, without_secrets
 
 
 class _Commands(TyperGroup):
@@ -32,10 +30,7 @@ class _Commands(TyperGroup):
             return super().invoke(ctx)
         except Exception as error:  # Which package has the class of usage errors depends on Typer's version.
             if isinstance(message := getattr(error, "message", None), str):
-                for word in sorted(sys.argv[1:], key=len, reverse=True):
-                    shown = HIDDEN if lacks_scheme(word) else without_secrets(word)
-                    message = message.replace(word, shown).replace(repr(word), repr(shown))
-                vars(error)["message"] = message
+                vars(error)["message"] = without_typed_secrets(message)
             raise
 
 
@@ -58,5 +53,5 @@ def main() -> None:
     try:
         app(prog_name="ringbatch")
     except Error as error:
-        errors.print(f"error: {plain(error)}")
+        print_error(error)
         raise SystemExit(1) from None

@@ -126,7 +126,7 @@ def _streams(flags: list[str]) -> dict[str, str]:
     streams: dict[str, str] = {}
     for flag in flags:
         name, colon, spec = (part.strip() for part in flag.partition(":"))
-        if not colon:
+        if not colon or spec.startswith("//"):
             raise rb.ConfigError(f"--stream takes NAME:SPEC, as in 'cam:uint8[3,256,224]', not {quoted(flag)}.")
         if name in streams:
             raise rb.ConfigError(f"stream {quoted(name)} is named twice.")

@@ -1,13 +1,18 @@
 """The consoles that commands print to. Names and messages from outside are never read as markup."""
 
 import signal
+import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
+
+from ringbatch.errors import quoted
+from ringbatch.ingest.cameras.urls import HIDDEN, lacks_scheme, without_secrets
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
@@ -16,6 +21,22 @@ errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, std
 def plain(text: object) -> str:
     """With control characters spelled out, so that it can't drive the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+def without_typed_secrets(message: str) -> str:
+    """A URL that was typed in the wrong place comes back in an error, as it was or as a path, whole or cut short."""
+    typed = [word.partition("=")[2] if word.startswith("--") else word for word in sys.argv[1:]]
+    for word in sorted(typed, key=len, reverse=True):
+        shown = HIDDEN if lacks_scheme(word) else without_secrets(word)
+        if shown != word and not word.startswith("ipc://"):
+            for text in (word, str(Path(word))):
+                for form in (text, repr(text)[1:-1], quoted(text)[1:-1]):
+                    message = message.replace(form, shown)
+    return message
+
+
+def print_error(error: Exception) -> None:
+    errors.print(f"error: {plain(without_typed_secrets(str(error)))}")
 
 
 def interrupt_on_signals() -> None:
@@ -32,7 +53,7 @@ class Complaints:
 
     def __call__(self, error: Exception) -> None:
         self.any = True
-        errors.print(f"error: {plain(error)}")
+        print_error(error)
 
 
 def table(rows: Sequence[Mapping[str, Any]], *keys: str) -> Table:

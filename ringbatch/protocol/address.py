@@ -16,6 +16,8 @@ from ringbatch.errors import ConfigError, ResourceError, quoted
 
 
 def daemon_name(name: object) -> str:
+    if isinstance(name, str) and ":" in name and ("//" in name or "@" in name):  # Not quoted: it may have a password.
+        raise ConfigError('a daemon name is a word such as "robot", not a URL or an endpoint.')
     return checks.name("daemon", name, "_-.")
 
 
@@ -52,7 +54,8 @@ def endpoint(value: object) -> str:
         return f"ipc://{match[1]}"
     match = re.fullmatch(r"(?:tcp://)?(?:([\w.*-]*|\[[\w:.%]+\]):)?([0-9]{1,5}|\*)", text, re.I)
     if not match or (match[2] != "*" and int(match[2]) > 65535):
-        raise ConfigError(f"{quoted(value)} is not an endpoint. Write 5555, tcp://127.0.0.1:5555 or ipc:///a/path.")
+        shown = "a URL" if re.search(r":.*[@=]", text, re.S) else quoted(value)  # That may have a password.
+        raise ConfigError(f"{shown} is not an endpoint. Write 5555, tcp://127.0.0.1:5555 or ipc:///a/path.")
     host = "127.0.0.1" if (match[1] or "localhost").lower() == "localhost" else match[1]
     return f"tcp://{host}:{match[2]}"
 

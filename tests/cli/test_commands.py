@@ -139,3 +139,22 @@ def test_publish_reports_a_broken_file_sends_the_rest_and_fails(serve, clip, tmp
     result = run("publish", "robot", "cam", tmp_path / "bad.jpg", tmp_path / "absent.png", clip, "--rate", "max")
     assert result.returncode == 1 and "bad.jpg" in result.stderr and "absent.png" in result.stderr
     assert rb.status("robot")["streams"]["cam"]["frames"] == 11
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("status {}", 'a daemon name is a word such as "robot", not a URL'),
+        ("record robot {} run.mcap", 'there is no stream "http://admin:***@127.0.0.1'),
+        ("replay robot {}", "can't read http://admin:***@127.0.0.1"),
+        ("serve --stream={}", "--stream takes NAME:SPEC"),
+        ("serve --stream s:int8[] --subscribe {}", "a URL is not an endpoint"),
+    ],
+)
+def test_a_url_in_the_wrong_place_is_refused_without_its_password(words, said):
+    with rb.Server({"streams": {"s": "int8[]"}, "device": "cpu", "metrics": "*"}) as server:
+        url = server.metrics.replace("//", "//admin:made-up@") + "/long" * 20
+        result = run(*words.format(url).split())
+        with pytest.raises(rb.ConfigError, match="not a URL or an endpoint") as refusal:
+            rb.status(url)
+    assert result.returncode == 1 and said in result.stderr and "made-up" not in result.stderr + str(refusal.value)
