@@ -36,6 +36,7 @@ class _Outlet(Sender):
         self._room = threading.Condition()
         self._posted = 0  # Frames that have left the thread, and are not yet settled.
         self._closed = False
+        self._successor: _Outlet | None = None
 
     def put(self, chunk: Chunk, session: str | None, waits: bool) -> None:
         queue = self._queue
@@ -55,14 +56,29 @@ class _Outlet(Sender):
             self._closed = True
             self._room.notify()
 
+    def give_way_to(self, successor: "_Outlet | None") -> None:
+        """Chunks that are still on their way from the thread go to the new ring, if they suit it."""
+        if successor and successor._queue.stream.settings.spec == self._queue.stream.settings.spec:
+            self._successor = successor
+        self.hang_up()
+
     def _add(self, chunk: Chunk, session: str | None) -> None:
         queue, label = self._queue, chunk.label
-        self._free(chunk.count - queue.add(self, chunk, queue.tracker.session(label.source, session, label.seq)))
-        queue.wake()
+        if successor := self._successor:
+            successor._free(-chunk.count)  # They take its room now.
+            successor._add(chunk, session)
+        elif queue.retired:
+            self._count_as_gap(chunk, session)
+        else:
+            self._free(chunk.count - queue.add(self, chunk, queue.tracker.session(label.source, session, label.seq)))
+            queue.wake()
 
-    def _drop(self, chunk: Chunk, session: str | None) -> None:
+    def _count_as_gap(self, chunk: Chunk, session: str | None) -> None:
         tracker, label = self._queue.tracker, chunk.label
         tracker.lose(label.source, tracker.fresh(chunk, tracker.session(label.source, session, label.seq)).count)
+
+    def _drop(self, chunk: Chunk, session: str | None) -> None:
+        self._count_as_gap(chunk, session)
         self._queue.refusals.add(ResourceError("the ring is full, and its input goes on for the streams beside it."))
 
     def _free(self, count: int) -> None:
@@ -99,7 +115,7 @@ class Subscriber:
         self._routes = {name: (queue, outlets[queue]) for name, queue in queues.items()}
         self._outlets = outlets
         for queue in old.keys() - outlets.keys():
-            old[queue].hang_up()
+            old[queue].give_way_to(outlets[queues[queue.name]] if queue.name in queues else None)
 
     def close(self) -> None:
         self._closing.set()

@@ -321,3 +321,21 @@ def test_an_end_behind_frames_that_are_sent_again_is_not_lost(cleanup, transport
         assert consumer.get(PATIENCE).tensor.tolist() == [4, 5, 6]
         with pytest.raises(rb.EndOfStream):
             consumer.get(5)
+
+
+@pytest.mark.parametrize("spec", ["int64[]", "named=int64[]"], ids=["same spec", "another spec"])
+def test_an_input_that_is_waiting_for_room_loses_no_frame_uncounted(cleanup, spec):
+    inputs = {"inputs": [{"bind": "*", "socket": "pull", "format": "raw", "spec": "int64[]"}]}
+    server = cleanup.enter_context(rb.Server(blocking(s=4) | inputs))
+    sender = cleanup.enter_context(cleanup.enter_context(zmq.Context()).socket(zmq.PUSH))
+    sender.connect(server.inputs[0])
+    for number in range(40):
+        sender.send(np.int64(number).tobytes())
+    arrived = 4 + server._service.streams["s"].queue.depth
+    wait_until(lambda: [row["frames"] for row in rb.status("robot")["streams"]["s"]["sources"]] == [arrived])
+    config = blocking(s=64) | inputs
+    config["streams"]["s"]["spec"] = spec
+    assert server.reload(config)["lost"] == [f"{arrived} unread frames of stream s"]
+    wait_until(lambda: (stream := rb.status("robot")["streams"]["s"])["frames"] + stream["gaps"] == 40)
+    got = rb.peek("robot", "s", 64).tensor.tolist()
+    assert got == list(range(40 - len(got), 40)) and (spec != "int64[]" or got[0] == arrived)
