@@ -1,6 +1,7 @@
 """Finds the reader for a file, a folder, a camera or a URL."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from ringbatch.files.video.source import LiveVideo, VideoFile
 from ringbatch.frames.spec import Spec
 from ringbatch.ingest.cameras.urls import HIDDEN, is_url, lacks_scheme
 from ringbatch.transform import images
+
+_NEEDS_SCHEME = '. If it is a URL, start it with a scheme such as "rtsp://"'
 
 
 def read(
@@ -35,7 +38,7 @@ def read(
 
 def open_source(where: str, topic: str | None = None, fields: str | None = None) -> Source:
     if lacks_scheme(where) and not os.path.lexists(where):  # It isn't quoted, as it may have a password.
-        raise unreadable(HIDDEN, 'there is no such file. If it is a URL, start it with a scheme such as "rtsp://"')
+        raise unreadable(HIDDEN, f"there is no such file{_NEEDS_SCHEME}")
     if is_url(where):
         return LiveVideo(where)
     try:
@@ -46,7 +49,7 @@ def open_source(where: str, topic: str | None = None, fields: str | None = None)
 
 def _open_path(path: Path, topic: str | None, fields: str | None) -> Source:
     if not path.exists():
-        raise unreadable(str(path), "there is no such file")
+        raise unreadable(str(path), f"there is no such file{_likely_meant(str(path))}")
     if path.is_char_device():
         return LiveVideo(str(path))
     if path.name == parts.METADATA:
@@ -63,6 +66,14 @@ def _open_path(path: Path, topic: str | None, fields: str | None) -> Source:
     if path.suffix.lower() in images.SUFFIXES | clouds.SUFFIXES:
         return Files(path.name, [path], fields)
     return VideoFile(path)
+
+
+def _likely_meant(where: str) -> str:
+    if re.fullmatch("[0-9]{1,2}", where):  # As OpenCV numbers its cameras.
+        return f". For a camera, give its device, such as /dev/video{int(where)}"
+    if re.match(r"([0-9]{1,3}(\.[0-9]{1,3}){3}|[\w.-]+:[0-9]{2,5})(/|$)", where):
+        return _NEEDS_SCHEME
+    return ""
 
 
 def _open_folder(folder: Path, topic: str | None, fields: str | None) -> Source:

@@ -49,3 +49,18 @@ def test_files_come_in_the_order_of_their_times_or_counters(tmp_path, names):
     for index, name in enumerate(names.split()):
         np.full(4, index, "f4").tofile(tmp_path / f"{name}.bin")
     assert [frame[0, 0] for frame, _ in rb.read(tmp_path)] == list(range(len(names.split())))
+
+
+@pytest.mark.parametrize(
+    ("typed", "advice"),
+    [
+        ("2", ". For a camera, give its device, such as /dev/video2."),
+        ("127.0.0.1:8554/door", '. If it is a URL, start it with a scheme such as "rtsp://".'),
+        ("clips/12:30.mp4", "."),
+    ],
+)
+def test_a_camera_that_is_taken_for_a_file_gets_advice(monkeypatch, tmp_path, typed, advice):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(rb.FrameError) as refusal:
+        rb.read(typed)
+    assert str(refusal.value) == f'can\'t read "{typed}": there is no such file{advice}'
