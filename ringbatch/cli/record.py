@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 import os
-import re
 import signal
 import threading
 import time
@@ -18,6 +17,7 @@ import ringbatch as rb
 from ringbatch import checks, deadline
 from ringbatch.cli.options import Daemon, End, Force, Key, Patience, Rate, ServerKey, Target
 from ringbatch.cli.terminal import Complaints, console, errors, plain
+from ringbatch.daemon.sizes import size_in_bytes
 from ringbatch.errors import quoted
 from ringbatch.files.pace import Pace
 from ringbatch.files.recording import recorder
@@ -36,7 +36,6 @@ Files = Annotated[
 ]
 # The most that a start-up is taken to wait, as for the disk.
 _START_UP_WAITS = 10**9
-_SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]*)?)\s*(?:([kmgt])(i?))?b?")
 
 
 def record(
@@ -156,8 +155,4 @@ def _note(text: object) -> None:
 
 
 def _size(flag: str, text: str | None) -> int | None:
-    if text is None:
-        return None
-    if not (found := _SIZE.fullmatch(text.strip().lower())):
-        raise rb.ConfigError(f"{flag} takes a size such as 500MB, 1.5GB or 2GiB, not {quoted(text)}.")
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+    return None if text is None else size_in_bytes(flag, text)

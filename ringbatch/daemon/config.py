@@ -7,10 +7,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import tomli
 
 from ringbatch import checks
+from ringbatch.daemon.sizes import size_in_bytes
 from ringbatch.errors import ConfigError, FrameError, quoted
 from ringbatch.frames.check import Offer
 from ringbatch.frames.chunk import Label
@@ -27,6 +29,7 @@ from ringbatch.transform.image_check import check_for
 
 DEFAULT_NAME = "robot"
 MAX_FILE_BYTES = 4 << 20
+_LONGEST_HISTORY = 1e9  # For `inf`, which the JSON of a status can't hold.
 RING_KEYS: tuple[str, ...] = ("capacity", "hold", "device", "overflow", "consumers", "consumer_timeout", "direct")
 RING_KEYS += ("history", "history_bytes")
 
@@ -75,7 +78,7 @@ def _read(path: Path) -> dict[str, Any]:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_FILE_BYTES + 1)
         if len(text) <= MAX_FILE_BYTES:
-            return tomli.loads(text)
+            return dict(msgspec.to_builtins(tomli.loads(text)))  # Dates, as in an `info`, become ISO 8601 text.
         problem = f"a config file can be up to {MAX_FILE_BYTES} bytes"
     except OSError as error:
         if lacks_scheme(str(path)) and not os.path.lexists(path):  # `Path` has made any "://" into ":/".
@@ -101,6 +104,10 @@ def _parse(table: Mapping[str, Any], flags: Mapping[str, Any], folder: Path) -> 
         }
     if not isinstance(top["streams"], Mapping) or not top["streams"]:
         raise ConfigError('there is no stream. Add a table such as [streams.cam], with spec = "uint8[3,256,224]".')
+    for kind in ("streams", "cameras"):
+        for name, entry in top[kind].items() if isinstance(top.get(kind), Mapping) else ():
+            if isinstance(entry, list) and entry and isinstance(entry[0], Mapping):
+                raise ConfigError(f"{quoted(name)} in {kind} is a list. Write [{kind}.NAME], with single brackets.")
     defaults = {key: top[key] for key in RING_KEYS if key in top}
     streams = {}
     pull = [(endpoint, list(top["streams"])) for endpoint in _endpoints(top, "pull")]
@@ -116,6 +123,8 @@ def _parse(table: Mapping[str, Any], flags: Mapping[str, Any], folder: Path) -> 
             pull += [(endpoint, [name]) for endpoint in _endpoints(own, "pull")]
             own.pop("pull", None)
             given = defaults | own | {key: flags[key] for key in RING_KEYS if key in flags}
+            if "history_bytes" in own and "history" not in given:
+                raise ConfigError("history_bytes only limits a history. Add its seconds, as in history = 30.")
             streams[name] = _stream(given)
         except ConfigError as error:
             raise ConfigError(f"stream {quoted(name)}: {error}") from None
@@ -147,13 +156,14 @@ def _parse(table: Mapping[str, Any], flags: Mapping[str, Any], folder: Path) -> 
 def _stream(given: dict[str, Any]) -> StreamSettings:
     spec = converting(Spec.parse(given.pop("spec")), given.pop("convert", None))
     direct, parent = checks.flag("direct", given.pop("direct", True)), given.pop("from", None)
-    given = {key: _unquoted(value) for key, value in given.items()}
+    given = {key: _as_number(value) for key, value in given.items()}
     history, cap = checks.seconds("history", given.pop("history", 0)), given.pop("history_bytes", None)
+    cap = size_in_bytes("history_bytes", cap) if isinstance(cap, str) else cap
     return StreamSettings(
         **vars(RingSettings.checked(spec, **given)),
         direct=direct,
         parent=None if parent is None else checks.name("stream", parent),
-        history=history,
+        history=min(history, _LONGEST_HISTORY),
         history_bytes=None if cap is None else checks.whole("history_bytes", cap, 1, 1 << 40),
     )
 
@@ -189,10 +199,11 @@ def _metrics(top: dict[str, Any], access: Access) -> str | None:
     return endpoints[0] if endpoints else None
 
 
-def _unquoted(value: Any) -> Any:
-    if isinstance(value, str) and (number := re.fullmatch(r"\s*[0-9]{1,12}(\.[0-9]*)?\s*", value)):
-        return float(value) if number[1] else int(value)
-    return value
+def _as_number(value: Any) -> Any:
+    """A number may be in quotes, and a whole one may be written as 1e9."""
+    if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,12}(\.[0-9]*)?\s*", value):
+        value = float(value)
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1e15 else value
 
 
 def _endpoints(table: dict[str, Any], key: str) -> list[str]:

@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -68,11 +69,34 @@ def test_a_file_as_people_save_it_reads_the_same(tmp_path, saved):
         ("[streams.cam]\n", "has no spec"),
         ("[[streams]]\nspec = 'uint8[1]'", r"\[streams.cam\]"),
         ("", "there is no stream"),
+        (CLEAN + "[[cameras.door]]\nurl = 'door.mp4'", r'"door" in cameras is a list. Write \[cameras.NAME\]'),
+        (CLEAN.replace("= 64", "= 6.4"), "capacity must be a whole number .* not 6.4"),
+        (CLEAN + "history_bytes = 1000", 'stream "lidar": history_bytes only limits a history'),
+        (CLEAN + "history = 5\nhistory_bytes = '1,5 GB'", 'history_bytes takes a size such as .* not "1,5 GB"'),
     ],
 )
 def test_a_mistake_is_named(tmp_path, broken, cause):
     with pytest.raises(rb.ConfigError, match=cause):
         load(tmp_path, broken)
+
+
+@pytest.mark.parametrize(
+    ("typed", "size"),
+    [("1e9", 10**9), ('"1000"', 1000), ('"256 MB"', 256_000_000), ('"4.1gb"', 4_100_000_000), ('"2GiB"', 2 << 30)],
+)
+def test_the_size_of_a_history_may_have_a_unit(tmp_path, typed, size):
+    assert load(tmp_path, f"{CLEAN}history = 5\nhistory_bytes = {typed}").streams["lidar"].history_bytes == size
+
+
+def test_a_history_without_end_leaves_the_status_valid_json():
+    with rb.Server({"streams": {"s": "int8[]"}, "device": "cpu", "history": float("inf")}):
+        assert '"seconds": 1000000000.0' in json.dumps(rb.status("robot"), allow_nan=False)
+
+
+def test_a_date_in_a_cameras_info_becomes_text(tmp_path):
+    camera = "[cameras.door]\nurl = 'door.mp4'\nstreams = 'cam'\ninfo = { calibrated = 2024-05-06, D = [0.5] }"
+    info = load(tmp_path, CLEAN + camera).cameras["door"].table()["info"]
+    assert info == {"calibrated": "2024-05-06", "D": [0.5]}
 
 
 def test_a_config_with_every_key_of_the_first_release_still_loads(tmp_path):
