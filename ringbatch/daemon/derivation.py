@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 
 from ringbatch.daemon.consumer_peer import numbers
@@ -60,8 +60,7 @@ class Derivation(Sender):
         parent.loop.soon(self._ask)
 
     def settled(self, piece: Chunk, failed: bool) -> None:
-        if piece.count:
-            next(lease for lease in self._leases if lease[1])[1] -= piece.count
+        _count_off(self._leases, piece.count)  # The queue joins small frames, also those of different leases.
         self._ask()
 
     def close(self) -> None:
@@ -76,9 +75,7 @@ class Derivation(Sender):
         self.close()
 
     def hang_up(self) -> None:
-        waiting = self.child.queue.withdraw(self)
-        for lease in reversed(self._leases):
-            lease[1], waiting = max(0, lease[1] - waiting), max(0, waiting - lease[1])
+        _count_off(reversed(self._leases), self.child.queue.withdraw(self))
         self._ask()
 
     def _ask(self) -> None:
@@ -116,3 +113,10 @@ class Derivation(Sender):
                     added += queue.add(self, chunk, queue.tracker.session(label.source, None, label.seq))
             row += run.frames
         return added
+
+
+def _count_off(leases: Iterable[list[int]], frames: int) -> None:
+    for lease in leases:
+        if not frames:
+            return
+        lease[1], frames = max(0, lease[1] - frames), max(0, frames - lease[1])

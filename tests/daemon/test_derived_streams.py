@@ -66,3 +66,17 @@ def test_a_full_child_costs_an_overwrite_parent_nothing_and_its_losses_are_gaps(
 def test_a_stream_that_cannot_be_made_from_its_parent_is_refused_at_the_start(streams, cause):
     with pytest.raises(rb.ConfigError, match=cause):
         rb.Server({"streams": streams, "device": "cpu"})
+
+
+def test_small_frames_that_queued_up_under_several_leases_all_let_go_of_the_parent(cleanup):
+    streams = {"s": "int64[]", "derived": {"spec": "int64[]", "from": "s"}}
+    cleanup.enter_context(rb.Server({"streams": streams, "device": "cpu", "overflow": "block", "capacity": 8}))
+    producer = cleanup.enter_context(rb.Producer("robot", "s"))
+    for number in range(12):  # One at a time, so that each has a lease of its own. The last four must wait for room.
+        producer.push(number, timeout=PATIENCE)
+        wait_until(lambda sent=number + 1: rb.status("robot")["streams"]["s"]["consumers"][0]["received"] == sent)
+    consumer = cleanup.enter_context(rb.Consumer("robot", "derived", 4))
+    assert [n for _ in range(3) for n in consumer.get(PATIENCE).tensor.tolist()] == list(range(12))
+    for first in range(12, 4000, 4):  # Many times round the parent's memory.
+        producer.extend(list(range(first, first + 4)), timeout=5)
+        assert consumer.get(5).tensor.tolist() == list(range(first, first + 4))
