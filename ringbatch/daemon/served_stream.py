@@ -68,10 +68,14 @@ class ServedStream:
         self.lost = 0  # And how many frames that has cost so far.
         self._closed = False
         self._on_leaving: dict[Reader, Callable[[], None]] = {}
+        # For each consumer that is between two rings of this name: what ends the wait for it, and its process.
+        self._moving: dict[Callable[[], None], int] = {}
 
     def attach(self, recipient: Recipient, options: ReadOptions, process: int) -> Reader:
         reader = self.ledger.attach(options, time.monotonic(), process)
         self.consumers[reader] = recipient
+        if not options.visits and (moved := next((key for key, its in self._moving.items() if its == process), None)):
+            moved()
         if self.settings.consumer_timeout and self.settings.overflow == "block":
             self.loop.soon(self._time_out)
         self.wake_waiters()
@@ -82,6 +86,7 @@ class ServedStream:
             self.followers.pop(reader, None)
             self.deliver(self.ledger.detach(reader, finished, time.monotonic()))
             if moved := self._on_leaving.pop(reader, None):
+                self._moving[moved] = reader.process
                 self.loop.no_later_than(time.monotonic() + _MOVE, moved)
             self._close_if_unused()
 
@@ -124,7 +129,7 @@ class ServedStream:
 
     def follow(self, old: "ServedStream") -> None:
         """Takes another ring's place. Its counts go on, and under "block" its consumers are waited for."""
-        self.queue.tracker = old.queue.tracker
+        self.queue.tracker, self._moving = old.queue.tracker, old._moving
         for reader in old.consumers:
             if self.settings.spec.fields == old.settings.spec.fields and not reader.rule.options.visits:
                 old._on_leaving[reader] = moved = self._expect_reader()
@@ -159,9 +164,10 @@ class ServedStream:
 
     def _expect_reader(self) -> Callable[[], None]:
         self.ledger.expected += 1
-        pending = [weakref.ref(self)]
+        pending, moving = [weakref.ref(self)], self._moving
 
         def moved() -> None:
+            moving.pop(moved, None)
             if pending and (served := pending.pop()()):
                 served.ledger.expected -= 1
                 served.wake_waiters()

@@ -339,3 +339,17 @@ def test_an_input_that_is_waiting_for_room_loses_no_frame_uncounted(cleanup, spe
     wait_until(lambda: (stream := rb.status("robot")["streams"]["s"])["frames"] + stream["gaps"] == 40)
     got = rb.peek("robot", "s", 64).tensor.tolist()
     assert got == list(range(40 - len(got), 40)) and (spec != "int64[]" or got[0] == arrived)
+
+
+def test_a_new_ring_stops_waiting_for_a_consumer_once_that_has_come(cleanup, monkeypatch):
+    monkeypatch.setattr("ringbatch.daemon.served_stream._MOVE", 10 * PATIENCE)
+    server = cleanup.enter_context(rb.Server(blocking(s=4, derived=4)))
+    consumer = cleanup.enter_context(rb.Consumer("robot", "derived", 2))
+    consumer.connect(PATIENCE)
+    producer = cleanup.enter_context(rb.Producer("robot", "s"))
+    for capacity in (5, 6):
+        assert "lost" not in server.reload(blocking(s=capacity, derived=capacity))
+        for first in range(0, 20, 2):
+            producer.extend([first, first + 1], timeout=PATIENCE)
+            assert consumer.get(PATIENCE).tensor.tolist() == [first, first + 1]
+    assert [stream["gaps"] for stream in rb.status("robot")["streams"].values()] == [0, 0]
