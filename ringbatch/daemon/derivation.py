@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 
 from ringbatch.daemon.consumer_peer import numbers
@@ -40,6 +40,7 @@ class Derivation(Sender):
         else:
             self._reader, self._asking, self._ended, start._closed = start._reader, start._asking, start._ended, True
             parent.consumers[self._reader] = self
+        parent.followers[self._reader] = self._ask
         parent.loop.soon(self._ask)
 
     def deliver(self, event: Event) -> None:
@@ -59,8 +60,7 @@ class Derivation(Sender):
         parent.loop.soon(self._ask)
 
     def settled(self, piece: Chunk, failed: bool) -> None:
-        if piece.count:
-            next(lease for lease in self._leases if lease[1])[1] -= piece.count
+        _count_off(self._leases, piece.count)  # The queue joins small frames, also those of different leases.
         self._ask()
 
     def close(self) -> None:
@@ -70,34 +70,22 @@ class Derivation(Sender):
             self.parent.detach(self._reader, finished=True)
 
     def give_up_unread(self) -> None:
-        """For when parent and child are both replaced."""
-        window = self.parent.ledger.window
-        first = max(self._reader.rule.position, window.tail)
-        for record in window.excerpt(first, window.head).records if first < window.head else ():
-            self.child.queue.tracker.lose(record.label.source, record.frames)
+        """For when no other derivation can take its place."""
+        self.child.lost += self.child.count_as_gaps(self.parent.ledger.window, self._reader.rule.position)
+        self.close()
 
     def hang_up(self) -> None:
-        waiting = self.child.queue.withdraw(self)
-        for lease in reversed(self._leases):
-            lease[1], waiting = max(0, lease[1] - waiting), max(0, waiting - lease[1])
+        _count_off(reversed(self._leases), self.child.queue.withdraw(self))
         self._ask()
-
-    def check_drained(self) -> None:
-        parent = self.parent
-        waits = (
-            any(sender.chunks for sender in parent.queue.turns)
-            or self._reader.rule.position < parent.ledger.window.head
-        )
-        if parent.queue.retired and self._ended and not waits and not self.chunks and not self._closed:
-            self.close()
-            self._drained()
 
     def _ask(self) -> None:
         parent = self.parent
         while self._leases and not self._leases[0][1]:
             parent.ledger.leases.release(self._reader.holder, self._leases.popleft()[0])
             parent.wake_waiters()
-        self.check_drained()
+        if self._ended and not self.chunks and not self._closed and parent.is_drained_by(self._reader):
+            self.close()
+            self._drained()
         if not self._asking and not self._closed and self.in_flight < self._depth:
             self._asking = True
             parent.deliver(parent.ledger.ask(self._reader, math.inf, time.monotonic(), past_end=self._ended))
@@ -125,3 +113,10 @@ class Derivation(Sender):
                     added += queue.add(self, chunk, queue.tracker.session(label.source, None, label.seq))
             row += run.frames
         return added
+
+
+def _count_off(leases: Iterable[list[int]], frames: int) -> None:
+    for lease in leases:
+        if not frames:
+            return
+        lease[1], frames = max(0, lease[1] - frames), max(0, frames - lease[1])
