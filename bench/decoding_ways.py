@@ -90,18 +90,18 @@ def pushed(folder, packets, encoding, laps=2):
         rb.Consumer("bench", "cam", 4) as consumer,
     ):
 
-        def push():
-            for packet in packets * (laps + 1):
+        def push(sent):
+            for packet in sent:
                 producer.push_encoded(packet, encoding)
 
-        (pusher := threading.Thread(target=push)).start()
-        for _ in range(len(packets) // 4):
-            consumer.get(PATIENCE)
-        meter = Meter(pid)
-        frames = sum(len(consumer.get(PATIENCE).tensor) for _ in range(laps * len(packets) // 4))
-        trial = meter.trial(frames)
-        pusher.join()
-    return trial
+        def frames_from(sent):
+            (pusher := threading.Thread(target=push, args=(sent,))).start()
+            frames = sum(len(consumer.get(PATIENCE).tensor) for _ in range(len(sent) // 4))
+            pusher.join()
+            return frames
+
+        frames_from(packets)  # The decoder is then idle, so it has done none of the timed work ahead.
+        return Meter(pid).trial(frames_from(packets * laps))
 
 
 def decoding_alone(packets, laps=2):

@@ -45,6 +45,7 @@ class Open(_Message):
     streams: list[StreamLayout]
     camera: dict[str, Any] | None = None
     tapped: bool = False
+    bursts: bool = False  # Whether `Done` may come late. Under "overwrite", a producer would then drop packets.
 
 
 class Drain(_Message):

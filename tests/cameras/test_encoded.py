@@ -62,8 +62,9 @@ def test_every_encoding_gives_its_frames_in_the_order_in_which_they_are_shown(ma
         assert [row[1:] for row in found if row[0] == f"{encoding}-{b_frames}"] == [(n, n) for n in range(20)]
 
 
-def test_after_a_gap_or_damage_frames_are_left_out_until_a_key_frame_and_counted(served):
-    rig = served(capacity=256)
+@pytest.mark.parametrize("overflow", ["overwrite", "block"])
+def test_after_a_gap_or_damage_frames_are_left_out_until_a_key_frame_and_counted(served, overflow):
+    rig = served(capacity=256, overflow=overflow)
     consumer = rig.consumer()
 
     def cut(packets, at):
@@ -91,6 +92,16 @@ def test_after_a_gap_or_damage_frames_are_left_out_until_a_key_frame_and_counted
         assert (counts[source]["frames"], counts[source]["gaps"]) == (len(expected), len(packets) - len(expected))
     with pytest.raises(rb.ResourceError, match=r"6 frames were dropped.*decode their packets"):
         rig.producer("cut").flush(PATIENCE)
+
+
+def test_a_backlog_that_is_decoded_in_bursts_passes_through_a_ring_shorter_than_a_burst(served):
+    rig = served(capacity=3, overflow="block")
+    consumer, producer = rig.consumer(), rig.producer("a")
+    with ThreadPoolExecutor(1) as pool:
+        push(rig, clip("h264", 30, 2), "h264")  # They all wait, since nobody reads yet.
+        ending = pool.submit(producer.end)
+        assert rows(consumer) == [("a", n, n) for n in range(30)]
+        ending.result()
 
 
 def test_a_ring_raises_for_a_damaged_picture_and_goes_on():

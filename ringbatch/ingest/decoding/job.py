@@ -64,7 +64,8 @@ class Job(ABC):
         self.peer = _JobPeer(self, *self._processes.start(self))
         if any(layout.gpu for layout, _ in layouts):
             self.peer.process.excuse()
-        message = Open(self.source, [layout for layout, _ in layouts], camera, self._is_tapped())
+        blocks = all(outlet.queue.stream.settings.overflow == "block" for outlet in self.outlets)
+        message = Open(self.source, [layout for layout, _ in layouts], camera, self._is_tapped(), blocks)
         self.peer.send(message, [fd for _, fds in layouts for fd in fds])
 
     def close(self) -> None:

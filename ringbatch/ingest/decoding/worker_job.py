@@ -28,6 +28,9 @@ from ringbatch.transform.decoding.target import Target
 
 log = logging.getLogger("ringbatch")
 
+# Decoding a picture drives all other code out of the caches, so packets that are waiting are taken in bursts.
+_BURST_PACKETS, _BURST_SECONDS = 8, 0.05
+
 # By inode. Jobs share a ring's mapping, or each would have page tables and page faults of its own.
 _host_rings = weakref.WeakValueDictionary[int, HostMirror]()
 _mapping = threading.Lock()
@@ -73,7 +76,7 @@ class WorkerJob:
     def __init__(self, channel: Channel) -> None:
         channel.expect(ToJob)
         self._channel = channel
-        self._later: deque[Any] = deque()  # Packets that came while a picture was waiting for its places.
+        self._later: deque[Any] = deque()  # Packets that have been read, and wait to be decoded.
         self._decoding_since: float | None = None  # On the thread's CPU clock.
         self._own_seconds = 0.0
         self.reading_seconds: Callable[[], float] = lambda: 0.0
@@ -101,13 +104,14 @@ class WorkerJob:
             if opening.camera:
                 decode_camera(self, opening.source, CameraSettings(**opening.camera), name_thread)
             with ThreadPoolExecutor(1, initializer=name_thread) as helper:
-                self._decode_pushed(helper)
+                self._decode_pushed(helper, _BURST_PACKETS if opening.bursts else 1)
         self.ended = True
         self._channel.close()
 
-    def say(self, message: Any) -> None:
-        """It goes with the next `flush`, so that the daemon wakes once for several."""
-        self._channel.unsent += encode(message)
+    def say(self, *messages: Any) -> None:
+        """They go with the next `flush`, so that the daemon wakes once for several."""
+        for message in messages:
+            self._channel.unsent += encode(message)
 
     def flush(self, listen: bool = False) -> None:
         """Raises `Disconnected` once the daemon has closed the job, if there is something to send or it `listen`s."""
@@ -122,21 +126,30 @@ class WorkerJob:
     def drain(self) -> None:
         self._give(self._decoder.drain())
 
-    def _decode_pushed(self, helper: Executor) -> None:
-        """While packets are waiting, the helper converts one's pictures during the decoding of the next."""
-        message = self._channel.receive(deadline.NEVER)
+    def _decode_pushed(self, helper: Executor, longest_burst: int) -> None:
+        """While packets are waiting, the helper converts the pictures of some during the decoding of the next."""
         giving: Future[None] | None = None
         while True:
-            outcomes = self._decoder.drain() if type(message) is Drain else self._decoded(message)
+            burst = self._decoded_burst(longest_burst)
             if giving:
                 giving.result()
-            number, giving = message.number, None
-            if self._later or self._channel.inbox:
-                message = (self._later or self._channel.inbox).popleft()
-                giving = helper.submit(self._finish, outcomes, number)
+            while self._channel.inbox:
+                self._later.append(self._channel.inbox.popleft())
+            if self._later:
+                giving = helper.submit(self._finish, burst)
             else:
-                self._finish(outcomes, number)
-                message = self._later.popleft() if self._later else self._channel.receive(deadline.NEVER)
+                self._finish(burst)
+
+    def _decoded_burst(self, longest: int) -> dict[int, list[Outcome]]:
+        """By number: the next packet, and a few more if they are here already."""
+        burst: dict[int, list[Outcome]] = {}
+        message = self._later.popleft() if self._later else self._channel.receive(deadline.NEVER)
+        until = deadline.after(_BURST_SECONDS)
+        while True:
+            burst[message.number] = self._decoder.drain() if type(message) is Drain else self._decoded(message)
+            if not self._later or len(burst) == longest or deadline.passed(until):
+                return burst
+            message = self._later.popleft()
 
     def _decoded(self, packet: Coded, context: Any = None) -> list[Outcome]:
         self._decoding_since = self._own_seconds = time.thread_time()
@@ -144,9 +157,15 @@ class WorkerJob:
         self._decoding_since = None
         return outcomes
 
-    def _finish(self, outcomes: list[Outcome], number: int) -> None:
-        self._give(outcomes)
-        self.say(Done(number))
+    def _finish(self, burst: dict[int, list[Outcome]]) -> None:
+        done = []
+        for number in list(burst):
+            self._give(burst.pop(number))
+            done.append(Done(number))
+            # This wakes the sender. While a whole burst is waiting, once for each burst is enough.
+            if not burst or len(self._later) < _BURST_PACKETS:
+                self.say(*done)
+                done.clear()
         self.flush()
 
     def _open(self, opening: Open) -> None:
