@@ -29,8 +29,7 @@ class Feed(Sender):
             raise ResourceError(f"the stream has {MAX_PRODUCERS} producers already, which is the limit.")
         self.queue, self.source, self._who = queue, hello.source, who
         self.session = queue.tracker.session(hello.source, hello.session, hello.seq)
-        self.published, self._frames = self.session.next_seq, 0
-        self.end_at = self.ended_seq = -1  # Its last end, and the last that it has been told is safe.
+        self.published, self.ended_seq, self._frames = self.session.next_seq, -1, 0
         self.connections: dict[Connection, None] = {}
         self.listeners: dict[Connection, None] = {}  # Also those that have closed, but whose frames are still here.
         self._sent_packets = False
@@ -76,8 +75,7 @@ class Feed(Sender):
 
     def end(self, seq: int) -> None:
         if seq >= self.session.next_seq:  # Else it is sent again, from before frames that have come.
-            self.end_at = seq
-            self._confirm_end()
+            self.ended_seq = seq
             mark = self.queue.tracker.fresh(end_mark(self.source, seq), self.session)
             if not self._drain_decoder(lambda: self.queue.add_end(self, mark)):
                 self.queue.add_end(self, mark)
@@ -87,8 +85,6 @@ class Feed(Sender):
             self.published = (piece.label.seq or 0) + piece.count
             self._frames += 0 if failed else piece.count
             self.session.failed += piece.count if failed else 0
-        if self.end_at != self.ended_seq:
-            self._confirm_end()
         for listener in tuple(self.listeners):
             listener.report()
         if len(self.listeners) != len(self.connections) or not self.connections:
@@ -102,15 +98,9 @@ class Feed(Sender):
         """Forgets the frames that wait for room. The producer still has them, and sends them to the next ring."""
         if not self._sent_packets and (first := next((chunk for chunk in self.chunks if chunk.count), None)):
             self.queue.tracker.rewind(self.source, self.session, (first.label.seq or 0) + self.start)
-            self.in_flight -= sum(chunk.count for chunk in self.chunks) - self.start
             self.chunks.clear()
-            self.start, self.end_at = 0, self.ended_seq
+            self.start, self.in_flight = 0, 0
             self.queue.turns.pop(self, None)
-
-    def _confirm_end(self) -> None:
-        """Not before the frames that lead up to it. A producer that sends those again must send the end again too."""
-        if self.published >= self.end_at or not self.in_flight:
-            self.ended_seq = self.end_at
 
     def _leave_if_done(self) -> None:
         if not self.chunks and not self.in_flight:

@@ -61,7 +61,8 @@ class Outlet(Sender):
         self.queue.enqueue(self, Chunk(1, [], plan.bounds, label, Planned(None)))
 
     def begin_fill(self, ticket: Ticket) -> "Future[None]":
-        self._fill, self._ticket, self.asked = (ticket, future := Future[None]()), ticket, True
+        future: Future[None] = Future()
+        self._fill, self._ticket, self.asked = (ticket, future), ticket, True
         places = zip(ticket.starts, self._store.ring, strict=True)
         self._ask(self, [start % block.size for start, block in places] if self._writes(ticket) else None)
         return future

@@ -1,5 +1,6 @@
 """Decodes the packets of one source. A picture is whole or it is lost: none is patched from an older one."""
 
+import functools
 import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -8,7 +9,7 @@ from msgspec import Struct
 
 from ringbatch.errors import Error, import_extra
 from ringbatch.frames.chunk import Label
-from ringbatch.transform.decoding.jpeg import decode_jpeg
+from ringbatch.transform.decoding.jpeg import JpegDecoder
 from ringbatch.transform.decoding.nvdec import image_on_gpu, nvdec_context
 from ringbatch.transform.decoding.target import Target
 from ringbatch.transform.image import Image
@@ -54,11 +55,11 @@ class Decoder:
     """Without targets, pictures come at their full size. With `gpu`, NVDEC decodes video."""
 
     def __init__(self, targets: Sequence[Target] = (), gpu: int | None = None) -> None:
-        self._targets, self._gpu = targets, gpu
+        self._gpu = gpu
         self._max_pixels = max((target.max_pixels for target in targets), default=MAX_PIXELS)
         self._context: Any = None
         self._kind: object = None
-        self._images = VideoImages()
+        self._images, self._jpegs = VideoImages(), JpegDecoder(targets, self._max_pixels)
         self._started = False  # Whether it has had a key frame, and all packets since.
         self._inside: dict[int, bool] = {}  # Packets whose pictures have yet to come out, and whether each is shown.
         self._run: list[Any] = []
@@ -74,7 +75,7 @@ class Decoder:
         try:
             if kind == "jpeg":
                 if packet.shown:
-                    image, reduction = decode_jpeg(packet.data, self._max_pixels, self._reduction)
+                    image, reduction = self._jpegs.decode(packet.data)
                     self._outcomes.append([Picture(packet.number, image, reduction)])
             elif packet.key or self._started:
                 self._decode_video(packet)
@@ -89,11 +90,8 @@ class Decoder:
         self._stop(NO_KEY_FRAME)
         return self._taken()
 
-    def _reduction(self, size: tuple[int, int]) -> int:
-        return min((target.reduction(size) for target in self._targets), default=1)
-
     def _decode_video(self, packet: Coded) -> None:
-        av = import_extra("av", "video")
+        av = _av()
         self._context = context = self._context or self._new_context(av, packet.encoding)
         if not context.is_open:
             # Threads would add a frame of delay each, and blame one packet for the damage of another.
@@ -141,7 +139,7 @@ class Decoder:
         frames, self._started = self._run, False
         try:
             frames += _numbered(self._context.decode(None))
-        except import_extra("av", "video").FFmpegError:
+        except _av().FFmpegError:
             first_damaged = min([first_damaged, *(self._inside.keys() - {frame.pts for frame in frames})])
         if self._context.is_open:
             self._context.flush_buffers()
@@ -180,6 +178,11 @@ class Decoder:
         return outcomes
 
 
+@functools.cache
+def _av() -> Any:
+    return import_extra("av", "video")
+
+
 def _numbered(frames: list[Any]) -> list[Any]:
     """A decoder may make up a frame that belongs to no packet."""
     return [frame for frame in frames if frame.pts is not None]
@@ -187,7 +190,7 @@ def _numbered(frames: list[Any]) -> list[Any]:
 
 def packet_of(data: Any) -> Any:
     """A copy, as decoders read a little past a packet's end. `av.Packet(data)` would lack the padding for that."""
-    packet = import_extra("av", "video").Packet(len(data))
+    packet = _av().Packet(len(data))
     if len(data):
         packet.update(bytes(data))
     return packet
