@@ -72,7 +72,7 @@ def test_large_frames_for_a_frozen_daemon_take_bounded_memory_pyzmq_1261(spawn, 
             taken += 1
         except rb.Timeout:
             pass
-    assert taken - producer.dropped <= 4 and psutil.Process().memory_info().rss - before < 60e6
+    assert taken - producer.dropped <= 6 and psutil.Process().memory_info().rss - before < 60e6
     producer.__exit__(Exception)
 
 

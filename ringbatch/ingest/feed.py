@@ -98,8 +98,9 @@ class Feed(Sender):
         """Forgets the frames that wait for room. The producer still has them, and sends them to the next ring."""
         if not self._sent_packets and (first := next((chunk for chunk in self.chunks if chunk.count), None)):
             self.queue.tracker.rewind(self.source, self.session, (first.label.seq or 0) + self.start)
+            self.in_flight -= sum(chunk.count for chunk in self.chunks) - self.start
             self.chunks.clear()
-            self.start, self.in_flight = 0, 0
+            self.start = 0
             self.queue.turns.pop(self, None)
 
     def _leave_if_done(self) -> None:

@@ -13,7 +13,7 @@ from ringbatch import deadline
 from ringbatch.errors import ResourceError
 from ringbatch.frames.arrays import Array
 from ringbatch.frames.chunk import Chunk, Label, lengths_of
-from ringbatch.frames.copying import STREAMING_BYTES, Copy, copy_for, copy_into, copy_past_cache
+from ringbatch.frames.copying import STREAMING_BYTES, Copy, copy_for, copy_past_cache
 from ringbatch.frames.packet import Encoded
 from ringbatch.producer.burst import Burst
 from ringbatch.producer.link import Identity, Link

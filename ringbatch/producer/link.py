@@ -10,6 +10,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Sequence
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -307,8 +308,10 @@ class Link(ABC):
         """Frames in the ring's own slots are safe only until the daemon is done with them. So it looks once more."""
         copies = [_copied(chunk) if resend else chunk for _, chunk in self.flying]
         self._refresh()
-        waiting = [chunk for chunk in copies if not self._reached(chunk, self._progress.published)]
-        waiting = [_unconfirmed_part(chunk, self._progress.published) for chunk in waiting] + list(self.owed)
+        published = self._progress.published
+        # An end that the daemon has had is sent again too, if frames before it are.
+        unconfirmed = dropwhile(lambda chunk: self._reached(chunk, published), copies)
+        waiting = [_unconfirmed_part(chunk, published) for chunk in unconfirmed] + list(self.owed)
         owed = deque(chunk for chunk in waiting if resend or not chunk.count)
         dropped, none = self.dropped + (0 if resend else sum(chunk.count for chunk in waiting)), deque[Any]()
         self.owed, self.flying, self.in_flight, self.dropped, self.lane = owed, none, 0, dropped, None

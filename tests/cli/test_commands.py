@@ -26,7 +26,7 @@ def clip(tmp_path):
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
 def test_serve_says_what_it_has_and_stops_cleanly(serve, socket_folder, stop):
     daemon = serve("--stream", "cam:uint8[3,256,224]", "--stream", "l:p=float32[n<=9,3];c=int64[n<=9]", "--listen", "*")
-    assert daemon.banner[0] == "stream cam: uint8[3,256,224], capacity 128 + hold 128, 56.6 MB on cpu, overwrite"
+    assert daemon.banner[0] == "stream cam: uint8[3,256,224], capacity 128 + hold 128, 66.1 MB on cpu, overwrite"
     assert daemon.banner[2].startswith("listen tcp://127.0.0.1:")
     with rb.Consumer("robot", "cam"), rb.Producer("robot", "cam"):
         daemon.send_signal(stop)

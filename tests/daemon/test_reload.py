@@ -315,7 +315,7 @@ def test_an_end_behind_frames_that_are_sent_again_is_not_lost(cleanup, transport
     producer.extend(list(range(7)))
     producer.end()
     (feed,) = server._service.streams["s"].queue.producers.values()
-    wait_until(lambda: feed.end_at == 7)
+    wait_until(lambda: feed.ended_seq == 7)
     server.reload(blocking(s=5) | {"listen": "*"})
     with rb.Consumer("robot", "s", 3) as consumer:
         assert consumer.get(PATIENCE).tensor.tolist() == [4, 5, 6]

@@ -123,7 +123,7 @@ def test_a_recorder_that_stops_reading_stalls_nothing_and_learns_what_it_missed(
     with rb.Producer("robot", "s") as producer:
         for _ in range(10):
             producer.push(np.zeros(1_000_000, np.uint8), timeout=PATIENCE)
-        producer.flush(PATIENCE)
+            producer.flush(PATIENCE)  # Frames that come together are kept or missed together.
     assert not list(links[0].past())
     assert [entry.seq for entry in links[0].fresh()] == [0, 1, 2] and links[0].missed == 7
     server.close()
