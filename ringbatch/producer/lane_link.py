@@ -116,8 +116,10 @@ class LaneLink(Link):
             self.burst = Burst(lane, state, area, slots, Label(self.source, self.seq, 0, info=info), streams)
 
     def end_burst(self) -> None:
-        burst, lane, state = self.burst, self.lane, self._state
-        assert burst and lane and state
+        if not (burst := self.burst):
+            return
+        lane, state = self.lane, self._state
+        assert lane and state
         (_, chunk), flying = (sent := burst.sent(state.words[PUBLISHED])), self.flying.copy()
         flying.extend([sent] if chunk.count else ())
         books = self.seq + chunk.count, self.in_flight + chunk.count, burst.position + chunk.arrays[0].nbytes

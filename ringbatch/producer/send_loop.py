@@ -181,8 +181,7 @@ class SendLoop:
             self._turn.run(0.0, self._repair, lambda: None)
 
     def _work(self, loan: object, work: Callable[..., Any], until: float, timeout: float | None, arguments: Any) -> Any:
-        if self.link.burst:
-            self.link.end_burst()
+        self.link.end_burst()
         if self.loan is not loan and self._is_lending():
             assert self.loan
             if self.loan.thread == threading.get_ident():
@@ -201,14 +200,12 @@ class SendLoop:
         return bool(self.loan)
 
     def _repair(self) -> None:
-        if self.link.burst:
-            self.link.end_burst()
+        self.link.end_burst()
         if not self._is_lending():
             self.link.repair()
 
     def _owes(self) -> bool:
-        if self.link.burst:
-            self.link.end_burst()
+        self.link.end_burst()
         unsent = bool(self.backlog.calls) or not self.link.published()
         return not self._is_lending() and (unsent or isinstance(self._failure, FrameError))
 
@@ -253,8 +250,7 @@ class SendLoop:
         # A refused frame holds up no other, but a refused link would only be refused again.
         if self.closed or self._is_lending() or (self._failure and not link.lane):
             return None
-        if link.burst:
-            link.end_burst()
+        link.end_burst()
         try:
             link.pump(0.0)
             self._check_backlog()

@@ -1,4 +1,4 @@
-"""Seeded faults among a daemon, producers and consumers. See docs/guarantees.md.
+"""Seeded faults among a daemon, producers and consumers. See docs/deployment.md.
 
 python -m tests.chaos.run --faults 1000
 python -m tests.chaos.run --minutes 30 --spare-daemon
