@@ -10,11 +10,22 @@ from typing import Any
 
 from ringbatch.errors import ConfigError, quoted
 
+_SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]*)?)\s*(?:([kmgt])(i?))?b?")
+
 
 def whole(key: str, value: object, least: int, most: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
         raise ConfigError(f"{key} must be a whole number from {least} to {most}, not {quoted(value)}.")
     return int(value)
+
+
+def size(key: str, value: object, most: int) -> int:
+    """Bytes, as a number or as text with a unit."""
+    if isinstance(value, str):
+        if not (found := _SIZE.fullmatch(value.strip().lower())):
+            raise ConfigError(f"{key} takes a size such as 500MB, 1.5GB or 2GiB, not {quoted(value)}.")
+        value = round(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+    return whole(key, int(value) if isinstance(value, float) and value.is_integer() else value, 1, most)
 
 
 def seconds(key: str, value: object) -> float:

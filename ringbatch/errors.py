@@ -7,6 +7,10 @@ import reprlib
 from collections.abc import Iterator
 from types import ModuleType
 
+from ringbatch.url_secrets import HIDDEN, is_url, without_secrets
+
+_LONGEST_URL = 2048
+
 
 class Error(Exception):
     """The base of every ringbatch error."""
@@ -44,14 +48,21 @@ class OutOfMemory(ResourceError, MemoryError):
     """A ring that doesn't fit."""
 
 
-_brief = reprlib.Repr()
+class _Brief(reprlib.Repr):
+    def repr_str(self, x: str, level: int) -> str:
+        if is_url(x) and not x.startswith("ipc://"):
+            x = without_secrets(x) if len(x) <= _LONGEST_URL else HIDDEN
+        return super().repr_str(x, level)
+
+
+_brief = _Brief()
 _brief.maxstring = _brief.maxother = 80
 _brief.maxlist = _brief.maxtuple = 10
 _brief.maxlevel = 2
 
 
 def quoted(value: object) -> str:
-    """Outside text or data, cut short and with its control characters escaped."""
+    """Outside text or data, cut short, with its control characters escaped and any URL's password hidden."""
     text = _brief.repr(value)
     return f'"{text[1:-1]}"' if isinstance(value, str) else text
 

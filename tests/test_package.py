@@ -16,6 +16,7 @@ from tests.support.isolation import need
 
 # A part imports only from parts on earlier lines.
 LAYERS = """
+url_secrets
 errors forks graph_capture
 checks
 deadline frames

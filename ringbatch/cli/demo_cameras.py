@@ -16,7 +16,8 @@ from ringbatch.cli.children import Children
 from ringbatch.cli.demo_roles import HEIGHT, NAME, STREAM, WIDTH
 from ringbatch.cli.terminal import console, plain, table
 from ringbatch.daemon.config import Config
-from ringbatch.ingest.cameras.urls import is_url, source_name
+from ringbatch.ingest.cameras.urls import source_name
+from ringbatch.url_secrets import is_url
 
 SPEC = f"float32[3,{HEIGHT},{WIDTH}]"
 _MAX_WAIT = 0.1

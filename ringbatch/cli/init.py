@@ -10,8 +10,8 @@ from rich.filesize import decimal
 from ringbatch.cli.options import SOURCES, Fields, Topic
 from ringbatch.cli.terminal import plain
 from ringbatch.files.reading import open_source
-from ringbatch.ingest.cameras.urls import HIDDEN, without_secrets
 from ringbatch.ring.settings import DEFAULT_CAPACITY
+from ringbatch.url_secrets import HIDDEN, without_secrets
 
 _RING_BYTES = 512 << 20
 _CONFIG = """\

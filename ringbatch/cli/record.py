@@ -17,7 +17,6 @@ import ringbatch as rb
 from ringbatch import checks, deadline
 from ringbatch.cli.options import Daemon, End, Force, Key, Patience, Rate, ServerKey, Target
 from ringbatch.cli.terminal import Complaints, console, errors, plain
-from ringbatch.daemon.sizes import size_in_bytes
 from ringbatch.errors import quoted
 from ringbatch.files.pace import Pace
 from ringbatch.files.recording import recorder
@@ -115,7 +114,7 @@ def replay(
     wanted = files.wanted
     target = None if ":" in name or len(files.streams) < 2 else dialer.status_when_up(name, timeout)["streams"]
     chosen, seen, sent, refused = to_send(files.streams, wanted, target), set[str](), 0, Counter[str]()
-    with Player(name, files.streams, timeout, report, key=key, server_key=server_key) as player:
+    with Player(name, files.streams, timeout, report, files.keeps_input, key=key, server_key=server_key) as player:
         for entry in entries_for(files.streams, chosen, files.entries(report, _note), report):
             if wanted and entry.stream not in wanted:
                 continue
@@ -155,4 +154,4 @@ def _note(text: object) -> None:
 
 
 def _size(flag: str, text: str | None) -> int | None:
-    return None if text is None else size_in_bytes(flag, text)
+    return None if text is None else checks.size(flag, text, 1 << 62)

@@ -47,7 +47,7 @@ class Coordinator:
             self._start(config)
         self._config, new = config, _parts(config)
         for auth in self._auths:
-            auth.access = config.access
+            auth.change_access(config.access)
         return {
             "added": [part for part in new if part not in old],
             "changed": [part for part in new if old.get(part, new[part]) != new[part]],
@@ -95,4 +95,5 @@ def _parts(config: Config) -> Mapping[str, object]:
         **{f"stream {name}": settings for name, settings in config.streams.items()},
         **{f"camera {name}": settings for name, settings in config.cameras.items()},
         **{f"input {given.endpoint}": given for given in config.inputs},
+        **{f"pull {endpoint}": streams for endpoint, streams in config.pull},
     }

@@ -57,6 +57,8 @@ class Fleet:
         self._thread = threading.Thread(target=self._run, name="ringbatch fleet", daemon=True)
 
     def start(self) -> None:
+        if not any(_seats_on(node, self._per_gpu) for node in _live_nodes().values()):
+            raise self._no_seat()  # Before adopting, which would end the daemons that don't fit.
         if self.adopted:
             self._adopt()
         if not any(site.up for site in self.sites):
@@ -200,6 +202,7 @@ class Fleet:
             if not site.gone:
                 inputs, cameras = shares[site.name]
                 site.tend(Orders(generation, _config_at(site, config, inputs=inputs, cameras=cameras)))
+                site.vet(config.cameras)
 
     def _follow_nodes(self) -> None:
         nodes = _live_nodes()
@@ -219,7 +222,10 @@ class Fleet:
         if dead:
             actors.vacate(self.config.name, [site.seat for site in dead])
         if not self.sites:
-            raise ResourceError(f"no node of the Ray cluster has a {'GPU' if self._per_gpu else 'CPU'} for a daemon.")
+            raise self._no_seat()
+
+    def _no_seat(self) -> Error:
+        return ResourceError(f"no node of the Ray cluster has a {'GPU' if self._per_gpu else 'CPU'} for a daemon.")
 
     def _site(self, seat: Seat, node: dict[str, Any]) -> Site:
         cores = max(1, node["Resources"].get("CPU", 0)) / max(1, _seats_on(node, seat.on_gpu))

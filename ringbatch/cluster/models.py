@@ -69,8 +69,9 @@ class Models:
         try:
             ray.get(self._checks.pop(index))
         except ray.exceptions.RayError as error:
-            self.error = str(error).strip().splitlines()[-1]
-            log.warning("a model of %s failed, and will be restarted: %r", self._daemon, self.error)
+            before, self.error = self.error, str(error).strip().splitlines()[-1]
+            traceback = error if self.error != before else None
+            log.warning("a model of %s failed, and will be restarted: %r", self._daemon, self.error, exc_info=traceback)
             self._due[index] = time.monotonic() + _RESTART_PAUSE
             self._running.discard(index)
             self._failed.add(index)

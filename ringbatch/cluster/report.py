@@ -8,7 +8,7 @@ from ringbatch.cluster.shares import Shares
 from ringbatch.cluster.site import Site
 from ringbatch.daemon.config import Config
 from ringbatch.ingest.cameras.settings import CameraSettings
-from ringbatch.ingest.cameras.urls import without_secrets
+from ringbatch.url_secrets import without_secrets
 
 _NO_STATUS: dict[str, Any] = {"listen": [None], "streams": {}, "cameras": {}, "refused": 0, "last_refusal": None}
 
@@ -46,7 +46,7 @@ def _waiting(camera: CameraSettings) -> dict[str, Any]:
 def _daemon(site: Site, sources: int) -> dict[str, Any]:
     status, up = site.status or _NO_STATUS, site.up
     cameras = status["cameras"] if up else {}
-    error = site.error or (refusal.error if (refusal := site.refusal) else None) or site.models.error
+    error = site.error or (refusal.error if (refusal := site.refusal) else site.objection) or site.models.error
     return {
         "name": site.name,
         "node": site.seat.node,

@@ -65,7 +65,7 @@ class Shares:
 def _daemon(site: Site, generation: int, now: float) -> Daemon:
     assert site.status
     steady = site.models.ready and now >= site.up_since + STEADY_AFTER
-    return Daemon(site.cores, site.status["cameras"], site.refused(generation), steady)
+    return Daemon(site.cores, site.status["cameras"], site.refused(generation) or bool(site.objection), steady)
 
 
 def _sending_to(site: Site) -> set[str]:

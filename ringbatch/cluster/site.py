@@ -19,6 +19,7 @@ from ringbatch.ingest.cameras.settings import CameraSettings
 # A producer asks where to send after 4 s, and must not be sent back.
 SILENCE = 3.0
 _RETRY_PAUSE = 2.0
+_VET_PAUSE = 10.0
 _MEMBER: Any = ray.remote(max_concurrency=4)(Member)  # type: ignore[call-overload]
 
 
@@ -42,12 +43,15 @@ class Site:
         self.followed: Orders | None = None
         self.error: Exception | None = None
         self.refusal: Refusal | None = None  # It stands until the daemon starts, or follows another generation.
+        self.objection: Error | None = None  # Why its node couldn't open some camera of the fleet.
         self.up_since = math.inf
         self.gone = self.superseded = False
         self._actors = Actors(seat)
         self.models = Models(self.name, self._actors, models)
         self._member: Any = None
         self._question: Any = None
+        self._vetting: Any = None
+        self._vet_at = 0.0
         self._command: tuple[Any, Orders] | None = None
         self._answering = False
         self._asked_at = self._looked_at = self._find_at = 0.0
@@ -84,6 +88,18 @@ class Site:
 
     def check(self, cameras: dict[str, CameraSettings]) -> Any:
         return self._member.check.remote(cameras)
+
+    def vet(self, cameras: dict[str, CameraSettings]) -> None:
+        """Asks ahead, so that no camera leaves a working daemon for a node that lacks its password."""
+        with self._trouble_noted():
+            if self._vetting and ray.wait([self._vetting], timeout=0)[0]:
+                answer, self._vetting = self._vetting, None
+                try:
+                    self.objection = ray.get(answer)
+                except ray.exceptions.RayTaskError as error:
+                    self.objection = error.cause if isinstance(error.cause, Error) else None
+            if self.up and not self._vetting and time.monotonic() >= self._vet_at:
+                self._vetting, self._vet_at = self.check(cameras), time.monotonic() + _VET_PAUSE
 
     def blamed(self, error: Error) -> Error:
         return type(error)(f"{self.name}, at {self.host}: {error}")

@@ -12,7 +12,6 @@ import numpy as np
 import tomli
 
 from ringbatch import checks
-from ringbatch.daemon.sizes import size_in_bytes
 from ringbatch.errors import ConfigError, FrameError, quoted
 from ringbatch.frames.check import Offer
 from ringbatch.frames.chunk import Label
@@ -20,12 +19,12 @@ from ringbatch.frames.spec import Spec
 from ringbatch.ingest.access import KEYS as ACCESS_KEYS
 from ringbatch.ingest.access import Access
 from ringbatch.ingest.cameras.settings import CameraSettings, checked_cameras
-from ringbatch.ingest.cameras.urls import lacks_scheme
 from ringbatch.ingest.inputs import Input
 from ringbatch.protocol import address
 from ringbatch.ring.settings import RingSettings
 from ringbatch.transform.conversion import converting
 from ringbatch.transform.image_check import check_for
+from ringbatch.url_secrets import lacks_scheme
 
 DEFAULT_NAME = "robot"
 MAX_FILE_BYTES = 4 << 20
@@ -158,13 +157,12 @@ def _stream(given: dict[str, Any]) -> StreamSettings:
     direct, parent = checks.flag("direct", given.pop("direct", True)), given.pop("from", None)
     given = {key: _as_number(value) for key, value in given.items()}
     history, cap = checks.seconds("history", given.pop("history", 0)), given.pop("history_bytes", None)
-    cap = size_in_bytes("history_bytes", cap) if isinstance(cap, str) else cap
     return StreamSettings(
         **vars(RingSettings.checked(spec, **given)),
         direct=direct,
         parent=None if parent is None else checks.name("stream", parent),
         history=min(history, _LONGEST_HISTORY),
-        history_bytes=None if cap is None else checks.whole("history_bytes", cap, 1, 1 << 40),
+        history_bytes=None if cap is None else checks.size("history_bytes", cap, 1 << 40),
     )
 
 

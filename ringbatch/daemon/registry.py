@@ -84,9 +84,9 @@ class Registry:
             raise
         self._config, self.streams = config, streams
         for name, served in streams.items():
+            served.queue.decoders = served.queue.decoders or PushedPackets(served.queue, self._decoders)
             if old_streams.get(name, served) is not served:
                 served.follow(old_streams[name])
-            served.queue.decoders = served.queue.decoders or PushedPackets(served.queue, self._decoders)
         self._change_derivations(old_streams)
         cameras = self._change_cameras(config)
         gone = [served for name, served in old_streams.items() if served is not streams.get(name)]
@@ -96,7 +96,7 @@ class Registry:
         for served in gone:
             served.retire()
         for wanted, names in _endpoints_of(config):
-            self._endpoints[wanted].auth.access = config.access
+            self._endpoints[wanted].auth.change_access(config.access)
             self._endpoints[wanted].serve({name: streams[name].queue for name in names})
             if wanted not in before or any(streams[name] is not old_streams.get(name) for name in names):
                 _warn_if_shared(config, wanted, names)

@@ -14,6 +14,7 @@ from ringbatch.daemon.history import DEFAULT_BYTES, History, span_of
 from ringbatch.daemon.input_log import InputLog
 from ringbatch.daemon.input_peer import InputPeer
 from ringbatch.errors import Timeout, quoted
+from ringbatch.ingest.decoding.pushed import PushedPackets
 from ringbatch.ingest.feed import Feed
 from ringbatch.ingest.loop import Loop
 from ringbatch.ingest.queue import SMALL_BYTES, IngestQueue
@@ -107,7 +108,8 @@ class ServedStream:
             self.input.leave(peer)
             connection.close()
 
-        welcome = InputWelcome(str(settings.spec), table_of(settings.spec), whole_since, capped, self.input.compressed)
+        about = str(settings.spec), table_of(settings.spec)
+        welcome = InputWelcome(*about, whole_since, capped, self.input.compressed, self.queue.life)
         peer.start(welcome, lambda: self.loop.post(leave))
         self.input.join(peer)
 
@@ -130,6 +132,8 @@ class ServedStream:
     def follow(self, old: "ServedStream") -> None:
         """Takes another ring's place. Its counts go on, and under "block" its consumers are waited for."""
         self.queue.tracker, self._moving = old.queue.tracker, old._moving
+        if isinstance(self.queue.decoders, PushedPackets) and isinstance(old.queue.decoders, PushedPackets):
+            self.queue.decoders.follow(old.queue.decoders)
         for reader in old.consumers:
             if self.settings.spec.fields == old.settings.spec.fields and not reader.rule.options.visits:
                 old._on_leaving[reader] = moved = self._expect_reader()

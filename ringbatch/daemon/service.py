@@ -122,6 +122,9 @@ class Service:
                 raise ClosedError("the server stopped during the reload.")
             changes = applying.result()
             undo.pop_all()
+        for kind, its in (("added", metrics), ("removed", self.metrics)):
+            if its and metrics is not self.metrics:
+                changes[kind].append(f"metrics {its.url}")
         if self.metrics and self.metrics is not metrics:
             self.metrics.close()
         self.config, self.metrics, self.addresses = config, metrics, self.contents.addresses()

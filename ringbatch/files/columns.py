@@ -49,6 +49,8 @@ class Column(NamedTuple):
 
 def parse_choice(text: str | None) -> dict[str, list[str]]:
     """`x,y,z,intensity`, or with several fields `points=x,y,z;labels=label`."""
+    if not isinstance(text, str | None):
+        raise ConfigError(f'fields must be text such as "x,y,z", not {quoted(text)}.')
     parts = [part.rpartition("=") for part in (text or "").split(";") if part.strip()]
     return {name.strip(): re.findall(r"[^\s,]+", columns) for name, _, columns in parts}
 

@@ -14,8 +14,8 @@ from ringbatch.files.order import in_order
 from ringbatch.files.source import OnError, Reading, Source, fail, unreadable
 from ringbatch.files.video.source import LiveVideo, VideoFile
 from ringbatch.frames.spec import Spec
-from ringbatch.ingest.cameras.urls import HIDDEN, is_url, lacks_scheme
 from ringbatch.transform import images
+from ringbatch.url_secrets import HIDDEN, is_url, lacks_scheme
 
 _NEEDS_SCHEME = '. If it is a URL, start it with a scheme such as "rtsp://"'
 

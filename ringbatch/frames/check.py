@@ -43,7 +43,8 @@ class FrameCheck:
             return Chunk(1, [frame[None]], self._fixed, label)
         chunk = self.admit(self._offers(frame, label), label)
         if chunk.count != 1:
-            raise self.refusal(label.source, f"{chunk.count} frames at once. Use extend for a chunk.")
+            hint = " If that is one image, check the stream's convert.color." * self.takes_other_shapes
+            raise self.refusal(label.source, f"{chunk.count} frames at once. Use extend for a chunk.{hint}")
         return chunk
 
     def chunks(self, frames: Any, label: Label, metas: Sequence[bytes | None] | None = None) -> list[Chunk]:

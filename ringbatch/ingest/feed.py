@@ -40,9 +40,11 @@ class Feed(Sender):
     def of(cls, queue: IngestQueue, hello: Produce, transport: str, pid: int | None) -> "Feed":
         """A producer that comes back gets the feed that it had, so that its frames stay in order."""
         labels.source(hello.source), labels.session(hello.session)
-        if isinstance(feed := queue.producers.get((hello.source, hello.session)), Feed):
-            return feed
-        return cls(queue, hello, {"transport": transport, "pid": pid})
+        if not isinstance(feed := queue.producers.get((hello.source, hello.session)), Feed):
+            feed = cls(queue, hello, {"transport": transport, "pid": pid})
+        if hello.seq > feed.session.next_seq and not feed.in_flight:  # Another daemon took those between: no gap.
+            feed.published = feed.session.next_seq = hello.seq
+        return feed
 
     @property
     def progress(self) -> Progress:

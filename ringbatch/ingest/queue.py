@@ -109,7 +109,7 @@ class IngestQueue:
         # They see the stream's input as it came. A chunk's arrays are valid only during the call.
         self.taps: list[Callable[[Chunk | Packet], None]] = []
         self.retired = self._end_asked = self._settling = False
-        self._life = uuid.uuid4().hex
+        self.life = uuid.uuid4().hex
         self._joins = not check.spec.ragged and check.spec.max_bytes <= SMALL_BYTES
         self.turns: dict[Sender, None] = {}  # Those that have chunks, the next to be served first.
         # Pieces that workers have, in the order of their tickets.
@@ -120,7 +120,7 @@ class IngestQueue:
     def welcome(self) -> Welcome:
         settings = self.stream.settings
         spec = settings.spec
-        welcome = Welcome(str(spec), table_of(spec), settings.overflow, settings.hold, self.depth, self._life)
+        welcome = Welcome(str(spec), table_of(spec), settings.overflow, settings.hold, self.depth, self.life)
         welcome.decodes = not missing_module()
         return welcome
 

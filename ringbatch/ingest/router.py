@@ -6,7 +6,7 @@ from typing import Any
 
 import zmq
 
-from ringbatch.errors import Error, FrameError
+from ringbatch.errors import ConfigError, Error, FrameError
 from ringbatch.ingest.feed import Feed, check_of
 from ringbatch.ingest.queue import IngestQueue, find
 from ringbatch.ingest.zmq_auth import ZmqAuth
@@ -14,6 +14,7 @@ from ringbatch.ingest.zmq_input import ZmqInput, stream_name
 from ringbatch.protocol import header, messages
 from ringbatch.protocol.credit import MAX_QUEUED_FRAMES
 from ringbatch.protocol.messages import EndAt, Goodbye, Hurry, Produce, Progress, Refusal
+from ringbatch.transform.recipe import FIRST_KEYS
 
 # A ROUTER learns that a peer has gone only by sending to it. These messages are also a producer's sign of life.
 _ROLL_CALL = 1.0
@@ -93,6 +94,11 @@ class Router(ZmqInput):
             self.reply(peer, Refusal.of(error))
             self.forget(peer)
 
+    def turn_away(self, parts: list[Any]) -> None:
+        self.reply(parts[0].bytes, Refusal.of(ConfigError("the daemon no longer allows this producer's key.")))
+        self.forget(parts[0].bytes)
+        super().turn_away(parts)
+
     def reply(self, peer: bytes, message: Any) -> bool:
         """False if the peer has gone."""
         self.loop.soon(self.read)
@@ -128,9 +134,7 @@ class Router(ZmqInput):
         welcome = queue.welcome()
         welcome.progress = connection.progress
         if welcome.convert and not hello.revision:
-            welcome.convert = {
-                key: value for key, value in welcome.convert.items() if key in messages.FIRST_CONVERT_KEYS
-            }
+            welcome.convert = {key: value for key, value in welcome.convert.items() if key in FIRST_KEYS}
         self.reply(peer, welcome)
         self.loop.no_later_than(time.monotonic() + _ROLL_CALL, self._roll_call)
 

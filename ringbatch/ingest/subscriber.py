@@ -17,7 +17,7 @@ from ringbatch.ingest.feed import plain_check
 from ringbatch.ingest.inputs import Input
 from ringbatch.ingest.queue import IngestQueue, Sender, find
 from ringbatch.ingest.refusals import Refusals
-from ringbatch.ingest.zmq_auth import ZmqAuth
+from ringbatch.ingest.zmq_auth import REVOKED, ZmqAuth
 from ringbatch.ingest.zmq_input import largest_frame, receive, stream_name
 from ringbatch.protocol import header, keys
 from ringbatch.protocol.credit import messages_in_flight
@@ -158,6 +158,8 @@ class Subscriber:
         routes, chunks = self._routes, []
         errors: list[Exception] = []
         try:
+            if self.auth.is_revoked(parts[-1]):
+                raise ResourceError(REVOKED)
             targets, make_chunk, session = self._decode(parts, routes)
         except Exception as error:
             self._refuse(functools.partial(Refusals.add_any, error=error))

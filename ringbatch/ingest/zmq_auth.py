@@ -22,6 +22,7 @@ log = logging.getLogger("ringbatch")
 MAX_CONNECTIONS = 2048
 # libzmq cuts off a sender whose part is longer, without telling either side. So this is far above a likely mistake.
 MAX_PART_BYTES = 256 << 20
+REVOKED = "a peer that is still connected has a key that is no longer allowed."
 _HANDSHAKE_MS = 5000
 _WATCHED = zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 
@@ -37,6 +38,15 @@ class ZmqAuth:
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._watched: list[zmq.Socket[bytes]] = []
         self._connections = 0
+        self._admitted: set[bytes] = set()  # The keys that have connected.
+        self._revoked: frozenset[bytes] = frozenset()
+
+    def change_access(self, access: Access) -> None:
+        self.access, self._revoked = access, frozenset(self._admitted.difference(access.allowed))
+
+    def is_revoked(self, part: zmq.Frame) -> bool:
+        """From any thread. Whether its sender's key was removed after it had connected."""
+        return bool(self._revoked) and str(part.get("User-Id")).encode() in self._revoked
 
     def socket(self, kind: int) -> zmq.Socket[bytes]:
         socket = self._context.socket(kind)
@@ -122,10 +132,13 @@ class ZmqAuth:
             version, number, _, host, _, _, *credentials = self._requests.recv_multipart()
             self._count()
             who, status = f"a peer at {host.decode(errors='replace') or 'this host'}", b"200"
-            if self.access.key and (key := z85.encode(credentials[0])) not in self.access.allowed:
+            key = z85.encode(credentials[0]) if self.access.key else b""
+            if key and key not in self.access.allowed:
                 status = b"400"
                 self.refusals.add(ResourceError(f"{who} has the key {key.decode()}, which is not among those allowed."))
             elif self._connections > MAX_CONNECTIONS:
                 status = b"300"  # For now: the peer tries again.
                 self.refusals.add(ResourceError(f"{who} is over the limit of {MAX_CONNECTIONS} for an endpoint."))
-            self._requests.send_multipart([version, number, status, b"", b"", b""])
+            elif key:
+                self._admitted.add(key)
+            self._requests.send_multipart([version, number, status, b"", key, b""])

@@ -6,10 +6,10 @@ from typing import Any
 
 import zmq
 
-from ringbatch.errors import FrameError
+from ringbatch.errors import FrameError, ResourceError
 from ringbatch.frames.spec import MAX_FIELDS
 from ringbatch.ingest.queue import IngestQueue
-from ringbatch.ingest.zmq_auth import ZmqAuth
+from ringbatch.ingest.zmq_auth import REVOKED, ZmqAuth
 
 _MAX_PARTS = MAX_FIELDS + 3
 # A turn is about a millisecond: one large frame, or 64 small ones.
@@ -41,11 +41,14 @@ class ZmqInput(ABC):
         while budget > 0 and (parts := receive(self.socket)):
             budget -= _MESSAGE_COST + len(parts[-1])
             try:
-                self.take(parts)
+                self.turn_away(parts) if self.auth.is_revoked(parts[-1]) else self.take(parts)
             except Exception as error:
                 self.refusals.add_any(error)
             if budget <= 0:
                 self.loop.soon(self.read)
+
+    def turn_away(self, parts: list[Any]) -> None:
+        raise ResourceError(REVOKED)
 
     @abstractmethod
     def take(self, parts: list[Any]) -> None: ...

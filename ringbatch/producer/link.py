@@ -53,6 +53,7 @@ class Link(ABC):
     def __init__(self, identity: Identity) -> None:
         self.stream, self.source, self.seq, self._finished = identity  # `seq` is that of the next frame.
         self.check: FrameCheck | None = None  # From the first welcome on.
+        self.convert: dict[str, Any] | None = None  # The stream's, also if these frames skip it.
         self.lane: Lane | None = None  # While connected.
         self.blocking = self.closing = self.lending = self.daemon_decodes = False
         self.in_flight = self.dropped = 0
@@ -292,7 +293,7 @@ class Link(ABC):
             self._life, self._progress = welcome.life, progress
         self._acknowledged(progress)
         self.blocking, self._info_sent, self._dialled_at = welcome.overflow == "block", None, time.monotonic()
-        self.daemon_decodes = welcome.decodes
+        self.daemon_decodes, self.convert = welcome.decodes, welcome.convert
         self.check, self._first_packet = check_for(self.stream, spec), None
         return self.check
 

@@ -139,7 +139,8 @@ class SendLoop:
     def timeout(self, timeout: float | None, detail: str = "") -> Timeout:
         link = self.link
         if not link.lane:
-            return Timeout(f"no answer within {timeout} s from {link}. {link.trouble()}{detail}")
+            within = f" within {timeout} s" * bool(timeout)
+            return Timeout(f"no answer{within} from {link}. {link.trouble()}{detail}")
         cause = "a consumer is slow or absent" if link.blocking else "the daemon is busy or out of reach"
         return Timeout(f"{link.in_flight} frames were still in flight after {timeout} s: {cause}.{detail}")
 

@@ -33,6 +33,7 @@ class InputWelcome(Struct):
     whole_since: int  # The history lacks nothing that came from then on.
     capped: bool  # Whether `history_bytes` is why it has no more.
     decodes: bool  # Whether some of the stream's frames come compressed.
+    life: str  # New with each ring.
 
 
 class Part(Struct, array_like=True):

@@ -40,7 +40,9 @@ def public(path: Path) -> bytes:
 
 def all_public(path: Path) -> list[bytes]:
     """Of one file, or of a folder's .key files."""
-    files = sorted(file for file in path.glob("*") if file.suffix.lower() == ".key") if os.path.isdir(path) else [path]
+    files = [path]
+    if os.path.isdir(path):  # Not the hidden files that macOS and editors leave beside them.
+        files = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() == ".key")
     if not files:
         raise ConfigError(f"the folder {path} has no .key file.")
     return list(map(public, files))

@@ -19,8 +19,6 @@ ZMQ_PROTOCOL = 1
 LANE_PROTOCOL = 1
 # All else on the Unix socket. Both ends must be the same version.
 LOCAL_PROTOCOL = 2
-# A producer of revision 0 refuses a `convert` table that has any other key.
-FIRST_CONVERT_KEYS = "color", "layout", "to", "resize", "antialias", "fill", "scale", "mean", "std", "max_bytes"
 
 Seq: TypeAlias = Annotated[int, Meta(ge=0, le=MAX_SEQ)]
 Size: TypeAlias = Annotated[int, Meta(ge=0)]

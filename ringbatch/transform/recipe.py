@@ -16,7 +16,7 @@ Box = tuple[int, int, int, int]
 
 _OTHER_NAMES = {"gray": "grey", "rgba": "rgb", "bgra": "bgr"}
 # Producers of version 0.1.0 refuse a table that has any other key.
-_FIRST_KEYS = "color", "layout", "to", "resize", "antialias", "fill", "scale", "mean", "std", "max_bytes"
+FIRST_KEYS = "color", "layout", "to", "resize", "antialias", "fill", "scale", "mean", "std", "max_bytes"
 
 
 class Geometry(NamedTuple):
@@ -70,7 +70,7 @@ class Recipe:
             _numbers("scale", given["scale"], 1)[0],
             _numbers("mean", given["mean"], channels),
             _numbers("std", given["std"], channels),
-            checks.whole("max_bytes", given["max_bytes"], 1, 1 << 30),
+            checks.size("max_bytes", given["max_bytes"], 1 << 30),
             None if given["bits"] is None else checks.whole("bits", given["bits"], 8, 16),
             checks.choice("matrix", given["matrix"], MATRICES),
             checks.choice("range", given["range"], ("limited", "full")),
@@ -89,7 +89,7 @@ class Recipe:
 
     def table(self) -> dict[str, Any]:
         """What `checked` reads back. Newer keys are left out where they have their defaults."""
-        return {key: value for key, value in vars(self).items() if key in _FIRST_KEYS or value != getattr(Recipe, key)}
+        return {key: value for key, value in vars(self).items() if key in FIRST_KEYS or value != getattr(Recipe, key)}
 
     @property
     def rank(self) -> int:

@@ -1,6 +1,6 @@
 """The node's parameters, checked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rcl_interfaces.msg import ParameterDescriptor
@@ -17,7 +17,7 @@ _RELIABILITY = {"reliable": True, "best_effort": False, "best_available": None}
 
 @dataclass(frozen=True)
 class RouteSettings:
-    given: str  # The topic as the user named it. ROS remaps it at each use.
+    given: str = field(compare=False)  # The topic as the user named it. ROS remaps it at each use.
     topic: str
     stream: str
     fields: str | None
@@ -47,6 +47,9 @@ def read(node: Node) -> list[RouteSettings]:
         topic = node.resolve_topic_name(given)
         qos = _qos(node, topic, reliable)
         routes.append(RouteSettings(given, topic, stream, fields or None, *qos, daemon, key, server_key))
+    # Only a warning, since a file's `/**` section has other nodes' parameters too. rclpy has no public list of these.
+    if unknown := sorted(name for name in node._parameter_overrides if not node.has_parameter(name)):
+        node.get_logger().warning(f"these parameters are not the bridge's, and have no effect: {unknown}")
     return list(dict.fromkeys(routes))
 
 

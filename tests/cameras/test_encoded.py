@@ -14,6 +14,7 @@ import zmq
 import ringbatch as rb
 from ringbatch.frames.packet import Packet
 from tests.support.helpers import PATIENCE, slow, wait_until
+from tests.support.recordings import recording
 from tests.support.rig import Rig
 from tests.support.video import CONVERT, SPEC, clip, is_whole, number_of, picture, still
 
@@ -240,3 +241,34 @@ def test_a_decoder_that_dies_or_freezes_costs_the_frames_up_to_the_next_key_fram
     assert numbers_of(rows(consumer), "a") == [0, 1, 2, *range(10, 20)]
     rig.server.close()
     assert not decoders()
+
+
+@pytest.mark.parametrize(("encoding", "b_frames"), [("h264", 0), ("h264", 2), ("h265", 3)])
+def test_video_goes_on_through_reloads_between_its_key_frames_and_is_recorded_once(
+    cleanup, tmp_path, encoding, b_frames
+):
+    def config(capacity):
+        return {
+            "streams": {"s": {"spec": SPEC, "convert": CONVERT}},
+            "capacity": capacity,
+            "overflow": "block",
+            "device": "cpu",
+        }
+
+    server = cleanup.enter_context(rb.Server(config(64)))
+    consumer = cleanup.enter_context(rb.Consumer("robot", "s"))
+    consumer.connect(PATIENCE)
+    with ThreadPoolExecutor(1) as pool, rb.Producer("robot", "s") as producer, recording("robot", tmp_path / "a.mcap"):
+        reading = pool.submit(rows, consumer)
+        for index, (number, data) in enumerate(clip(encoding, 30, b_frames)):
+            if index in (13, 17):
+                producer.flush(PATIENCE)
+                wait_until(lambda: len(rb.status("robot")["streams"]["s"]["consumers"]) == 2)
+                server.reload(config(64 + index))
+            producer.push_encoded(data, encoding, stamp=1000 + number, meta={"n": number})
+        producer.end()
+        producer.flush(PATIENCE)
+        assert sorted(number for _, _, number in reading.result(PATIENCE)) == list(range(30))
+    assert rb.status("robot")["streams"]["s"]["gaps"] == 0
+    recorded = rb.Recording(tmp_path / "a.mcap")
+    assert sorted((item.meta["n"], number_of(item.frame)) for item in recorded) == [(n, n) for n in range(30)]

@@ -12,7 +12,8 @@ from ringbatch.daemon.config import Config
 from ringbatch.ingest.cameras.demuxing import _how_to_open
 from ringbatch.ingest.cameras.stamps import Stamps
 from ringbatch.ingest.cameras.thinning import Thinning
-from ringbatch.ingest.cameras.urls import expanded, source_name, without_secrets
+from ringbatch.ingest.cameras.urls import expanded, source_name
+from ringbatch.url_secrets import without_secrets
 
 STREAMS = {"cam": "uint8[3,8,8]", "lidar": "float32[<=9,3]", "small": {"spec": "uint8[3,8,8]", "from": "cam"}}
 MS = 1_000_000

@@ -120,6 +120,15 @@ def test_a_daemon_that_hangs_and_comes_back_lets_go_of_its_cameras(fleet):
     eventually(lambda: all(reader != host for readers in fleet.rtsp.readers().values() for reader, _ in readers))
 
 
+def test_a_node_that_lacks_the_password_says_so_before_any_camera_moves_there(fleet):
+    fleet.settled()
+    host = fleet.add_node("MISTYPED").host
+    daemon = eventually(lambda: [name for name, row in fleet.daemons().items() if row["host"] == host and row["error"]])
+    assert "${CAMERA_PASSWORD}" in fleet.daemons()[daemon[0]]["error"]
+    assert run("reload", "robot").returncode == 0
+    assert daemon[0] not in rb.status("robot")["placed"].values()
+
+
 def test_one_status_shows_all_without_the_password_and_sigterm_leaves_nothing_in_ray(fleet):
     fleet.settled()
     shown = run("status", "robot").stdout

@@ -84,6 +84,9 @@ def test_each_gpu_gets_a_daemon_with_its_models_and_a_failed_coordinator_leaves_
         with rb.Producer("robot-0", "s") as producer:
             producer.push(numbered(0, 1))
         crash(cluster)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(rb.ResourceError, match="has a CPU for a daemon"):
+        patch.setattr("ringbatch.cluster.fleet._seats_on", lambda node, per_gpu: 0)
+        rb.Cluster(CONFIG, Idle, args=["old"], models=2, per="node")
     with rb.Cluster(CONFIG, Idle, args=["new"], per="gpu") as cluster:
         assert places(cluster) == {name: [(*rows[0][:2], "new")] for name, rows in before.items()}
         with pytest.raises(rb.ResourceError, match=r"robot-\d, at .*Lower capacity or hold"):

@@ -47,9 +47,9 @@ class FleetRig:
         cleanup.callback(ray.shutdown)
         eventually(lambda: len(ray.nodes()) == nodes + 1)
 
-    def add_node(self):
+    def add_node(self, variable="CAMERA_PASSWORD"):
         """Only the nodes know the cameras' password."""
-        node = Node(self._cleanup, len(self.nodes), CAMERA_PASSWORD=PASSWORD)
+        node = Node(self._cleanup, len(self.nodes), **{variable: PASSWORD})
         self.nodes[node.host] = node
         return node
 

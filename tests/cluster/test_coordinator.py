@@ -23,7 +23,7 @@ STREAMS = {"streams": {"cam": {"spec": SPEC, "convert": CONVERT}}, "device": "cp
 def site(name):
     status, models = {"streams": {}, "cameras": {}}, SimpleNamespace(ready=True)
     return SimpleNamespace(
-        name=name, up=True, cores=4, status=status, models=models, up_since=0, refused=lambda _: False
+        name=name, up=True, cores=4, status=status, models=models, up_since=0, objection=None, refused=lambda _: False
     )
 
 
@@ -67,3 +67,13 @@ def test_a_daemon_follows_another_coordinator_only_once_its_own_has_fallen_silen
     monkeypatch.setattr(member, "LEASE", 0)
     daemon.follow("second", other)
     assert list(daemon.report("second").status["streams"]) == ["other"]
+
+
+def test_a_daemon_whose_node_objects_to_the_cameras_gets_none_however_idle_it_is():
+    config = Config.load(STREAMS | {"cameras": {f"cam{n}": f"{n}.mp4" for n in range(9)}})
+    shares, sites = Shares(), [site(name) for name in "ab"]
+    shares.divide(config, 0, sites[:1], 0)
+    sites[1].objection = rb.ConfigError("no such variable")
+    assert not shares.divide(config, 1, sites, 100)["b"].cameras
+    sites[1].objection = None
+    assert shares.divide(config, 1, sites, 200)["b"].cameras

@@ -211,3 +211,29 @@ def test_local_connections_are_limited_and_silent_ones_are_dropped(monkeypatch, 
             caller.connect("sockets/robot.sock")
         assert b"which is the limit" in callers[3].recv(999) and not any(caller.recv(1) for caller in callers[:3])
         assert frames() == 0
+
+
+@pytest.mark.parametrize("bind", [{"listen": "*"}, {"pull": "*"}, {"inputs": [{"socket": "pull", "bind": "*"}]}])
+def test_a_key_that_is_removed_stops_working_for_a_sender_that_is_connected(keyed, zmq_socket, cleanup, bind):
+    keys.generate(Path("allowed/old"))
+    Path("allowed/._old.key").write_bytes(b"\0\5\26\7")  # As macOS leaves.
+    server = cleanup.enter_context(rb.Server(keyed | bind))
+
+    def sender(key):
+        if "listen" in bind:
+            producer = rb.Producer(server.listen[0], "s", key=f"{key}.key_secret", server_key="robot.key")
+            cleanup.callback(producer.__exit__, Exception)
+            return lambda: (producer.push(SECRET, timeout=PATIENCE), producer.flush(PATIENCE))
+        (push := zmq_socket(zmq.PUSH, key)).connect((server.pull + server.inputs)[0])
+        return lambda: push.send_multipart(MESSAGE)
+
+    kept, removed = sender("allowed/cam"), sender("allowed/old")
+    kept(), removed()
+    wait_until(lambda: frames() == 2)
+    Path("allowed/old.key").unlink()
+    server.reload(keyed | bind)
+    with pytest.raises(rb.ConfigError, match="this producer's key") if "listen" in bind else contextlib.nullcontext():
+        removed()
+    wait_until(lambda: rb.status("robot")["refused"])
+    kept()
+    wait_until(lambda: frames() == 3)

@@ -119,3 +119,15 @@ def test_a_config_with_every_key_of_the_first_release_still_loads(tmp_path):
         ("raw", False, True),
         ("imagezmq", True, False),
     ]
+
+
+@pytest.mark.parametrize("key", ["from", "capacity", "overflow", "device", "history", "convert", "spec", "pull"])
+def test_a_url_under_the_wrong_key_is_refused_without_its_password(key):
+    with pytest.raises(rb.ConfigError) as refusal:
+        Config.load({"streams": {"cam": {"spec": "uint8[3,4,4]", key: "rtsp://admin:hunter2@192.0.2.1/a"}}})
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_the_largest_image_can_be_given_with_a_unit():
+    config = Config.load({"streams": {"cam": {"spec": "uint8[3,4,4]", "convert": {"max_bytes": "6.3 MB"}}}})
+    assert config.streams["cam"].spec.recipes[0].max_bytes == 6_300_000

@@ -353,3 +353,9 @@ def test_a_new_ring_stops_waiting_for_a_consumer_once_that_has_come(cleanup, mon
             producer.extend([first, first + 1], timeout=PATIENCE)
             assert consumer.get(PATIENCE).tensor.tolist() == [first, first + 1]
     assert [stream["gaps"] for stream in rb.status("robot")["streams"].values()] == [0, 0]
+
+
+def test_metrics_that_come_and_go_are_told_of(cleanup):
+    server = cleanup.enter_context(rb.Server(BASE))
+    added = server.reload(BASE | {"metrics": free_port()})["added"]
+    assert added == [f"metrics {rb.status('robot')['metrics']}"] == server.reload(BASE)["removed"]

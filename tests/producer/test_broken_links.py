@@ -191,3 +191,17 @@ def test_a_burst_that_fits_the_lane_is_kept_while_the_daemon_pauses(serve, trans
         daemon.send_signal(signal.SIGCONT)
         assert producer.dropped == 0
         assert rb.Consumer("robot", "s", 3000).get(PATIENCE).tensor.tolist() == list(range(3000))
+
+
+def test_frames_that_another_daemon_took_meanwhile_are_no_gap(cleanup):
+    config = {"streams": {"s": "int64[]"}, "device": "cpu", "overflow": "block"}
+    endpoint = f"tcp://127.0.0.1:{free_port()}"
+    servers = [cleanup.enter_context(rb.Server(config | {"name": name})) for name in "ab"]
+    producer = cleanup.enter_context(rb.Producer(endpoint, "s"))
+    for server in (*servers, servers[0]):
+        server.reload(config | {"name": server.name, "listen": endpoint})
+        producer.extend([1, 2, 3])
+        producer.flush(PATIENCE)
+        server.reload(config | {"name": server.name})
+    stream = rb.status("a")["streams"]["s"]
+    assert (stream["frames"], stream["gaps"]) == (6, 0)

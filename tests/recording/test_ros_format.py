@@ -9,6 +9,7 @@ from mcap_ros2.decoder import DecoderFactory
 from rosbags.highlevel import AnyReader
 
 import ringbatch as rb
+from ringbatch.files.recording.reader import RecordingFile
 from tests.support import video
 from tests.support.helpers import PATIENCE, slow, wait_until
 from tests.support.recordings import command, held, recorded, recording, same
@@ -213,3 +214,47 @@ def test_a_recording_goes_on_over_a_reload_unless_the_recipe_changes(cleanup, tm
             producer.end()
     assert [item.stamp for item in rb.Recording(path)] == [0, 1, 2, 3][: 2 if "convert" in change else 4]
     assert ("has changed its spec or its conversion" in str(result.error)) == ("convert" in change)
+
+
+NORMALISED = {"resize": "letterbox", "to": "bgr", "scale": 1 / 255, "mean": [0.4, 0.5, 0.6], "std": [0.2, 0.3, 0.4]}
+
+
+@pytest.fixture(params=["float32", "bfloat16"])
+def begins_converted(tmp_path, request):
+    """One picture twice: first from the ring, as it came before the recorder, and then as it was sent."""
+    image = np.full((50, 128, 3), (200, 100, 30), np.uint8)
+    streams = {"cam": {"spec": f"{request.param}[3,64,64]", "convert": NORMALISED}}
+    with rb.Server({"streams": streams, "device": "cpu"}), rb.Producer("robot", "cam") as producer:
+        producer.push(image, meta={"n": 1})
+        producer.flush(PATIENCE)
+        with recording("robot", path := tmp_path / "run.mcap"):
+            producer.push(image, meta={"n": 1})
+            producer.end()
+    assert [entry.finished for entry in RecordingFile(path).entries(pytest.fail, pytest.fail)] == [True, False]
+    return path
+
+
+@pytest.mark.parametrize("convert", [NORMALISED, {"resize": "stretch"}, {"resize": "letterbox", "fill": 9}, None])
+def test_frames_that_were_stored_converted_follow_another_recipe_as_the_rest_do(begins_converted, convert):
+    first, second = rb.Recording(begins_converted, spec="float32[3,32,32]", convert=convert)
+    frames = [(first.frame, first.meta), (second.frame, second.meta)]
+    if convert:
+        with rb.Server({"streams": {"cam": {"spec": "float32[3,32,32]", "convert": convert}}, "device": "cpu"}):
+            assert command("replay", "robot", begins_converted, "--rate", "max").stdout == "replayed 2 frames\n"
+            frames += [(tensors[0], label[3]) for tensors, label in held("robot", "cam")]
+    assert second.meta.keys() == ({"n", "resize"} if convert else {"n"})
+    for frame, meta in frames:
+        assert torch.allclose(frame, second.frame, atol=0.03 * float(second.frame.abs().max()))
+        assert meta.keys() == second.meta.keys()
+        for key, value in meta.get("resize", {}).items():
+            assert value == pytest.approx(second.meta["resize"][key])
+
+
+def test_a_recording_of_bgr_images_is_read_as_arrays_that_torch_takes(tmp_path):
+    streams, image = {"cam": converting(color="bgr")}, noise(10, 12, 3)
+    with rb.Server({"streams": streams, "device": "cpu", "history": 9}), rb.Producer("robot", "cam") as producer:
+        producer.push(image)
+        producer.flush(PATIENCE)
+        rb.record_last("robot", path := tmp_path / "run.mcap")
+    ((frame, _),) = rb.read(path, "uint8[10,12,3]")
+    assert torch.as_tensor(frame).tolist() == image[..., ::-1].tolist()

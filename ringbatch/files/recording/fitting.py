@@ -11,6 +11,7 @@ from ringbatch.errors import ConfigError, FrameError, quoted
 from ringbatch.files.picture import Picture, Pixels
 from ringbatch.files.recording.decoding import target_of
 from ringbatch.files.recording.entry import Entry, RecordedStream
+from ringbatch.files.recording.restoring import chained, resizes_of, restored, with_resizes, without_bars
 from ringbatch.frames.check import FrameCheck, Offer
 from ringbatch.frames.spec import Spec
 from ringbatch.transform.colors import FORMATS
@@ -93,18 +94,25 @@ class Fitter:
         return entry if entry.finished else converted(entry, self.spec)
 
     def for_model(self, entry: Entry, spec: Spec) -> Entry:
-        """With a recipe, `spec` converts the stream's input if the recording has that, and else its frames."""
+        """With a recipe, `spec` converts the stream's input if the recording has that, and else its restored frames."""
         if not isinstance(spec, ConvertingSpec):
             return self.for_producer(entry, spec)
-        entry, fields = self._input(entry), {}
+        entry, fields, earlier = self._input(entry), {}, {}
         for index, name in enumerate(spec.names):
-            offer, recipe = self._offer(entry, name or None), recipe_of(spec, index)
+            recipe = recipe_of(spec, index)
+            offer, earlier[name] = self._offer(
+                entry, name or None, bool(recipe), bool(recipe and recipe.resize != "none")
+            )
             if recipe and not isinstance(offer.array, Image) and not recipe.size_of(offer.array.shape):
                 pixels = _pixels(offer)  # Such as [3,H,W], for a recipe that says nothing of layout.
                 image = pixels if isinstance(pixels, Image) else Image("grey" if pixels.ndim == 2 else "rgb", [pixels])
                 offer = Offer(offer.dtype, image)
             fields[name] = offer
-        return converted(replace(entry, fields=fields), spec)
+        frame = converted(replace(entry, fields=fields), spec)
+        if not resizes_of(entry, self.spec):
+            return frame
+        later = resizes_of(frame, spec)
+        return with_resizes(frame, {name: it for name in fields if (it := chained(earlier[name], later.get(name)))})
 
     def for_producer(self, entry: Entry, spec: Spec) -> Entry:
         """What a stream of `spec` can be sent."""
@@ -121,7 +129,8 @@ class Fitter:
             names = frame.fields if len(frame.fields) == 1 else set(spec.names) & frame.fields.keys()
             frame = replace(frame, fields={name: frame.fields[name] for name in names})
             return frame if converts else converted(frame, spec)
-        array = _picture(spec).fit(_pixels(self._offer(entry, spec.names[0] or None)))
+        array = _picture(spec).fit(_pixels(self._offer(entry, spec.names[0] or None)[0]))
+        entry = with_resizes(entry, {}) if resizes_of(entry, self.spec) else entry
         return replace(entry, fields={spec.names[0]: Offer(array.dtype.name, array)})
 
     def _input(self, entry: Entry) -> Entry:
@@ -129,15 +138,20 @@ class Fitter:
             entry = replace(entry if entry.finished else converted(entry, spec), finished=False)
         return replace(entry, finished=True) if self._parents and not isinstance(self.spec, ConvertingSpec) else entry
 
-    def _offer(self, entry: Entry, name: str | None) -> Offer:
-        """By default the first field. An image that the stream was yet to convert is read as its recipe says."""
+    def _offer(self, entry: Entry, name: str | None, as_image: bool = True, trim: bool = True) -> tuple[Offer, Any]:
+        """By default the first field, read as its recipe says. With it comes the resize that it has had, if any."""
         if len(self.spec.fields) > 1 and name is not None and name not in entry.fields:
             raise ConfigError(f"stream {quoted(self.stream)} has no field {quoted(name)}: it is {self.spec}.")
         index = self.spec.names.index(name) if name in self.spec.names else 0
-        offer = list(entry.fields.values())[index]
-        if not entry.finished and (recipe := recipe_of(self.spec, index)):
-            return Offer(offer.dtype, Image.of(offer.array, recipe))
-        return offer
+        offer, resize = list(entry.fields.values())[index], resizes_of(entry, self.spec).get(self.spec.names[index])
+        if not (recipe := recipe_of(self.spec, index)) or (entry.finished and not as_image):
+            return offer, resize
+        if not entry.finished:
+            return Offer(offer.dtype, Image.of(offer.array, recipe)), None
+        image = restored(offer, recipe)
+        if trim and resize and recipe.resize == "letterbox":
+            image, resize = without_bars(image, resize, recipe.fill)
+        return Offer(image.dtype, image), resize
 
 
 _picture = functools.lru_cache(16)(Picture)

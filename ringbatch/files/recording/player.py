@@ -14,8 +14,9 @@ from ringbatch.files.recording.playback import Playback
 from ringbatch.files.source import OnError
 from ringbatch.frames.check import FrameCheck
 from ringbatch.frames.chunk import Chunk
+from ringbatch.frames.spec import Spec
 from ringbatch.producer.producer import Producer
-from ringbatch.transform.conversion import ConvertingSpec
+from ringbatch.transform.conversion import ConvertingSpec, converting
 
 # Each has a lane. Past this many, the one that has been silent longest is closed.
 _MAX_OPEN = 128
@@ -70,6 +71,11 @@ class ReplayProducer(Producer):
         same_kind = (entry.finished, bool(entry.packet)) == (self._sends_finished_frames, self._sends_packets)
         return same_kind and (self._sends_packets or entry.seq >= self._link.seq)
 
+    def ring_spec(self) -> Spec:
+        """With the stream's recipes, even if its own frames skip them."""
+        assert self._link.check
+        return converting(Spec(self._link.check.spec.fields), self._link.convert)
+
     def send(self, entry: Entry) -> None:
         def admit(check: FrameCheck, *_: object) -> list[Chunk]:
             chunk = check.admit(offers_for(check, entry), entry.label)
@@ -85,13 +91,22 @@ class ReplayProducer(Producer):
 
 
 class Player:
-    """Frames that the daemon takes but can't decode or write go to `on_error`."""
+    """Frames that the daemon takes but can't decode or write go to `on_error`.
+
+    A file that `keeps_input` may begin with converted frames. They follow a changed recipe, as the rest does.
+    """
 
     def __init__(
-        self, name: str, streams: Mapping[str, RecordedStream], timeout: float, on_error: OnError, **options: Any
+        self,
+        name: str,
+        streams: Mapping[str, RecordedStream],
+        timeout: float,
+        on_error: OnError,
+        keeps_input: bool,
+        **options: Any,
     ) -> None:
         self._name, self._streams, self._timeout, self._options = name, streams, timeout, options
-        self._on_error = on_error
+        self._on_error, self._keeps_input = on_error, keeps_input
         self._producers: dict[tuple[str, str], ReplayProducer] = {}
         self._last: dict[str, ReplayProducer] = {}  # By stream.
         self._plain = set[str]()  # The streams that were found not to convert.
@@ -114,7 +129,7 @@ class Player:
         if (last := self._last.get(key[0], producer)) is not producer:
             self._flush(last)  # Else the two sources' frames could change places.
         self._last[key[0]] = producer
-        producer.send(entry)
+        producer.send(self._refitted(entry, producer) if self._keeps_input and entry.finished else entry)
 
     def finish(self, end: bool) -> None:
         for key, producer in list(self._producers.items()):
@@ -134,6 +149,12 @@ class Player:
             for producer in self._producers.values():
                 stack.callback(producer.__exit__, *failure)
 
+    def _refitted(self, entry: Entry, producer: ReplayProducer) -> Entry:
+        recorded, target = self._streams.get(entry.stream), producer.ring_spec()
+        if recorded and recorded.stored and _makes_other_frames(target, recorded.spec):
+            return Fitter(self._streams, entry.stream).for_model(entry, target)
+        return entry
+
     def _flush(self, producer: ReplayProducer) -> None:
         before = producer._reported
         try:
@@ -149,3 +170,12 @@ class Player:
             self._flush(producer)
         if self._last.get(key[0]) is producer:
             del self._last[key[0]]
+
+
+def _makes_other_frames(one: Spec, other: Spec) -> bool:
+    if not isinstance(one, ConvertingSpec) or not isinstance(other, ConvertingSpec):
+        return False
+    looks = [
+        [it and (it.to, it.resize, it.fill, it.scale, it.mean, it.std) for it in spec.recipes] for spec in (one, other)
+    ]
+    return one.fields != other.fields or looks[0] != looks[1]

@@ -19,7 +19,7 @@ class Playlist:
     def __init__(self, words: Sequence[str]) -> None:
         *others, last = words
         file = RecordingFile(Path(last))
-        self.streams = file.streams
+        self.streams, self.keeps_input = file.streams, file.keeps_input
         paths = {word for word in others if word not in self.streams and _is_file(Path(word))}
         self.wanted = [word for word in others if word not in paths]
         self._paths = in_order({Path(word) for word in (*paths, last)})

@@ -65,14 +65,12 @@ class _Input(_Frames):
         self._waiting: deque[Entry] = deque()
         self._link: InputLink | None = None
         self._life = self.ring.life
-        self._connect()
+        self._use(self._connected())
 
     def entries(self, batch: list[Entry]) -> Iterable[Entry]:
         if self._life != self.ring.life:
             self._life = self.ring.life
-            yield from self.rest()
-            with contextlib.suppress(ResourceError):  # It has stopped again, and these frames are all that is left.
-                self._connect()
+            yield from self._follow_ring()
         until = batch[-1].arrival
         self._fetch(until)
         due = [self._waiting.popleft() for _ in range(sum(entry.arrival <= until for entry in self._waiting))]
@@ -92,14 +90,33 @@ class _Input(_Frames):
     def _needs_bytes(self) -> bool:
         return False
 
-    def _connect(self) -> None:
+    def _connected(self) -> InputLink:
+        request = ReadInput(self._stream, None, True, not isinstance(self._spec, ConvertingSpec))
+        return InputLink(self._name, request, self._recorded, self._clock)
+
+    def _follow_ring(self) -> Iterable[Entry]:
+        """Gives what is left of the last ring's input."""
+        link = None
+        try:
+            link = self._connected()
+        except ResourceError:  # It has stopped again, and the ring's frames are all that is left.
+            pass
+        except ConfigError:
+            yield from self.rest()
+            raise
+        if link and self._link and link.welcome.life == self._link.welcome.life:  # Its input was a reload ahead.
+            link.close()
+        else:
+            yield from self.rest()
+            self._use(link)
+
+    def _use(self, link: InputLink | None) -> None:
         if self._link:
             self._link.close()
-        self._link = None
+        self._link, self._began = link, self._clock.at(time.monotonic_ns())
+        self._past = link.past() if link else iter(())
         self._first: dict[str, Entry] = {}  # Of each source's input.
-        request = ReadInput(self._stream, None, True, not isinstance(self._spec, ConvertingSpec))
-        self._link = InputLink(self._name, request, self._recorded, self._clock)
-        self._past, self._began = self._link.past(), self._clock.at(time.monotonic_ns())
+        self._leading = set[str]()  # Those that have sent nothing that is shown after their first.
 
     def _lacks(self, entry: Entry) -> bool:
         """Whether a frame of the ring must stand in for its input."""
@@ -125,8 +142,13 @@ class _Input(_Frames):
         self.missed += link.missed - before
 
     def _add(self, entry: Entry) -> None:
-        if entry.label.source not in self._first:
-            self._first[entry.label.source] = replace(entry, fields={})
+        if not (first := self._first.get(source := entry.label.source)):
+            self._first[source] = replace(entry, fields={})
+            self._leading.add(source)
+        elif source in self._leading and entry.packet and not entry.key and entry.seq < first.seq:
+            entry.packet.shown = False  # It is shown before the first key frame, and built on packets that are gone.
+        else:
+            self._leading.discard(source)
         self._waiting.append(entry)
 
     def _kept(self, entry: Entry) -> Entry:

@@ -62,7 +62,9 @@ class RecordedSource(Source):
 
 def _own(offer: Offer) -> Any:
     """Not a view of the file."""
-    array = offer.array if offer.array.flags.writeable else offer.array.copy()
+    array = offer.array
+    if not array.flags.writeable or min(array.strides, default=0) < 0:  # Torch can't view reversed channels.
+        array = array.copy()
     if offer.dtype != "bfloat16":
         return array
     import torch  # NumPy has no such dtype.

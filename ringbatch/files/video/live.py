@@ -15,8 +15,9 @@ from ringbatch.frames.spec import Spec
 from ringbatch.ingest.cameras.backlog import Backlog
 from ringbatch.ingest.cameras.reader import CameraReader, Failure
 from ringbatch.ingest.cameras.settings import CameraSettings
-from ringbatch.ingest.cameras.urls import expanded, is_url, source_name
+from ringbatch.ingest.cameras.urls import expanded, source_name
 from ringbatch.transform.decoding import decoder as decoding
+from ringbatch.url_secrets import is_url
 
 log = logging.getLogger("ringbatch")
 

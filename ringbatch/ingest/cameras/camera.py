@@ -11,13 +11,14 @@ from ringbatch.frames.chunk import Chunk, Label
 from ringbatch.frames.packet import Packet
 from ringbatch.ingest.cameras.reader import FIRST_PAUSE, LONGEST_PAUSE
 from ringbatch.ingest.cameras.settings import CameraSettings
-from ringbatch.ingest.cameras.urls import expanded, without_secrets
+from ringbatch.ingest.cameras.urls import expanded
 from ringbatch.ingest.decoding.job import Job
 from ringbatch.ingest.decoding.processes import DecoderProcesses, missing_module
 from ringbatch.ingest.queue import IngestQueue
 from ringbatch.ingest.seq_tracker import Session
 from ringbatch.protocol.decoding import Down, Read
 from ringbatch.transform.decoding.decoder import NO_KEY_FRAME
+from ringbatch.url_secrets import without_secrets
 
 log = logging.getLogger("ringbatch")
 

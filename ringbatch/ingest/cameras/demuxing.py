@@ -13,10 +13,10 @@ from typing import Any
 
 from ringbatch.errors import ResourceError, import_extra
 from ringbatch.ingest.cameras.settings import CameraSettings
-from ringbatch.ingest.cameras.urls import is_url
 from ringbatch.transform.decoding.access_units import AccessUnits
 from ringbatch.transform.images import MAX_PIXELS
 from ringbatch.transform.video_frames import is_upright
+from ringbatch.url_secrets import is_url
 
 _ENCODINGS = {"h264": "h264", "hevc": "h265", "mjpeg": "jpeg", "png": "png"}
 # These carry no times, and FFmpeg makes some up.

@@ -12,8 +12,9 @@ from ringbatch import checks
 from ringbatch.errors import ConfigError, FrameError, quoted
 from ringbatch.frames import labels
 from ringbatch.frames.spec import Spec
-from ringbatch.ingest.cameras.urls import VARIABLE, check_host, is_url, lacks_scheme
+from ringbatch.ingest.cameras.urls import check_host
 from ringbatch.transform.decoding.target import NEEDS, decoding_spec
+from ringbatch.url_secrets import VARIABLE, is_url, lacks_scheme
 
 MAX_CAMERAS = 16384  # A cluster has all of its cameras in one config.
 MAX_URL_LENGTH = 4000  # FFmpeg cuts longer ones.

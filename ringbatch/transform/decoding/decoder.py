@@ -104,7 +104,8 @@ class Decoder:
         try:
             frames = _numbered(context.decode(copy))
         except av.FFmpegError as error:
-            cause = f"a picture is damaged, or has over {self._max_pixels:,} pixels ({error.strerror})"
+            limit = f"the {self._max_pixels:,} pixels that the stream's spec or convert.max_bytes allows"
+            cause = f"a picture is damaged, or has over {limit} ({error.strerror})"
             return self._stop(cause, packet.number)
         self._run += frames
         if damaged := [frame.pts for frame in frames if frame.is_corrupt]:
