@@ -61,6 +61,7 @@ class Decoder:
         self._kind: object = None
         self._images, self._jpegs = VideoImages(), JpegDecoder(targets, self._max_pixels)
         self._started = False  # Whether it has had a key frame, and all packets since.
+        self._last_key = b""
         self._inside: dict[int, bool] = {}  # Packets whose pictures have yet to come out, and whether each is shown.
         self._run: list[Any] = []
         self._outcomes: list[Outcome] = []
@@ -68,7 +69,9 @@ class Decoder:
     def decode(self, packet: Coded, context: Any = None) -> list[Outcome]:
         """`context` is FFmpeg's own decoder, for a file or a device with a codec that packets can't travel in."""
         kind = context or packet.encoding
-        if not packet.follows or kind != self._kind:
+        # A recording goes back to the last key frame where a ring was replaced. H.265 refuses a picture that it has.
+        goes_back = packet.key and not packet.shown and packet.data == self._last_key
+        if not packet.follows or goes_back or kind != self._kind:
             self._stop(NO_KEY_FRAME)
         if kind != self._kind:
             self._kind, self._context = kind, context
@@ -100,6 +103,8 @@ class Decoder:
                 context.options |= {"err_detect": "crccheck+explode"}
         copy = packet_of(packet.data)
         copy.pts, copy.is_keyframe = packet.number, packet.key
+        if packet.key:
+            self._last_key = bytes(packet.data)
         self._started, self._inside[packet.number] = True, packet.shown
         try:
             frames = _numbered(context.decode(copy))
