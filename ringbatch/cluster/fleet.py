@@ -1,6 +1,7 @@
 """Keeps a site on each live node or GPU, from a thread of its own, and gives each its share of the config."""
 
 import atexit
+import contextlib
 import dataclasses
 import logging
 import os
@@ -53,7 +54,7 @@ class Fleet:
         self.adopted = bool(self._left_running)
         self._next_number = max((seat.number + 1 for seat in self._left_running), default=0)
         self._stopping = threading.Event()
-        self._quiet_until = 0.0
+        self._quiet_until, self._tended_at = 0.0, time.monotonic()
         self._thread = threading.Thread(target=self._run, name="ringbatch fleet", daemon=True)
 
     def start(self) -> None:
@@ -99,7 +100,7 @@ class Fleet:
 
     def describe(self) -> dict[str, Any]:
         with self._lock:
-            return describe(self.config, self.sites, self._shares)
+            return describe(self.config, self.sites, self._shares, time.monotonic() - self._tended_at)
 
     def close(self, leave_running: bool = False) -> None:
         atexit.unregister(self.close)
@@ -122,7 +123,7 @@ class Fleet:
         """Cameras are given out only when all daemons are up, or the first would get them all."""
         until = deadline.after(_FIRST_ANSWER)
         self._follow_nodes()
-        while waiting := [site for site in self.sites if not site.up]:
+        while waiting := [site for site in self.sites if not site.up and not site.gone]:
             for site in waiting:
                 if site.refusal:
                     raise ResourceError(f"{site.name} can't start on node {site.seat.node[:8]}: {site.refusal.error}")
@@ -130,8 +131,12 @@ class Fleet:
                 late, cause = waiting[0], waiting[0].error or "Does another job hold its GPU?"
                 raise ResourceError(f"{late.name} didn't start on node {late.seat.node[:8]} in time. {cause}")
             time.sleep(_ROUND / 5)
+            self._follow_nodes()  # Ray lists a node as alive for some time after its death.
             for site in self.sites:
-                site.tend(Orders(-1, _config_at(site, self.config, inputs=[], cameras={})))
+                if not site.gone:
+                    site.tend(Orders(-1, _config_at(site, self.config, inputs=[], cameras={})))
+        if all(site.gone for site in self.sites):
+            raise self._no_seat()
 
     def _adopt(self) -> None:
         """Changes nothing until it knows what each daemon is doing, and that their last coordinator has gone."""
@@ -162,11 +167,8 @@ class Fleet:
         asked = {site.check(cameras): site for site in self.sites if site.up and cameras}
         objections = []
         for answer in ray.wait(list(asked), num_returns=len(asked), timeout=SILENCE)[0] if asked else ():
-            try:
-                ray.get(answer)
-            except ray.exceptions.RayError as error:
-                if isinstance(cause := getattr(error, "cause", None), Error):
-                    objections.append(asked[answer].blamed(cause))
+            with contextlib.suppress(ray.exceptions.RayError):  # A daemon that has just died has no say.
+                objections += [asked[answer].blamed(error) for error in ray.get(answer).values()][:1]
         return objections
 
     def _await_following(self, generation: int) -> Error | None:
@@ -203,6 +205,7 @@ class Fleet:
                 inputs, cameras = shares[site.name]
                 site.tend(Orders(generation, _config_at(site, config, inputs=inputs, cameras=cameras)))
                 site.vet(config.cameras)
+        self._tended_at = time.monotonic()
 
     def _follow_nodes(self) -> None:
         nodes = _live_nodes()

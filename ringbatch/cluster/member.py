@@ -38,10 +38,15 @@ class Member:
         self._coordinator, self._called_at = "", -math.inf
         self._changing = threading.Lock()
 
-    def check(self, cameras: dict[str, CameraSettings]) -> None:
-        """Whether this node has the packages and variables that they need."""
+    def check(self, cameras: dict[str, CameraSettings]) -> dict[str, Error]:
+        """The cameras for which this node lacks a package or a variable."""
+        objections = {}
         for name, camera in cameras.items():
-            check_can_open(name, camera)
+            try:
+                check_can_open(name, camera)
+            except Error as error:
+                objections[name] = error
+        return objections
 
     def follow(self, coordinator: str, config: Config) -> None:
         """Starts or reloads the daemon. Not in `__init__`, since Ray never retries that."""

@@ -11,27 +11,32 @@ from ringbatch.ingest.cameras.settings import CameraSettings
 from ringbatch.url_secrets import without_secrets
 
 _NO_STATUS: dict[str, Any] = {"listen": [None], "streams": {}, "cameras": {}, "refused": 0, "last_refusal": None}
+# Calls to Ray hang while its head is out of reach. After this long, what the daemons last said is no longer shown.
+_STALE = 10.0
 
 
-def describe(config: Config, sites: Sequence[Site], shares: Shares) -> dict[str, Any]:
-    up = {site.name: site.status for site in sites if site.up and site.status}
+def describe(config: Config, sites: Sequence[Site], shares: Shares, untended: float) -> dict[str, Any]:
+    """`untended` is the seconds since the daemons were last looked at."""
+    stale = f"Ray has not answered for {untended:.0f} s. Is its head running?" if untended > _STALE else None
+    up = {site.name: site.status for site in sites if site.up and site.status and not stale}
+    objections = {name: str(error) for site in sites if site.up for name, error in site.objections.items()}
     placed = shares.sources.daemons | shares.cameras.daemons
     sources = Counter(placed.values())
     cameras = {}
     for name, settings in config.cameras.items():
         daemon = shares.cameras.daemons.get(name)
         reported = up.get(daemon or "", _NO_STATUS)["cameras"].get(name)
-        cameras[name] = (reported or _waiting(settings)) | {"daemon": daemon}
+        cameras[name] = (reported or _waiting(settings, objections.get(name))) | {"daemon": daemon}
     return {
         "streams": {f"{daemon}/{name}": stream for daemon in up for name, stream in up[daemon]["streams"].items()},
         "cameras": cameras,
-        "daemons": [_daemon(site, sources[site.name]) for site in sites],
+        "daemons": [_daemon(site, sources[site.name], stale) for site in sites],
         "placed": placed,
         "moves": shares.sources.moves + shares.cameras.moves,
     }
 
 
-def _waiting(camera: CameraSettings) -> dict[str, Any]:
+def _waiting(camera: CameraSettings, error: str | None) -> dict[str, Any]:
     """For one that no daemon has reported on yet."""
     return {
         "url": without_secrets(camera.url),
@@ -39,14 +44,16 @@ def _waiting(camera: CameraSettings) -> dict[str, Any]:
         "state": "waiting",
         **dict.fromkeys(("rate", "cpu"), 0.0),
         **dict.fromkeys(("frames", "lost", "reconnects"), 0),
-        **dict.fromkeys(("last_error", "clock", "pid")),
+        "last_error": error,
+        **dict.fromkeys(("clock", "pid")),
     }
 
 
-def _daemon(site: Site, sources: int) -> dict[str, Any]:
-    status, up = site.status or _NO_STATUS, site.up
+def _daemon(site: Site, sources: int, stale: str | None) -> dict[str, Any]:
+    status, up = site.status or _NO_STATUS, site.up and not stale
     cameras = status["cameras"] if up else {}
-    error = site.error or (refusal.error if (refusal := site.refusal) else site.objection) or site.models.error
+    objection = next(iter(site.objections.values()), None)
+    error = stale or site.error or (refusal.error if (refusal := site.refusal) else objection) or site.models.error
     return {
         "name": site.name,
         "node": site.seat.node,

@@ -51,8 +51,10 @@ class Shares:
         if now >= self._still_until:
             self.cameras.update(config.cameras, {name: _daemon(up[name], generation, now) for name in up}, now)
         shares = {site.name: Share([], {}) for site in sites}
+        objections = {site.name: site.objections for site in sites}
         for camera, daemon in self.cameras.daemons.items():
-            if camera in config.cameras and daemon in shares:
+            # A daemon refuses its share whole, so one camera that it can't open would keep all its others dark.
+            if camera in config.cameras and daemon in shares and camera not in objections[daemon]:
                 shares[daemon].cameras[camera] = config.cameras[camera]
         for given in config.inputs:
             known = self.sources.daemons.get(given.source)
@@ -65,7 +67,7 @@ class Shares:
 def _daemon(site: Site, generation: int, now: float) -> Daemon:
     assert site.status
     steady = site.models.ready and now >= site.up_since + STEADY_AFTER
-    return Daemon(site.cores, site.status["cameras"], site.refused(generation) or bool(site.objection), steady)
+    return Daemon(site.cores, site.status["cameras"], site.refused(generation) or bool(site.objections), steady)
 
 
 def _sending_to(site: Site) -> set[str]:

@@ -43,7 +43,7 @@ class Site:
         self.followed: Orders | None = None
         self.error: Exception | None = None
         self.refusal: Refusal | None = None  # It stands until the daemon starts, or follows another generation.
-        self.objection: Error | None = None  # Why its node couldn't open some camera of the fleet.
+        self.objections: dict[str, Error] = {}  # Why its node couldn't open these cameras of the fleet.
         self.up_since = math.inf
         self.gone = self.superseded = False
         self._actors = Actors(seat)
@@ -94,10 +94,7 @@ class Site:
         with self._trouble_noted():
             if self._vetting and ray.wait([self._vetting], timeout=0)[0]:
                 answer, self._vetting = self._vetting, None
-                try:
-                    self.objection = ray.get(answer)
-                except ray.exceptions.RayTaskError as error:
-                    self.objection = error.cause if isinstance(error.cause, Error) else None
+                self.objections = ray.get(answer)
             if self.up and not self._vetting and time.monotonic() >= self._vet_at:
                 self._vetting, self._vet_at = self.check(cameras), time.monotonic() + _VET_PAUSE
 

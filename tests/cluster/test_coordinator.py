@@ -21,9 +21,20 @@ STREAMS = {"streams": {"cam": {"spec": SPEC, "convert": CONVERT}}, "device": "cp
 
 
 def site(name):
-    status, models = {"streams": {}, "cameras": {}}, SimpleNamespace(ready=True)
     return SimpleNamespace(
-        name=name, up=True, cores=4, status=status, models=models, up_since=0, objection=None, refused=lambda _: False
+        name=name,
+        seat=SimpleNamespace(node="node"),
+        host="127.0.0.1",
+        cores=4,
+        up=True,
+        up_since=0,
+        gone=False,
+        status={"streams": {}, "cameras": {}, "listen": [None], "refused": 0, "last_refusal": None},
+        models=SimpleNamespace(ready=True, error=None),
+        error=None,
+        refusal=None,
+        refused=lambda _: False,
+        objections={},
     )
 
 
@@ -51,7 +62,7 @@ def test_a_camera_that_waits_for_a_daemon_is_shown_like_any_other_and_without_it
     with rb.Server(STREAMS | {"cameras": {"file": write_clip(tmp_path / "clip.mp4")}}):
         running = rb.status("robot")["cameras"]["file"]
     config = Config.load(STREAMS | {"cameras": {"door": "rtsp://viewer:made-up@127.0.0.1/main"}})
-    waiting = describe(config, [], Shares())["cameras"]["door"]
+    waiting = describe(config, [], Shares(), 0)["cameras"]["door"]
     assert waiting.keys() == {*running, "daemon"} and waiting["state"] == "waiting" and "made-up" not in str(waiting)
 
 
@@ -73,7 +84,24 @@ def test_a_daemon_whose_node_objects_to_the_cameras_gets_none_however_idle_it_is
     config = Config.load(STREAMS | {"cameras": {f"cam{n}": f"{n}.mp4" for n in range(9)}})
     shares, sites = Shares(), [site(name) for name in "ab"]
     shares.divide(config, 0, sites[:1], 0)
-    sites[1].objection = rb.ConfigError("no such variable")
+    sites[1].objections = {"cam3": rb.ConfigError("no such variable")}
     assert not shares.divide(config, 1, sites, 100)["b"].cameras
-    sites[1].objection = None
+    sites[1].objections = {}
     assert shares.divide(config, 1, sites, 200)["b"].cameras
+
+
+def test_a_camera_that_the_last_node_cannot_open_keeps_no_other_dark_and_says_why():
+    config = Config.load(STREAMS | {"cameras": {f"cam{n}": f"{n}.mp4" for n in range(4)}})
+    shares, sites = Shares(), [site("a")]
+    sites[0].objections = {"cam2": rb.ConfigError("no such variable")}
+    assert sorted(shares.divide(config, 0, sites, 0)["a"].cameras) == ["cam0", "cam1", "cam3"]
+    status = describe(config, sites, shares, 0)
+    assert status["cameras"]["cam2"]["last_error"] == status["daemons"][0]["error"] == "no such variable"
+
+
+def test_a_status_that_ray_no_longer_feeds_does_not_look_healthy():
+    config, sites = Config.load(STREAMS), [site("a")]
+    assert describe(config, sites, Shares(), 1)["daemons"][0]["state"] == "up"
+    (daemon,) = describe(config, sites, Shares(), 30)["daemons"]
+    assert daemon["state"] == "down"
+    assert "Ray has not answered for 30 s" in daemon["error"]
