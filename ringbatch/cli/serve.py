@@ -117,9 +117,7 @@ def _reload(server: ServiceHandle) -> None:
 
 def _report(changes: dict[str, list[str]]) -> None:
     lines = [f"{how} {plain(what)}" for how, listed in changes.items() for what in listed]
-    print(
-        *lines, "reloaded" if lines else "reloaded, with the same streams, cameras and endpoints", sep="\n", flush=True
-    )
+    print(*lines, "reloaded" if lines else "reloaded, and nothing was opened or closed", sep="\n", flush=True)
 
 
 def _streams(flags: list[str]) -> dict[str, str]:

@@ -34,7 +34,10 @@ def read(node: Node) -> list[RouteSettings]:
     reliable = _value(node, "reliable", bool, "true or false")
     entries = _value(node, "topics", list, 'a list, such as ["/front/image_raw:cam"]')
     if not entries:
-        raise rb.ConfigError('there are no topics. Set the parameter to a list, such as ["/front/image_raw:cam"].')
+        raise rb.ConfigError(
+            'there are no topics. Set the parameter to a list, such as ["/front/image_raw:cam"], with no space after '
+            "the colon. In a file, it must be under the node's name."
+        )
     routes = []
     for entry in entries:
         given, stream, fields = (part.strip() for part in [*str(entry).split(":", 2), "", ""][:3])

@@ -60,7 +60,7 @@ class Route:
             "type": terms.kind.__name__ if terms else "",
             "reliability": self._reliability(),
             "publishers": self._listener.publishers,
-            "calibrated": str(self._info is not None).lower(),
+            "calibrated": str(bool(self._info and self._info["K"][0])).lower(),  # ROS marks none with K[0] = 0.
             "rate": f"{rate:.1f}",
             "received": self._received,
             "sent": sent,

@@ -12,6 +12,7 @@ from ringbatch_ros.parameters import RouteSettings
 
 # Seconds that one frame waits for room in its stream.
 PATIENCE = 1.0
+_STOPPED = "the bridge stopped before the stream took them."
 
 
 class Waiting(NamedTuple):
@@ -57,7 +58,7 @@ class Sender:
     def close(self, timeout: float) -> None:
         self._thread.join(timeout)
         with self._changed:
-            self._losses.add("undelivered", "the bridge stopped before the stream took them.", len(self._queue))
+            self._losses.add("undelivered", _STOPPED, len(self._queue))
             self._queue.clear()
         with contextlib.suppress(rb.Error):
             self._producer.close(timeout=timeout)
@@ -96,7 +97,7 @@ class Sender:
                 self._send(waiting)
                 self.sent += 1
             except (rb.Timeout, rb.ClosedError, rb.ResourceError) as error:
-                self._losses.add("undelivered", str(error))
+                self._losses.add("undelivered", _STOPPED if self._finishing else str(error))
             except Exception as error:  # Whatever one message holds, the next must still be sent.
                 self._losses.add("refused", str(error) if isinstance(error, rb.Error) else repr(error))
 

@@ -4,6 +4,7 @@ import signal
 
 import numpy as np
 import pytest
+from rclpy.node import Node
 from rclpy.parameter import Parameter
 from rclpy.qos import DurabilityPolicy, QoSProfile, qos_profile_sensor_data
 from sensor_msgs.msg import CameraInfo, CompressedImage, Image, Imu, Range
@@ -12,6 +13,7 @@ import ringbatch as rb
 from producers.ros2_bridge import Bridge
 from ros.ringbatch_ros.listener import LossCounter
 from ros.ringbatch_ros.packets import encoding_of
+from ros.ringbatch_ros.parameters import read
 from tests.ros.messages import PIXELS, STAMP, camera_info, cloud, encoded, image, imu, packet, scan
 from tests.ros.robot import BRIDGE, stalled
 from tests.support import video
@@ -234,6 +236,14 @@ def test_a_mistake_in_a_parameter_is_named(ros, parameters, complaint):
     given = {"topics": ["/a:cam"]} | parameters
     with pytest.raises(rb.ConfigError, match=complaint):
         Bridge(parameter_overrides=[Parameter(name, value=value) for name, value in given.items() if value is not None])
+
+
+def test_a_topic_that_is_listed_twice_is_sent_once_and_a_mistyped_parameter_is_named(ros, capfd):
+    given = {"topics": ["/a:cam", " /a : cam", "/a:other"], "deamon": "desk"}
+    node = Node("reader", parameter_overrides=[Parameter(name, value=value) for name, value in given.items()])
+    assert [(route.topic, route.stream) for route in read(node)] == [("/a", "cam"), ("/a", "other")]
+    assert "have no effect: ['deamon']" in "".join(capfd.readouterr())
+    node.destroy_node()
 
 
 def test_the_program_ends_with_the_mistake(launch):
