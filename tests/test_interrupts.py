@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import linecache
 import signal
 import sys
 import threading
@@ -9,9 +10,10 @@ import warnings
 
 import numpy as np
 import pytest
+from zmq.utils import garbage
 
 import ringbatch as rb
-from tests.support.helpers import PATIENCE, ROOT, slow
+from tests.support.helpers import PATIENCE, ROOT, Child, free_port, slow
 from tests.support.rig import Rig
 
 PACKAGE = str(ROOT / "ringbatch")
@@ -105,6 +107,37 @@ def test_a_frame_that_an_interrupt_left_half_sent_arrives_with_no_further_call(c
             assert consumer.get(PATIENCE).tensor.tolist() == [line]
         if not caught:
             break
+
+
+def interrupt_the_check_of_zeromqs_collector(pipe, endpoint):
+    failures = []
+    threading.excepthook = failures.append
+
+    def trace(frame, event, _):
+        if event == "line" and "lock.acquire(block" in linecache.getline(frame.f_code.co_filename, frame.f_lineno):
+            raise KeyboardInterrupt
+        return trace if frame.f_locals.get("self") is garbage.gc.thread else None
+
+    frame = np.zeros(20_000, np.int64)
+    with rb.Producer(endpoint, "s") as producer:
+        producer.connect(PATIENCE)
+        producer.push(frame)
+        with pytest.raises(KeyboardInterrupt):
+            sys.settrace(trace)
+            producer.push(frame)
+        for _ in range(3):
+            producer.push(frame)
+        producer.flush(PATIENCE)
+    pipe.send([repr(failure.exc_value) for failure in failures])
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="is_alive is one call into C")
+def test_an_interrupt_inside_pyzmq_leaves_its_collector_of_sent_buffers_working(cleanup):
+    config = {"streams": {"s": "int64[20000]"}, "listen": (endpoint := f"tcp://127.0.0.1:{free_port()}")}
+    cleanup.enter_context(rb.Server(config | {"device": "cpu", "overflow": "block"}))
+    child = Child(interrupt_the_check_of_zeromqs_collector, endpoint)
+    cleanup.callback(child.kill)
+    assert child.pipe.poll(PATIENCE) and child.pipe.recv() == []
 
 
 OPTIONS = [

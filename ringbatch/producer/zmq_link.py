@@ -1,11 +1,13 @@
 """A producer anywhere: frames go over ZeroMQ to a daemon's `--listen` socket, straight from a private lane."""
 
 import contextlib
+import threading
 import time
 from typing import Any
 
 import msgpack
 import zmq
+from zmq.utils import garbage
 from zmq.utils.monitor import recv_monitor_message
 
 from ringbatch import deadline
@@ -128,6 +130,10 @@ class ZmqLink(Link):
     def repair(self) -> None:
         super().repair()
         self._due, self._endpoint = 0.0, self._home
+        # Before Python 3.13, Ctrl-C inside `is_alive` marks a running thread as ended. pyzmq would then forget the
+        # buffers that libzmq is sending, and fail to start another collector at every send.
+        if (collector := garbage.gc.thread) and collector in threading.enumerate() and not collector.is_alive():
+            collector.is_alive = lambda: collector in threading.enumerate()  # type: ignore[method-assign]
 
     def _hang_up(self, linger: int = 0) -> None:
         polling, self._poller = self._poller, None
