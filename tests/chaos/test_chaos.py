@@ -32,6 +32,7 @@ def batch(seqs, torn=False, **marks):
     [
         (True, batch([2], torn=True), "torn"),
         (True, batch([3]), "jumped"),
+        (True, batch([3], missed=1), "a block stream missed 1"),
         (True, batch([1], redelivered=True), "went from"),
         (True, batch([1], restarted=True), "unmarked"),
         (False, batch(range(5, 15), missed=2), "3 frames are gone"),
@@ -42,3 +43,12 @@ def test_the_auditor_notices(lossless, second, complaint):
     auditor.check(batch([0, 1]))
     with pytest.raises(AssertionError, match=complaint):
         auditor.check(second)
+
+
+def test_the_auditor_excuses_only_the_batch_that_ctrl_c_cost():
+    auditor = workers.Auditor(True)
+    auditor.check(batch([0, 1]))
+    auditor.in_doubt = 2
+    auditor.check(batch([4], missed=2))
+    with pytest.raises(AssertionError, match="jumped"):
+        auditor.check(batch([6]))

@@ -99,19 +99,23 @@ class Auditor:
     def __init__(self, lossless):
         self.lossless = lossless
         self.highest, self.tracks, self.missed = {}, {}, 0
+        self.in_doubt = 0  # Frames of the batches that Ctrl-C may have cost since the last that came.
+        self.skipped = 0  # By the seqs of a lossless stream.
 
     def check(self, batch):
         if batch.restarted:
-            self.tracks, self.missed = {}, 0
+            self.tracks, self.missed, self.skipped = {}, 0, 0
         if self.tracks:  # Else it counts frames from before this consumer's first.
-            assert not (self.lossless and batch.missed), f"a block stream missed {batch.missed}"
+            assert not self.lossless or batch.missed <= self.in_doubt, f"a block stream missed {batch.missed}"
             self.missed += batch.missed
+        self.in_doubt = 0
         for source, seq, dropped in verified(batch):
             assert seq > self.highest.get(source, -1) or batch.redelivered, f"{source} repeated {seq} unmarked"
             self.highest[source] = max(seq, self.highest.get(source, -1))
             track = self.tracks.setdefault(source, Track(seq - 1, dropped))
             assert seq > track.seq, f"{source} went from {track.seq} to {seq}"
-            assert not self.lossless or (seq, dropped) == (track.seq + 1, 0), (
+            self.skipped += seq - track.seq - 1
+            assert not self.lossless or (self.skipped <= self.missed and not dropped), (
                 f"{source} jumped from {track.seq} to {seq}"
             )
             # A frame is made before the call that may find a loss. The call after that knows of it.
@@ -140,6 +144,7 @@ def consume(pipe, stream, batch_size, heard, first_slot):
             try:
                 batch = consumer.get()
             except KeyboardInterrupt:
+                auditor.in_doubt += batch_size
                 continue
             if stream == "camera":
                 assert all(map(video.is_whole, batch.tensor)), "a camera's frame is torn"
