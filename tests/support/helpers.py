@@ -14,7 +14,7 @@ import psutil
 import pytest
 import torch
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).resolve().parents[2]  # The benchmarks import this through "bench/..", which has other parents.
 COMMAND = [sys.executable, "-m", "ringbatch"]
 PATIENCE = 30
 
