@@ -5,7 +5,6 @@ from functools import partial
 
 import pytest
 
-from bench import conftest
 from bench import decoding_ways as ways
 from bench.test_conversion import in_turn
 from tests.support.helpers import sensor_file
@@ -14,8 +13,6 @@ pytestmark = pytest.mark.timeout(3600)
 
 CASE = "1080p {} to letterboxed float32 3x640x640"
 CAMERAS = 3
-conftest.METRICS |= {"frames/CPU s": lambda trial: 1 / trial.cpu_seconds_per_frame, "memory": lambda t: t.peak_bytes}
-conftest.UNITS |= {"frames/CPU s": (1, " a CPU second"), "memory": (1e-6, " MB")}
 
 
 @pytest.fixture

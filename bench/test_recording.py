@@ -15,7 +15,7 @@ from mcap.writer import CompressionType
 from mcap.writer import Writer as PlainWriter
 
 import ringbatch as rb
-from bench.conftest import ROWS
+from bench.ratios import ROWS
 from ringbatch.cli.benchmark.harness import Trial
 from ringbatch.files.recording.entry import Entry, RecordedStream
 from ringbatch.files.recording.writer import WriteOptions, Writer
