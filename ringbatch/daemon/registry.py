@@ -1,6 +1,7 @@
 """A daemon's streams and endpoints, and how they change from one config to the next."""
 
 import contextlib
+import functools
 import logging
 import weakref
 from collections import Counter
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ringbatch.daemon.config import Config
 from ringbatch.daemon.derivation import Derivation
+from ringbatch.daemon.old_rings import OldRings
 from ringbatch.daemon.report import describe
 from ringbatch.daemon.served_stream import ServedStream
 from ringbatch.errors import Error, ResourceError, needing_descriptors
@@ -55,6 +57,7 @@ class Registry:
         self._config: Config | None = None
         self.streams: dict[str, ServedStream] = {}
         self._retired = weakref.WeakSet[ServedStream]()
+        self._old_rings = OldRings(loop)
         self._derivations: dict[str, Derivation] = {}
         self._endpoints: dict[_Wanted, Endpoint] = {}
         self._cameras: dict[str, Camera] = {}
@@ -94,7 +97,7 @@ class Registry:
         for served in self._retired:
             served.has_successor = served.name in streams
         for served in gone:
-            served.retire()
+            served.retire(self._old_rings.add)
         for wanted, names in _endpoints_of(config):
             self._endpoints[wanted].auth.change_access(config.access)
             self._endpoints[wanted].serve({name: streams[name].queue for name in names})
@@ -211,6 +214,7 @@ class Registry:
         for name, served in streams.items():
             if served is not self.streams.get(name):
                 served.queue.close()
+                self._loop.post(functools.partial(self._old_rings.add, served.stream.store))
 
     @contextlib.contextmanager
     def _noting_errors(self) -> Iterator[None]:

@@ -22,6 +22,7 @@ from ringbatch.protocol.credit import frames_in_flight
 from ringbatch.protocol.input_messages import InputWelcome, ReadInput
 from ringbatch.ring.events import Event
 from ringbatch.ring.ledger import Events
+from ringbatch.ring.memory.store import Store
 from ringbatch.ring.reader import Reader
 from ringbatch.ring.settings import ReadOptions
 from ringbatch.ring.stream import Stream
@@ -68,6 +69,7 @@ class ServedStream:
         self.ended_itself = False  # And whether its producers had ended it by then.
         self.lost = 0  # And how many frames that has cost so far.
         self._closed = False
+        self._on_closed: Callable[[Store], None]
         self._on_leaving: dict[Reader, Callable[[], None]] = {}
         # For each consumer that is between two rings of this name: what ends the wait for it, and its process.
         self._moving: dict[Callable[[], None], int] = {}
@@ -126,7 +128,7 @@ class ServedStream:
         """Follows any change to the ledger."""
         if self.queue.turns:
             self.queue.wake()
-        if self.ledger.wake_time < math.inf:
+        if self.ledger.wake_time < math.inf and not self._closed:
             self.loop.no_later_than(self.ledger.wake_time, self._answer)
 
     def follow(self, old: "ServedStream") -> None:
@@ -140,8 +142,9 @@ class ServedStream:
                 if self.settings.consumer_timeout:
                     self.loop.no_later_than(time.monotonic() + self.settings.consumer_timeout, moved)
 
-    def retire(self) -> None:
+    def retire(self, on_closed: Callable[[Store], None]) -> None:
         """It takes no more frames. Consumers read the rest, and then it ends."""
+        self._on_closed = on_closed
         feeds = [feed for feed in self.queue.producers.values() if isinstance(feed, Feed)]
         connected = [feed for feed in feeds if feed.connections]
         ending = bool(feeds) and all(feed.ended_seq >= feed.session.next_seq for feed in feeds)
@@ -185,6 +188,8 @@ class ServedStream:
         self.input.close()
         tracker, gaps = self.queue.tracker, self.queue.tracker.gaps
         self.queue.close()
+        self.loop.cancel(self._answer)
+        self._on_closed(self.stream.store)
         self.lost += tracker.gaps - gaps
         if self.settings.overflow == "block":
             unread = sum(record.frames for record in self.ledger.unread())

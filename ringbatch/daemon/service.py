@@ -1,6 +1,5 @@
 """A name, a Unix socket and a loop on a thread: what a daemon and a cluster's coordinator have in common."""
 
-import gc
 import logging
 import threading
 import time
@@ -12,6 +11,7 @@ from typing import Any, Protocol, TypeAlias
 from ringbatch import forks
 from ringbatch.daemon.config import Config
 from ringbatch.daemon.metrics import Metrics
+from ringbatch.daemon.process import collect_garbage
 from ringbatch.daemon.served_stream import ServedStream
 from ringbatch.daemon.unix_listener import Claim, UnixListener
 from ringbatch.errors import ClosedError, ConfigError, Error, ResourceError, needing_descriptors, quoted
@@ -91,7 +91,7 @@ class Service:
                 self._stopping = True
                 self.loop.post(lambda: None)
                 self._thread.join()
-                gc.collect()  # Peers and streams refer to each other, and rings are too large to leave lying about.
+                collect_garbage()  # Peers and streams refer to each other, and rings are too large to leave about.
 
     def disown(self) -> None:
         self._stopping, self._changing = True, threading.Lock()

@@ -70,6 +70,10 @@ class Loop:
         self._timers[task] = when
         self._next_timer = min(self._timers.values())
 
+    def cancel(self, task: Task) -> None:
+        """A timer keeps its task's owner alive, and with it perhaps a ring."""
+        self._timers.pop(task, None)
+
     def turn(self) -> None:
         ready = self._ready
         for fd, _ in self._epoll.poll(0 if ready else deadline.left(self._next_timer) if self._timers else None):

@@ -83,6 +83,7 @@ class Camera(Job):
 
     def close(self) -> None:
         if not self.closed:
+            self._loop.cancel(self._open)
             for queue in self.queues:
                 if self._key in queue.producers:
                     queue.leave(self._key)

@@ -180,6 +180,7 @@ class PushedPackets:
         self._jobs[key].drain(then)
 
     def close(self) -> None:
+        self._queue.loop.cancel(self._tidy)
         while self._jobs:
             self._jobs.popitem()[1].close()
 
