@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import gc
+import signal
 import subprocess
 
 import pytest
@@ -13,6 +14,8 @@ from tests.support.rig import Rig
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# A script's background job starts with Ctrl-C ignored, and so would every process that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)
