@@ -59,6 +59,7 @@ class Sync:
         until, anchors = deadline.after(timeout), self._tracks[self._on].items
         for consumer in self._consumers.values():
             consumer._wait_for_gpu(until)
+        began = time.monotonic_ns()
         while True:
             while not anchors and self._pull(self._on):
                 pass
@@ -76,6 +77,8 @@ class Sync:
                 if stray or not awaited or deadline.passed(due):
                     if match := self._match(stray):
                         return match
+                    if anchor.arrival <= began:  # Else a caller who polls would never get past a backlog of these.
+                        continue
                     awaited, due = [], 0.0
             if deadline.passed(until) and (awaited or not anchors):
                 raise Timeout(f"no match came within {timeout} s. Still waiting for {quoted(awaited or [self._on])}.")

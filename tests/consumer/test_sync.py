@@ -110,7 +110,7 @@ HOUR, PERIOD = 3600 * 10**9, 10 * MS
 
 
 def matches_while_stamps_go_wrong(make, error_of, frames=120, **settings):
-    """The lidar's frames that find their partners, and the warnings. Both send in step, and are read as they do."""
+    """The lidar's frames that find their partners, and the warnings. Both send in step, and are polled as they do."""
     rigs = {name: make("int64[]", capacity=32, **settings) for name in ("lidar", "cam")}
     sync, seen = rb.Sync({name: rig.consumer() for name, rig in rigs.items()}, "lidar", 0.002), []
     with warnings.catch_warnings(record=True) as caught:
@@ -120,7 +120,7 @@ def matches_while_stamps_go_wrong(make, error_of, frames=120, **settings):
                 rig.push(n, stamp=10**18 + n * PERIOD + error_of(name, n))
             with contextlib.suppress(rb.Timeout):
                 while True:
-                    seen.append(values(sync.get(0.002)))
+                    seen.append(values(sync.get(0)))
     assert all(match["lidar"] == match["cam"] for match in seen)
     return [match["lidar"][0] for match in seen], [str(warning.message) for warning in caught]
 
