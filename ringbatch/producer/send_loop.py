@@ -20,6 +20,7 @@ from ringbatch.turn import Turn
 SLICE = 0.25
 _BUSY_SLICE = 0.02
 _LOAN_POLL = 0.0005
+_ASK_AGAIN = 1.0
 
 
 class OpenLoan(Protocol):
@@ -188,10 +189,27 @@ class SendLoop:
             if self.loan.thread == threading.get_ident():
                 raise ConfigError("this producer has a loan open. Leave that block first.")
             raise _LoanIsOpen
+        if not self.link.lane and not self.closed:
+            self._ask_again_if_refused(until)
         if self._failure or self.closed:
             error, self._failure = self._failure or ClosedError(self.closed), None
             raise error
         return work(until, timeout, *arguments)
+
+    def _ask_again_if_refused(self, until: float) -> None:
+        """A refusal from before this call may no longer hold, since a reload can bring a stream back."""
+        link = self.link
+        if link.check and not self._failure:
+            try:
+                link.pump(0.0)  # The answer to the thread's last hello may be waiting.
+            except ConfigError as error:
+                self._failure = error
+        if isinstance(refusal := self._failure, ConfigError):
+            self._failure, until = None, min(until, deadline.after(_ASK_AGAIN))
+            while not link.lane:
+                if deadline.passed(until):
+                    raise refusal
+                self._pump(until)
 
     def _is_lending(self) -> bool:
         if self.loan and not self.loan.in_use():  # Its block was left by an interrupt.

@@ -75,6 +75,17 @@ def test_a_removed_stream_ends_its_batches_stay_and_its_producers_are_told(serve
     assert numbers(first.tensor) == [0, 1, 2, 3]
 
 
+def test_a_producer_that_was_refused_while_idle_goes_on_once_its_stream_is_back(server, address):
+    with rb.Producer(address, "s") as producer:
+        producer.connect(PATIENCE)
+        server.reload(with_streams(new=SPEC))
+        wait_until(lambda: producer._send_loop._failure)
+        server.reload(BASE)
+        producer.push(numbered(7, 8))
+        with rb.Consumer("robot", "s", 1) as consumer:
+            assert numbers(consumer.get(PATIENCE).tensor) == [7]
+
+
 def test_peers_of_a_changed_stream_read_the_rest_and_move_to_its_new_ring(server, address):
     with rb.Consumer("robot", "s", 4) as consumer, rb.Producer(address, "s") as producer:
         producer.extend(numbered(0, 4))
