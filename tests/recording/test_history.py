@@ -181,6 +181,7 @@ def test_a_camera_that_loops_is_recorded_as_each_of_its_streams_saw_it(cleanup, 
             len(found) > (10 if more else 55) and [label[1] for _, label in found][:-3] == list(live)[: len(found) - 3]
         )
         if (codec, stream) != ("mjpeg", "small"):  # Alone, that one would be decoded at a smaller scale.
+            wait_until(lambda stream=stream, found=found: len(held("desk", stream)) >= len(found))
             same(held("desk", stream), found)
 
 
