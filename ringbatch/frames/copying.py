@@ -27,6 +27,7 @@ except ImportError:  # Installed without a compiler.
     stream_bytes, fence = None, _fence_by_lock  # type: ignore[assignment]
 
 HAS_STREAMING_COPY = stream_bytes is not None
+STREAMS_SLOWLY = HAS_STREAMING_COPY and _native.streams_slowly()
 Copy: TypeAlias = Callable[[NDArray[Any], Array], None]
 
 # A ring below this size stays in the cache, where its consumers find it.
@@ -63,6 +64,6 @@ def copy_in_parallel(target: NDArray[Any], source: Array) -> None:
 
 def copy_for(ring_bytes: int, has_threads: bool) -> Copy:
     """The fastest way into a ring of this size."""
-    if HAS_STREAMING_COPY and ring_bytes > CACHE_BYTES:
+    if HAS_STREAMING_COPY and ring_bytes > CACHE_BYTES and not (has_threads and STREAMS_SLOWLY):
         return copy_past_cache
     return copy_in_parallel if has_threads else copy_into

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import re
 import signal
 import socket
 import tempfile
@@ -200,3 +201,9 @@ def test_the_streaming_copy_takes_any_source_and_any_alignment(source):
     memory = np.zeros(70_003, np.int64)
     copying.copy_for(1 << 30, False)(memory[1:-1], source)
     assert copying.HAS_STREAMING_COPY and memory.tolist() == [0, *source.tolist(), 0]
+
+
+@pytest.mark.skipif(not copying.HAS_STREAMING_COPY, reason="no compiler was found")
+def test_an_embedded_ring_copies_on_threads_where_the_processor_streams_slowly():
+    is_skylake = re.search(r"cpu family\s*: 6\nmodel\s*: 85\n", Path("/proc/cpuinfo").read_text())
+    assert copying.copy_for(1 << 30, True) is (copying.copy_in_parallel if is_skylake else copying.copy_past_cache)

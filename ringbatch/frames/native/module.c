@@ -1,5 +1,8 @@
 /* The streaming copy of ringbatch.h, and a memory fence, for Python. */
 #include <Python.h>
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 #define RB_COPY_ONLY
 #include "../../include/ringbatch.h"
@@ -31,9 +34,20 @@ static PyObject *fence(PyObject *module, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+/* On the Xeons of family 6, model 85 (Skylake and its heirs), a core streams no faster than it copies. */
+static PyObject *streams_slowly(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+#ifdef __x86_64__
+    unsigned signature, b, c, d;
+    if (__get_cpuid(1, &signature, &b, &c, &d) && (signature & 0x0fff0ff0) == 0x00050650) Py_RETURN_TRUE;
+#endif
+    Py_RETURN_FALSE;
+}
+
 static PyMethodDef functions[] = {
     {"copy", (PyCFunction)(void (*)(void))copy, METH_FASTCALL, NULL},
     {"fence", fence, METH_NOARGS, NULL},
+    {"streams_slowly", streams_slowly, METH_NOARGS, NULL},
     {0},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = functions};
