@@ -80,8 +80,7 @@ def test_publish_reads_several_cameras_at_once_and_shows_no_password(site, launc
 @pytest.mark.slow
 def test_ctrl_c_ends_publish_while_a_camera_is_being_opened(site, launch):
     with socket.create_server(("127.0.0.1", 0)) as camera:
-        url, default = f"rtsp://127.0.0.1:{camera.getsockname()[1]}/x", (signal.SIGINT, signal.SIG_DFL)
-        process = launch(*COMMAND, "publish", "site", "cam", url, preexec_fn=lambda: signal.signal(*default))
+        process = launch(*COMMAND, "publish", "site", "cam", f"rtsp://127.0.0.1:{camera.getsockname()[1]}/x")
         camera.settimeout(PATIENCE)
         with camera.accept()[0] as connection:
             assert connection.recv(100).startswith(b"OPTIONS")
