@@ -147,7 +147,7 @@ class ServedStream:
         self._on_closed = on_closed
         feeds = [feed for feed in self.queue.producers.values() if isinstance(feed, Feed)]
         connected = [feed for feed in feeds if feed.connections]
-        ending = bool(feeds) and all(feed.ended_seq >= feed.session.next_seq for feed in feeds)
+        ending = bool(feeds) and all(feed.end_received >= feed.session.next_seq for feed in feeds)
         self.ended_itself = self.ledger.has_ended or ending
         self.queue.retire()
         if self.settings.overflow == "block" and not self.consumers:

@@ -29,7 +29,8 @@ class Feed(Sender):
             raise ResourceError(f"the stream has {MAX_PRODUCERS} producers already, which is the limit.")
         self.queue, self.source, self._who = queue, hello.source, who
         self.session = queue.tracker.session(hello.source, hello.session, hello.seq)
-        self.published, self.ended_seq, self._frames = self.session.next_seq, -1, 0
+        self.published, self._frames = self.session.next_seq, 0
+        self.end_received = self.ended_seq = -1  # They differ while a decoder gives up its last pictures.
         self.connections: dict[Connection, None] = {}
         self.listeners: dict[Connection, None] = {}  # Also those that have closed, but whose frames are still here.
         self._sent_packets = False
@@ -48,7 +49,7 @@ class Feed(Sender):
 
     @property
     def progress(self) -> Progress:
-        return Progress(self.session.next_seq, self.published, self.ended_seq, self.session.failed)
+        return Progress(self.session.next_seq, self.published, self.ended_seq, self.session.failed, self.end_received)
 
     def describe(self) -> dict[str, Any]:
         return {"source": self.source, **self._who, "frames": self._frames}
@@ -76,11 +77,16 @@ class Feed(Sender):
         return self.queue.add(self, chunk, self.session)
 
     def end(self, seq: int) -> None:
-        if seq >= self.session.next_seq:  # Else it is sent again, from before frames that have come.
-            self.ended_seq = seq
-            mark = self.queue.tracker.fresh(end_mark(self.source, seq), self.session)
-            if not self._drain_decoder(lambda: self.queue.add_end(self, mark)):
-                self.queue.add_end(self, mark)
+        if seq < self.session.next_seq:  # It is sent again, from before frames that have come.
+            return
+        self.end_received, mark = seq, self.queue.tracker.fresh(end_mark(self.source, seq), self.session)
+
+        def confirm() -> None:
+            self.ended_seq = max(self.ended_seq, seq)
+            self.queue.add_end(self, mark)
+
+        if not self._drain_decoder(confirm):
+            confirm()
 
     def settled(self, piece: Chunk, failed: bool) -> None:
         if piece.count:

@@ -110,10 +110,11 @@ class LanePeer(Peer):
         feed, words = self._feed, self._state.words
         if self._slots:
             self._slots.tend()
+        words[FAILED] = feed.session.failed
         self._state.fence()  # The producer may now write over the frames that were read.
-        words[RECEIVED], words[ENDED], words[FAILED] = feed.session.next_seq, feed.ended_seq, feed.session.failed
-        words[PUBLISHED] = feed.published
-        if feed.published >= self._awaited or (self._awaited < math.inf and not feed.in_flight):
+        words[RECEIVED], words[ENDED], words[PUBLISHED] = feed.session.next_seq, feed.ended_seq, feed.published
+        reached = feed.published >= self._awaited and feed.ended_seq == feed.end_received
+        if reached or (self._awaited < math.inf and not feed.in_flight):
             self._awaited = math.inf
             self.send(Wake())
 

@@ -172,9 +172,9 @@ class LaneLink(Link):
     def _refresh(self) -> None:
         if state := self._state:
             words = state.words
-            published = words[PUBLISHED]
+            published, ended = words[PUBLISHED], words[ENDED]
             state.fence()
-            self._acknowledged(Progress(words[RECEIVED], published, words[ENDED], words[FAILED]))
+            self._acknowledged(Progress(words[RECEIVED], published, ended, words[FAILED]))
 
     def _listen(self, until: float) -> None:
         channel = self._dialer.channel

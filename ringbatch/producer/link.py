@@ -135,7 +135,10 @@ class Link(ABC):
 
     def handed_over(self) -> bool:
         """Whether the daemon needs nothing more from this producer."""
-        return not self.owed and (not self.flying or self._reached(self.flying[-1][1], self._progress.received))
+        if self.owed or not self.flying:
+            return not self.owed
+        last, progress = self.flying[-1][1], self._progress
+        return self._reached(last, progress.received) or (not last.count and _stop(last) <= progress.end_received)
 
     def trouble(self) -> str:
         """Why there may be no connection."""
@@ -286,7 +289,7 @@ class Link(ABC):
         if self.check and spec != self.check.spec:
             came = spec if str(spec) != str(self.check.spec) else "another convert setting"
             raise ConfigError(f"{self} came back with {came}, where it had {self.check.spec}. Make a new producer.")
-        progress = Progress(*welcome.progress[:4])
+        progress = Progress(*welcome.progress[: len(Progress._fields)])
         if welcome.life != self._life:  # The last daemon may have passed these on, and this one can't tell.
             for chunk in self.owed:
                 chunk.label.redelivered = True

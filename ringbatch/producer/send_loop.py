@@ -143,7 +143,8 @@ class SendLoop:
             within = f" within {timeout} s" * bool(timeout)
             return Timeout(f"no answer{within} from {link}. {link.trouble()}{detail}")
         cause = "a consumer is slow or absent" if link.blocking else "the daemon is busy or out of reach"
-        return Timeout(f"{link.in_flight} frames were still in flight after {timeout} s: {cause}.{detail}")
+        waiting = f"{link.in_flight} frames were" if link.in_flight or not link.flying else "the end was"
+        return Timeout(f"{waiting} still in flight after {timeout} s: {cause}.{detail}")
 
     def owes(self) -> bool:
         """Whether `close` has something to wait for or to report. Not if another thread is waiting in `push`."""

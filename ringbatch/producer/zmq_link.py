@@ -166,7 +166,7 @@ class ZmqLink(Link):
     def _handle(self, reply: Any) -> None:
         self._due = time.monotonic() + _SILENCE
         if isinstance(reply, list):
-            self._acknowledged(Progress(*reply[:4]))
+            self._acknowledged(Progress(*reply[: len(Progress._fields)]))
         elif reply == messages.UNKNOWN:
             self._break()
         elif "goto" in reply:

@@ -52,7 +52,7 @@ class Produce(_Map):
     finished: bool = False  # Whether its frames are as the ring holds them, and skip the stream's transform.
     protocol: int = LOCAL_PROTOCOL
     lane: int = 0
-    revision: int = 0  # From 1 on, it can read `Progress.failed` and any key of `Welcome.convert`.
+    revision: int = 0  # From 1 on, it can read all of `Progress` and any key of `Welcome.convert`.
 
 
 class Consume(_Map):
@@ -72,8 +72,9 @@ class Progress(NamedTuple):
 
     received: int  # The daemon has, or has given up on, every seq below this.
     published: int  # It is done with those below this.
-    ended: int  # The seq at which the producer last ended, or -1.
+    ended: int  # The seq at which the producer last ended, or -1. It is set once no decoder has frames from before.
     failed: int = 0  # How many of its frames the daemon couldn't write.
+    end_received: int = -1  # As `ended`, but set at once.
 
 
 class LaneField(Struct):

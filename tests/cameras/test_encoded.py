@@ -105,6 +105,36 @@ def test_a_backlog_that_is_decoded_in_bursts_passes_through_a_ring_shorter_than_
         ending.result()
 
 
+def video_whose_last_frame_has_no_room(served, transport):
+    rig = served(transport, capacity=9, overflow="block")
+    consumer, producer = rig.consumer(), rig.producer("a")
+    push(rig, clip("h264", 10, 2), "h264")
+    producer.flush(PATIENCE)  # The decoder holds the last pictures back, in case more packets come.
+    producer.end()
+    return rig, consumer, producer
+
+
+@pytest.mark.parametrize("transport", ["lane", "zmq"])
+def test_a_flush_after_the_end_waits_for_the_pictures_that_the_decoder_held_back(served, monkeypatch, transport):
+    rig, consumer, producer = video_whose_last_frame_has_no_room(served, transport)
+    looks, listen = [], producer._link._listen
+    monkeypatch.setattr(producer._link, "_listen", lambda until: looks.append(until) or listen(until))
+    with pytest.raises(rb.Timeout, match=r"the end.*a consumer is slow or absent"):
+        producer.flush(0.5)
+    assert len(looks) < 20  # It sleeps meanwhile.
+    for _ in range(3):
+        consumer.get(PATIENCE)
+    producer.flush(PATIENCE)
+    assert rb.peek(rig.name, "s").seqs.tolist() == [9]
+
+
+@pytest.mark.parametrize("transport", ["lane", "zmq"])
+def test_closing_after_the_end_does_not_wait_for_room_in_a_ring_that_blocks(served, transport):
+    _, consumer, producer = video_whose_last_frame_has_no_room(served, transport)
+    producer.close(PATIENCE)
+    assert rows(consumer) == [("a", n, n) for n in range(10)]
+
+
 def test_a_ring_raises_for_a_damaged_picture_and_goes_on():
     (_, first), (_, second) = clip("jpeg")[:2]
     with rb.Ring(SPEC, convert=CONVERT, device="cpu") as ring:

@@ -88,7 +88,6 @@ def test_the_files_of_a_series_replay_as_one(cleanup, tmp_path):
     cleanup.enter_context(rb.Server({"streams": {"cam": stream}, "device": "cpu", "capacity": 64}))
     sent = command("replay", "robot", "cam", *reversed(paths), "--rate", "max", "--end")
     assert len(paths) > 2 and (sent.returncode, sent.stdout) == (0, "replayed 30 frames\n"), sent.stderr
-    wait_until(lambda: len(held("robot", "cam")) >= 30)  # The decoder gives up its last B-frames after the end.
     assert [label[1] for _, label in held("robot", "cam")] == list(range(30))
     assert sent.stderr.count("unfinished") == 1
 
