@@ -29,6 +29,9 @@ class ConsumerPeer(Peer):
         self._told_of_end = False
         if hello.older:  # It was waiting before this ring began, so every frame is its own, read or missed.
             options = dataclasses.replace(options, start="first")
+        if hello.batches_in_ring > 0:
+            fitting = max(1, served.settings.capacity // hello.batches_in_ring)
+            options = dataclasses.replace(options, batch_size=min(options.batch_size, fitting))
         self._served, self._ledger = served, served.ledger
         self._downloader = None
         self._downloading: Future[list[Run]] | None = None

@@ -62,6 +62,7 @@ class Consume(_Map):
     older: bool = False  # Whether it was waiting before this daemon began.
     on_host: bool = False
     protocol: int = LOCAL_PROTOCOL
+    batches_in_ring: int = 0  # If not 0, `batch_size` is lowered until this many fit.
 
 
 Greeting: TypeAlias = Status | Reload | Produce | Consume

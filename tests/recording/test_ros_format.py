@@ -200,7 +200,7 @@ def test_input_is_converted_for_a_stream_that_has_no_recipe(cleanup, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("change", [{"capacity": 32}, converting(scale=1)], ids=["capacity", "recipe"])
+@pytest.mark.parametrize("change", [{"capacity": 4}, converting(scale=1)], ids=["capacity", "recipe"])
 @pytest.mark.parametrize("format", ["ringbatch", "ros2"])
 def test_a_recording_goes_on_over_a_reload_unless_the_recipe_changes(cleanup, tmp_path, change, format):
     server = cleanup.enter_context(rb.Server({"streams": {"cam": SMALL}, "device": "cpu"}))

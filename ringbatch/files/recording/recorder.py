@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from ringbatch.errors import ConfigError, EndOfStream, ResourceError
 from ringbatch.files.recording.entry import Entry, RecordedStream
 from ringbatch.files.recording.input_link import InputLink, WallClock
-from ringbatch.files.recording.ring_link import RingLink
+from ringbatch.files.recording.ring_link import BATCHES_IN_RING, RingLink
 from ringbatch.files.recording.series import Series
 from ringbatch.files.recording.writer import CHUNK_SECONDS, FORMATS, WriteOptions, Writer
 from ringbatch.frames.check import Offer
@@ -34,10 +34,9 @@ class _Frames:
 
     def __init__(self, name: str, stream: str, about: Mapping[str, Any], recorded: RecordedStream, clock: WallClock):
         self._name, self._stream, self._spec, self._clock = name, stream, recorded.spec, clock
-        self._recorded = recorded
-        self._stored, self._blocks = recorded.stored, about["overflow"] == "block"
+        self._recorded, self._stored = recorded, recorded.stored
         self.missed = 0
-        size = max(1, min(_BATCH_BYTES // self._spec.max_bytes, _MAX_BATCH, about["capacity"] // 4))
+        size = max(1, min(_BATCH_BYTES // self._spec.max_bytes, _MAX_BATCH, about["capacity"] // BATCHES_IN_RING))
         copy = self._needs_bytes() or about["hold"] < 4 * size
         self.ring = RingLink(name, stream, self._spec, ReadOptions.checked(size, _MAX_WAIT, copy=copy), clock)
 
@@ -70,9 +69,10 @@ class _Input(_Frames):
     def entries(self, batch: list[Entry]) -> Iterable[Entry]:
         if self._life != self.ring.life:
             self._life = self.ring.life
-            yield from self._follow_ring()
+            yield from () if self._has_this_rings_input() else self._follow_ring()
         until = batch[-1].arrival
-        self._fetch(until)
+        if self._has_this_rings_input():
+            self._fetch(until)
         due = [self._waiting.popleft() for _ in range(sum(entry.arrival <= until for entry in self._waiting))]
         ring = [self._kept(one) for one in batch if self._lacks(one)]
         yield from heapq.merge(ring, due, key=_ARRIVAL)
@@ -94,6 +94,10 @@ class _Input(_Frames):
         request = ReadInput(self._stream, None, True, not isinstance(self._spec, ConvertingSpec))
         return InputLink(self._name, request, self._recorded, self._clock)
 
+    def _has_this_rings_input(self) -> bool:
+        """The input can be a reload ahead. It then waits, since it says nothing of the old ring's last frames."""
+        return bool(self._link and self._link.welcome.life == self._life)
+
     def _follow_ring(self) -> Iterable[Entry]:
         """Gives what is left of the last ring's input."""
         link = None
@@ -104,7 +108,7 @@ class _Input(_Frames):
         except ConfigError:
             yield from self.rest()
             raise
-        if link and self._link and link.welcome.life == self._link.welcome.life:  # Its input was a reload ahead.
+        if link and self._link and link.welcome.life == self._link.welcome.life:  # Its input is still ahead.
             link.close()
         else:
             yield from self.rest()
@@ -123,7 +127,7 @@ class _Input(_Frames):
         first = self._first.get(entry.label.source)
         if first and (entry.arrival >= first.arrival or entry.identity == first.identity):
             return False
-        if self._blocks or not (link := self._link):
+        if self.ring.blocks or not (link := self._link):
             return True
         # A camera's decoded frames would outweigh minutes of its packets, so it is recorded from its next key frame.
         compressed = entry.label.source in link.awaited or (first and first.packet)

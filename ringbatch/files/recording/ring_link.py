@@ -28,6 +28,8 @@ from ringbatch.transform.conversion import stored_spec
 from ringbatch.transform.originals import shown_label
 
 _PATIENCE = 30.0
+# The writer needs the rest of the ring while a recorder works on one batch.
+BATCHES_IN_RING = 4
 
 
 class RingLink:
@@ -42,11 +44,12 @@ class RingLink:
         self._first: Welcome | None = None
         self._viewed: int | None = None  # The lease that the last entries depend on.
         self._asked, self._delivered, self._missed = False, 0, 0
-        self.life = 0  # How many rings it has been attached to.
+        self.life, self.blocks = "", False  # Of the ring that it is attached to.
         if not self._dialer.dial(self._hello) or not self._attach(deadline.after(_PATIENCE)):
             self._dialer.hang_up()
             raise ResourceError(f"{self._dialer} has stopped, or doesn't answer.")
         self._hello.older = True  # Than any ring that it finds from here on.
+        self._hello.batches_in_ring = BATCHES_IN_RING  # A reload may make the ring smaller.
 
     @property
     def descriptor(self) -> int | None:
@@ -101,7 +104,7 @@ class RingLink:
         channel.drop_fds()
         channel.expect(ToConsumer)
         self._channel, self._asked, self._delivered, self._missed = channel, False, 0, 0
-        self.life += 1
+        self.life, self.blocks = welcome.life, welcome.overflow == "block"
         return True
 
     def _taken(self, grant: Grant) -> list[Entry]:
