@@ -142,13 +142,14 @@ def test_calibration_reaches_batches_whether_latched_or_repeated_and_may_change(
     assert (info["K"], info["D"][0], info["width"]) == ([500, 0, 32, 0, 500, 24, 0, 0, 1], 0.25, 64)
     assert info_of("/rear/image_raw", rear) == {}
     repeated = ros.create_publisher(CameraInfo, "/elsewhere", qos_profile_sensor_data)
-    for focal in (600, 700):
+    for focal, calibrated in (600, "true"), (0, "false"), (700, "true"):  # ROS marks no calibration with a focal of 0.
 
         def arrived(focal=focal):
             repeated.publish(camera_info(focal))
-            return info_of("/rear/image_raw", rear).get("K", [0])[0] == focal
+            return info_of("/rear/image_raw", rear).get("K", [None])[0] == focal
 
         wait_until(arrived)
+        assert ros.report("/rear/image_raw", lambda report, expected=calibrated: report["calibrated"] == expected)
     assert info_of("/front/image_raw/compressed", front) == info
 
 
