@@ -61,6 +61,8 @@ class Sync:
             consumer._wait_for_gpu(until)
         began = time.monotonic_ns()
         while True:
+            for track in self._tracks.values():
+                track.clock_reader.forget()
             while not anchors and self._pull(self._on):
                 pass
             # These can't wait in their rings, since many come between two matches.

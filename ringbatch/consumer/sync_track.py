@@ -7,7 +7,7 @@ from ringbatch.consumer.batch.batch import Batch
 from ringbatch.consumer.consumer import Consumer
 from ringbatch.frames.matching import FIRST_LAP, Clock, Item, Lap, Matcher, Track
 
-# Asking a daemon for a clock takes a round trip, so an answer serves for this long.
+# Asking a daemon for a clock takes a round trip, so an answer serves for one match, and at most this long.
 _CLOCK_LIFE = 0.001
 _MOST_LATE_IN_A_ROW = 3
 
@@ -16,7 +16,8 @@ class SyncTrack(Track):
     """When a stamp goes back, the next few decide: if one goes on from before, they were late, else a lap began."""
 
     def __init__(self, name: str, consumer: Consumer, matcher: Matcher, keeps_late: bool) -> None:
-        super().__init__(name, _ClockReader(consumer))
+        self.clock_reader = _ClockReader(consumer)
+        super().__init__(name, self.clock_reader)
         self.unmatched = 0
         self._matcher, self._keeps_late = matcher, keeps_late
         self._newest: Item | None = None
@@ -27,8 +28,7 @@ class SyncTrack(Track):
     def add(self, batch: Batch, row: int, frames: int) -> None:
         item = Item(int(batch.stamps[row]), int(batch.arrivals[row]), int(batch.seqs[row]), FIRST_LAP, (batch, row))
         item.frames = frames
-        assert isinstance(self.clock, _ClockReader)
-        self.clock.source = batch.sources[row]
+        self.clock_reader.source = batch.sources[row]
         self._add(item)
 
     def settle(self) -> None:
@@ -128,9 +128,12 @@ class _ClockReader:
         self.source = ""
         self._consumer = consumer
         self._clock: Clock | None = None
-        self._read_at = 0.0
+        self._stale_at = 0.0
+
+    def forget(self) -> None:
+        self._stale_at = 0.0
 
     def __call__(self) -> Clock | None:
-        if time.monotonic() - self._read_at > _CLOCK_LIFE:
-            self._clock, self._read_at = self._consumer._clock(self.source), time.monotonic()
+        if time.monotonic() > self._stale_at:
+            self._clock, self._stale_at = self._consumer._clock(self.source), time.monotonic() + _CLOCK_LIFE
         return self._clock

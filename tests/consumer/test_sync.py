@@ -127,7 +127,8 @@ def matches_while_stamps_go_wrong(make, error_of, frames=120, **settings):
 
 @pytest.mark.parametrize("error", [HOUR, 5 * 10**9, -HOUR])
 @pytest.mark.parametrize("who", ["lidar", "cam"])
-def test_one_wrong_stamp_costs_a_few_matches(make, who, error):
+def test_one_wrong_stamp_costs_a_few_matches(make, monkeypatch, who, error):
+    monkeypatch.setattr("ringbatch.consumer.sync_track._CLOCK_LIFE", math.inf)  # As on a very fast machine.
     seen, _ = matches_while_stamps_go_wrong(make, lambda name, n: error * (name == who and n == 20), frames=40)
     assert set(seen) >= set(range(39)) - {20, 21, 22}
 
