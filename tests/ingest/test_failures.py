@@ -133,6 +133,10 @@ def test_a_daemon_out_of_descriptors_says_so_rests_and_recovers(spawn, cleanup):
     port, process = int(daemon.hear()[0].rpartition(":")[2]), psutil.Process(daemon.process.pid)
     process.rlimit(resource.RLIMIT_NOFILE, (process.num_fds() + 30,) * 2)
     peers = [cleanup.enter_context(socket.create_connection(("127.0.0.1", port))) for _ in range(60)]
+    # A call of `status` among these would leave a low descriptor free. So it first waits for the last to be refused.
+    peers[-1].settimeout(PATIENCE)
+    while peers[-1].recv(64):
+        pass
     wait_until(lambda: rb.status("robot")["refused"] >= 30)
     with pytest.raises(rb.ResourceError, match="too many open files"):
         rb.Consumer("robot", "s")
