@@ -7,6 +7,7 @@ import pytest
 
 import ringbatch as rb
 from ringbatch.files.recording import recorder
+from tests.support import video
 from tests.support.helpers import PATIENCE, wait_until
 from tests.support.recordings import recording
 
@@ -43,3 +44,23 @@ def test_each_frame_is_recorded_once_when_the_recorder_is_a_reload_behind(cleanu
         may_go_on.release()
         producer.end()
     assert [(item.stamp, int(item.frame[0, 0, 0])) for item in rb.Recording(path)] == [(n, n) for n in range(sent)]
+
+
+@pytest.mark.parametrize("history", [0, 600])
+def test_video_that_is_left_out_after_a_reload_under_overwrite_is_reported(cleanup, tmp_path, history):
+    def config(capacity):
+        stream = {"spec": video.SPEC, "convert": video.CONVERT, "history": history, "capacity": capacity}
+        return {"streams": {"cam": stream}, "device": "cpu"}
+
+    server = cleanup.enter_context(rb.Server(config(64)))
+    with recording("robot", path := tmp_path / "run.mcap") as result, rb.Producer("robot", "cam") as producer:
+        for number, packet in video.clip("h264", 30):
+            if number == 13:
+                producer.flush(PATIENCE)
+                server.reload(config(65))
+                wait_until(lambda: all(rb.status("robot")["streams"]["cam"][key] for key in ("consumers", "producers")))
+            producer.push_encoded(packet, "h264", stamp=number, timeout=PATIENCE)
+        producer.end()
+    kept = [item.stamp for item in rb.Recording(path)]
+    assert kept[:13] == list(range(13)) and len(kept) + result.missed == 30
+    assert (result.missed == 0) == bool(history)

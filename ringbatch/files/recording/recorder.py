@@ -63,7 +63,7 @@ class _Input(_Frames):
         super().__init__(*arguments)
         self._waiting: deque[Entry] = deque()
         self._link: InputLink | None = None
-        self._life = self.ring.life
+        self._life = self._first_life = self.ring.life
         self._use(self._connected())
 
     def entries(self, batch: list[Entry]) -> Iterable[Entry]:
@@ -123,7 +123,7 @@ class _Input(_Frames):
         self._leading = set[str]()  # Those that have sent nothing that is shown after their first.
 
     def _lacks(self, entry: Entry) -> bool:
-        """Whether a frame of the ring must stand in for its input."""
+        """Whether a frame of the ring must stand in for its input. It counts those that have neither."""
         first = self._first.get(entry.label.source)
         if first and (entry.arrival >= first.arrival or entry.identity == first.identity):
             return False
@@ -131,7 +131,9 @@ class _Input(_Frames):
             return True
         # A camera's decoded frames would outweigh minutes of its packets, so it is recorded from its next key frame.
         compressed = entry.label.source in link.awaited or (first and first.packet)
-        return not compressed and not (link.welcome.decodes and entry.arrival < self._began)
+        left_out = bool(compressed or (link.welcome.decodes and entry.arrival < self._began))
+        self.missed += left_out and self._life != self._first_life  # Only later do they leave a hole in the file.
+        return not left_out
 
     def _fetch(self, until: int, to_the_end: bool = False) -> None:
         if not (link := self._link) or (self._waiting and self._waiting[-1].arrival > until and not to_the_end):
