@@ -10,6 +10,7 @@ from ringbatch.daemon.config import Config
 from ringbatch.daemon.served_stream import ServedStream
 from ringbatch.errors import ConfigError, Error, quoted
 from ringbatch.ingest.loop import Loop
+from ringbatch.ingest.queue import find
 from ringbatch.ingest.refusals import Refusals
 from ringbatch.ingest.zmq_auth import ZmqAuth
 
@@ -19,11 +20,13 @@ class Coordinator:
 
     def __init__(self, loop: Loop, refusals: Refusals, per: str, models: ModelSettings) -> None:
         self._loop, self._refusals, self._per, self._models = loop, refusals, per, models
-        self.streams: dict[str, ServedStream] = {}
         self._config: Config | None = None
         self._auths: list[ZmqAuth] = []
         self._listen: list[str] = []
         self._has_served = False
+
+    def ring_for(self, name: str, after: str) -> ServedStream:
+        return find(dict[str, ServedStream](), name)  # Its error says where to go instead.
 
     def prepare(self, config: Config) -> None:
         """The daemons change here, since that takes long and can fail."""

@@ -63,6 +63,7 @@ class RemoteLink(Link):
         self._on_host = on_host
         self._pipe: _LeasePipe | None = None
         self._asked = self._older = False
+        self._last_ring = ""
         self._answer: Answer | None = None  # That came while it waited for something else.
 
     def open(self, options: ReadOptions) -> None:
@@ -164,7 +165,8 @@ class RemoteLink(Link):
 
     def _hello(self) -> Consume:
         program = os.fsencode(os.path.basename(sys.argv[0] if sys.argv else "")).decode(errors="replace")
-        return Consume(self._stream, dataclasses.asdict(self._options), program, self._older, self._on_host)
+        options = dataclasses.asdict(self._options)
+        return Consume(self._stream, options, program, self._older, self._on_host, after=self._last_ring)
 
     def _map(self, welcome: Welcome) -> None:
         channel, spec = self._dialer.channel, Spec.parse(welcome.spec)
@@ -177,4 +179,5 @@ class RemoteLink(Link):
         views = Views.imported(spec, welcome.memory, channel.fds)
         channel.drop_fds()
         channel.expect(messages.ToConsumer)
+        self._last_ring = welcome.life
         self.views, self.hold, self.life, self._pipe = views, welcome.hold, self.life + 1, pipe

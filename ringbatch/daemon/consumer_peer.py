@@ -46,7 +46,7 @@ class ConsumerPeer(Peer):
         read_end, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._pipe = open(read_end, "rb", buffering=0)  # noqa: SIM115 (it lives as long as the leases do)
         with open(write_end, "wb", buffering=0):
-            self._reader = served.attach(self, options, pid or -number)
+            self._reader = served.attach(self, options, pid or -number, hello.after)
             super().__init__(channel, served.loop, served.queue.refusals, FromConsumer)
             welcome = served.queue.welcome()
             welcome.memory, fds = (self._downloader or served.stream.store).export()

@@ -23,9 +23,17 @@ class Derivation(Sender):
     """Its frames are read where they lie, under a lease, so the parent's ring is their only copy on the way."""
 
     def __init__(
-        self, parent: ServedStream, child: ServedStream, start: "str | Derivation", drained: Callable[[], None]
+        self,
+        parent: ServedStream,
+        child: ServedStream,
+        start: "str | Derivation",
+        after: str,
+        drained: Callable[[], None],
     ) -> None:
-        """`start` is a consumer's, or one whose place this takes. `drained` is called at a retired parent's end."""
+        """`start` and `after` are a consumer's, unless `start` is one whose place this takes.
+
+        `drained` is called at a retired parent's end.
+        """
         super().__init__()
         self.parent, self.child, self._drained = parent, child, drained
         self.who = {"id": next(numbers), "pid": os.getpid(), "program": f"stream {child.name}"}
@@ -36,7 +44,7 @@ class Derivation(Sender):
         self._reader: Reader
         if isinstance(start, str):
             options = ReadOptions.checked(max(1, self._depth // 2), max_wait=0, start=start, copy=True)
-            self._reader = parent.attach(self, options, 0)
+            self._reader = parent.attach(self, options, 0, after)
         else:
             self._reader, self._asking, self._ended, start._closed = start._reader, start._asking, start._ended, True
             parent.consumers[self._reader] = self

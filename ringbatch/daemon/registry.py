@@ -20,7 +20,7 @@ from ringbatch.ingest.decoding.pushed import PushedPackets
 from ringbatch.ingest.inputs import Input
 from ringbatch.ingest.loop import Loop
 from ringbatch.ingest.pull import Pull
-from ringbatch.ingest.queue import IngestQueue
+from ringbatch.ingest.queue import IngestQueue, find
 from ringbatch.ingest.refusals import Refusals
 from ringbatch.ingest.router import Router
 from ringbatch.ingest.subscriber import Subscriber
@@ -114,6 +114,11 @@ class Registry:
             + cameras["removed"],
         } | ({"lost": lost} if lost else {})
 
+    def ring_for(self, name: str, after: str) -> ServedStream:
+        """For a consumer that comes from the ring with the life `after`. If it is behind, that is a retired one."""
+        waiting = (served for served in self._retired if served.name == name and served.is_next_after(after))
+        return next(waiting, None) or find(self.streams, name)
+
     def describe(self) -> dict[str, Any]:
         return {
             **self.addresses(),
@@ -168,10 +173,11 @@ class Registry:
         for old in before.values():
             old.give_up_unread()
 
-    def _derive(self, name: str, start: str | Derivation) -> None:
+    def _derive(self, name: str, start: str | Derivation, after: str = "") -> None:
         child = self.streams[name]
-        parent = self.streams[child.settings.parent or ""] if isinstance(start, str) else start.parent
-        self._derivations[name] = Derivation(parent, child, start, lambda: self._derive(name, "oldest"))
+        parent = self.ring_for(child.settings.parent or "", after) if isinstance(start, str) else start.parent
+        drained = functools.partial(self._derive, name, "oldest", parent.queue.life)
+        self._derivations[name] = Derivation(parent, child, start, after, drained)
 
     def _open_endpoints(self, config: Config, streams: dict[str, ServedStream]) -> None:
         """An address that changes hands must be closed before it can be opened. That comes last, and can be undone."""

@@ -4,7 +4,6 @@ import logging
 import math
 import socket
 import time
-import weakref
 from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any, Protocol
@@ -13,6 +12,7 @@ from ringbatch.daemon.config import StreamSettings
 from ringbatch.daemon.history import DEFAULT_BYTES, History, span_of
 from ringbatch.daemon.input_log import InputLog
 from ringbatch.daemon.input_peer import InputPeer
+from ringbatch.daemon.move import Move
 from ringbatch.errors import Timeout, quoted
 from ringbatch.ingest.decoding.pushed import PushedPackets
 from ringbatch.ingest.feed import Feed
@@ -34,8 +34,6 @@ log = logging.getLogger("ringbatch")
 
 # Input is noted just before the ring takes its frame.
 _NOTED_BEFORE = 0.005
-# A consumer that has left a replaced ring is given this long to attach to the new one.
-_MOVE = 1.0
 _FILL_POLL = 0.01
 
 
@@ -70,15 +68,21 @@ class ServedStream:
         self.lost = 0  # And how many frames that has cost so far.
         self._closed = False
         self._on_closed: Callable[[Store], None]
-        self._on_leaving: dict[Reader, Callable[[], None]] = {}
-        # For each consumer that is between two rings of this name: what ends the wait for it, and its process.
-        self._moving: dict[Callable[[], None], int] = {}
+        self._is_followed = False  # By a ring that its consumers can read too.
+        self._departures: dict[Reader, Move] = {}  # Of its own consumers, once it is followed.
+        self._arrivals: list[Move] = []  # Of those that earlier rings still have, or have just let go.
 
-    def attach(self, recipient: Recipient, options: ReadOptions, process: int) -> Reader:
+    def is_next_after(self, life: str) -> bool:
+        return any(move.leads(life, self) for move in self._arrivals)
+
+    def attach(self, recipient: Recipient, options: ReadOptions, process: int, after: str = "") -> Reader:
+        """`after` is the life of the ring that the consumer comes from."""
         reader = self.ledger.attach(options, time.monotonic(), process)
         self.consumers[reader] = recipient
-        if not options.visits and (moved := next((key for key, its in self._moving.items() if its == process), None)):
-            moved()
+        if not options.visits and (move := next((move for move in self._arrivals if move.leads(after, self)), None)):
+            move.arrive()
+            if move.rings:
+                self._departures[reader] = move
         if self.settings.consumer_timeout and self.settings.overflow == "block":
             self.loop.soon(self._time_out)
         self.wake_waiters()
@@ -88,10 +92,9 @@ class ServedStream:
         if self.consumers.pop(reader, None):
             self.followers.pop(reader, None)
             self.deliver(self.ledger.detach(reader, finished, time.monotonic()))
-            if moved := self._on_leaving.pop(reader, None):
-                self._moving[moved] = reader.process
-                self.loop.no_later_than(time.monotonic() + _MOVE, moved)
-            self._close_if_unused()
+            if move := self._departures.pop(reader, None):
+                move.leave(self.queue.life)
+            self._wind_down()
 
     def send_input(self, connection: socket.socket, request: ReadInput) -> None:
         """Hands a recorder's socket to a thread, which closes it."""
@@ -133,14 +136,26 @@ class ServedStream:
 
     def follow(self, old: "ServedStream") -> None:
         """Takes another ring's place. Its counts go on, and under "block" its consumers are waited for."""
-        self.queue.tracker, self._moving = old.queue.tracker, old._moving
+        self.queue.tracker = old.queue.tracker
         if isinstance(self.queue.decoders, PushedPackets) and isinstance(old.queue.decoders, PushedPackets):
             self.queue.decoders.follow(old.queue.decoders)
-        for reader in old.consumers:
-            if self.settings.spec.fields == old.settings.spec.fields and not reader.rule.options.visits:
-                old._on_leaving[reader] = moved = self._expect_reader()
-                if self.settings.consumer_timeout:
-                    self.loop.no_later_than(time.monotonic() + self.settings.consumer_timeout, moved)
+        if self.settings.spec.fields != old.settings.spec.fields:
+            return
+        old._is_followed = True
+        old._departures = {reader: Move(self.loop) for reader in old.consumers if not reader.rule.options.visits}
+        self._arrivals = [*old._arrivals, *old._departures.values()]
+        self.ledger.expected = len(self._arrivals)
+        for move in self._arrivals:
+            move.rings.append(self)
+            if self.settings.consumer_timeout:
+                self.loop.no_later_than(time.monotonic() + self.settings.consumer_timeout, move.give_up)
+
+    def stop_expecting(self, move: Move) -> None:
+        self._arrivals.remove(move)
+        move.rings.remove(self)
+        self._wind_down()  # First, so that what it kept for this consumer counts as lost.
+        self.ledger.expected = len(self._arrivals)
+        self.wake_waiters()
 
     def retire(self, on_closed: Callable[[Store], None]) -> None:
         """It takes no more frames. Consumers read the rest, and then it ends."""
@@ -153,14 +168,17 @@ class ServedStream:
         if self.settings.overflow == "block" and not self.consumers:
             for feed in connected:
                 feed.leave_to_be_resent()
-        self._close_if_unused()
+        # It stays for consumers that have yet to reach it, unless they would find nothing that they can't do without.
+        has_news = self.ledger.window.head or self.ended_itself or self._has_frames_on_the_way()
+        if not (self._is_followed and self.settings.overflow == "block" and has_news):
+            for move in list(self._arrivals):
+                self.stop_expecting(move)
+        self._wind_down()
 
     def is_drained_by(self, reader: Reader) -> bool:
         """Whether it is retired, and has no frame for this reader, nor any on the way."""
-        queue = self.queue
-        if not queue.retired or reader.rule.position < self.ledger.window.head or self._being_filled():
-            return False
-        return not any(sender.chunks for sender in queue.turns) and not (queue.decoders and queue.decoders.is_busy)
+        has_read_all = reader.rule.position >= self.ledger.window.head
+        return self.queue.retired and has_read_all and not self._has_frames_on_the_way()
 
     def count_as_gaps(self, window: Window, first: int) -> int:
         """A ring's frames from `first` on, which a reload keeps from this stream's consumers. Returns how many."""
@@ -169,21 +187,22 @@ class ServedStream:
             self.queue.tracker.lose(record.label.source, record.frames)
         return max(0, window.head - first)
 
-    def _expect_reader(self) -> Callable[[], None]:
-        self.ledger.expected += 1
-        pending, moving = [weakref.ref(self)], self._moving
+    def _has_frames_on_the_way(self) -> bool:
+        queue = self.queue
+        waiting = any(sender.chunks for sender in queue.turns)
+        return bool(waiting or self._being_filled() or (queue.decoders and queue.decoders.is_busy))
 
-        def moved() -> None:
-            moving.pop(moved, None)
-            if pending and (served := pending.pop()()):
-                served.ledger.expected -= 1
-                served.wake_waiters()
-
-        return moved
-
-    def _close_if_unused(self) -> None:
-        if not self.queue.retired or self.consumers or self._closed:
+    def _wind_down(self) -> None:
+        """A retired ring that expects nobody gets no more consumers, and closes once its last has left."""
+        if not self.queue.retired or self._arrivals or self._closed:
             return
+        if self.consumers:
+            self.ledger.await_no_more_readers()
+            self.wake_waiters()
+        else:
+            self._close()
+
+    def _close(self) -> None:
         self._closed = True
         self.input.close()
         tracker, gaps = self.queue.tracker, self.queue.tracker.gaps

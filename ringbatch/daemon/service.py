@@ -24,7 +24,7 @@ log = logging.getLogger("ringbatch")
 class Contents(Protocol):
     """As `Registry`."""
 
-    streams: dict[str, ServedStream]
+    def ring_for(self, name: str, after: str) -> ServedStream: ...
 
     def prepare(self, config: Config) -> Any: ...
 
@@ -62,9 +62,8 @@ class Service:
         self._thread.start()
         forks.disown_in_children(self)
 
-    @property
-    def streams(self) -> dict[str, ServedStream]:
-        return self.contents.streams
+    def ring_for(self, stream: str, after: str) -> ServedStream:
+        return self.contents.ring_for(stream, after)
 
     def wait(self, timeout: float | None) -> bool:
         stopped = bool(wait([self._stopped], timeout).done)

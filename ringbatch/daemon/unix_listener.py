@@ -22,7 +22,6 @@ from ringbatch.ingest.descriptors import OUT_OF_DESCRIPTORS, is_one_of_the_last
 from ringbatch.ingest.lane import LanePeer
 from ringbatch.ingest.loop import Loop
 from ringbatch.ingest.peer import Peer
-from ringbatch.ingest.queue import find
 from ringbatch.ingest.refusals import Refusals
 from ringbatch.protocol import address
 from ringbatch.protocol.channel import Channel, Disconnected
@@ -75,8 +74,7 @@ class Host(Protocol):
     loop: Loop
     refusals: Refusals
 
-    @property
-    def streams(self) -> dict[str, ServedStream]: ...
+    def ring_for(self, stream: str, after: str) -> ServedStream: ...
 
     def describe(self) -> dict[str, Any]: ...
 
@@ -173,7 +171,7 @@ class _Caller(Peer):
         del self._listener.callers[self]
         if isinstance(hello, Reload):
             return threading.Thread(target=self._reload, name="ringbatch reload", daemon=True).start()
-        served = find(self._host.streams, hello.stream)
+        served = self._host.ring_for(hello.stream, hello.after if isinstance(hello, Consume) else "")
         if is_one_of_the_last(self.channel.socket.fileno()):
             raise ResourceError(OUT_OF_DESCRIPTORS)
         if isinstance(hello, Consume):

@@ -171,6 +171,9 @@ class Ledger:
                 self._awaited = 0
         return reader
 
+    def await_no_more_readers(self) -> None:
+        self._awaited = 0
+
     def detach(self, reader: Reader, finished: bool, now: float) -> Events:
         """Gives up a reader's place. Its leases stay. Unless it `finished` its last batch, its group gets that back."""
         self._waiting.pop(reader, None)

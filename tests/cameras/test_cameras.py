@@ -193,7 +193,7 @@ def test_a_camera_skips_forward_after_its_ring_has_held_it_up(cleanup, tmp_path)
     settings = config({"file": str(write_clip(tmp_path / "a.mp4", count=50))}, overflow="block")
     settings["streams"]["cam"]["capacity"] = 2
     server = cleanup.enter_context(rb.Server(settings))
-    server._service.streams["cam"].queue.taps.append((packets := list[Packet]()).append)
+    server._service.contents.streams["cam"].queue.taps.append((packets := list[Packet]()).append)
     watcher = Watcher(cleanup)
     watcher.read(1, "file")
     time.sleep(1.5)
@@ -242,5 +242,5 @@ def test_no_frame_is_torn_and_no_slot_is_leaked_while_decoders_are_killed_and_ca
         if turn % 3 == 1 and (pids := [report["pid"] for report in cameras().values() if report["pid"]]):
             os.kill(pids[0], signal.SIGKILL)
     server.reload(some_cameras(0))
-    wait_until(lambda: not server._service.streams["cam"].ledger.tickets)
+    wait_until(lambda: not server._service.contents.streams["cam"].ledger.tickets)
     assert "unforeseen" not in str(rb.status("site")) and not server.wait(0)

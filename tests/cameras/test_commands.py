@@ -37,7 +37,7 @@ def test_a_camera_that_hangs_up_at_once_still_gives_the_frames_that_it_sent(mjpe
 def test_publish_sends_the_packets_of_videos_as_they_are(site, cleanup, tmp_path):
     files = [write_clip(tmp_path / name, codec, 20, 50, 2) for name, codec in [("a.mp4", "h264"), ("b.ts", "h265")]]
     files += [write_clip(tmp_path / "c.avi", "mpeg4", 20), write_clip(tmp_path / "d.avi", "mjpeg", 20)]
-    site._service.streams["cam"].queue.taps.append((tapped := []).append)
+    site._service.contents.streams["cam"].queue.taps.append((tapped := []).append)
     consumer = cleanup.enter_context(rb.Consumer("site", "cam", 80))
     consumer.connect(PATIENCE)
     result = run("publish", site.listen[0], "cam", *files, "--rate", "max", "--end")
@@ -53,7 +53,7 @@ def test_publish_sends_the_packets_of_videos_as_they_are(site, cleanup, tmp_path
 @pytest.mark.slow
 def test_publish_decodes_for_a_daemon_that_cannot(site, tmp_path, monkeypatch):
     monkeypatch.setattr("ringbatch.ingest.queue.missing_module", lambda: "av")
-    site._service.streams["cam"].queue.taps.append(lambda item: kinds.append(type(item)))
+    site._service.contents.streams["cam"].queue.taps.append(lambda item: kinds.append(type(item)))
     kinds = []
     assert run("publish", "site", "cam", write_clip(tmp_path / "a.mp4"), "--rate", "max").returncode == 0
     assert len(kinds) == 25 and Packet not in kinds

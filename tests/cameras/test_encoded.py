@@ -241,7 +241,7 @@ def test_a_plain_sender_needs_only_an_encoding(cleanup):
 
 def test_packets_from_a_tap_give_the_same_frames_again(served):
     rig, packets = served(), list[Packet]()
-    rig.server._service.streams["s"].queue.taps.append(packets.append)
+    rig.server._service.contents.streams["s"].queue.taps.append(packets.append)
     consumer = rig.consumer()
     rig.producer("a").info = {"K": 1}
     push(rig, clip("h264", 30, 2)[2:], "h264")

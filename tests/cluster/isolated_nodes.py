@@ -121,6 +121,8 @@ def test_the_command_runs_models_and_plain_senders_can_ask_where_to_send(launch,
             lambda: any(c["received"] for c in rb.status("site")["streams"][f"{place['name']}/cam"]["consumers"]), SLOW
         )
     assert all(f"stream site-{n}/cam" in run("status", "site").stdout for n in range(2))
+    with pytest.raises(rb.ConfigError, match="the name of one of its daemons"):
+        rb.Consumer("site", "cam").connect(PATIENCE)
     next(line for line in command.stdout if "['plain']: 52.0" in line)
     command.send_signal(signal.SIGTERM)
     assert command.wait(PATIENCE) == 0 and not list(nodes.folder.glob("*.sock"))

@@ -39,7 +39,7 @@ def change(request):
 def check_freed(config, change, use):
     """`use` has the daemon at work, and leaves its peers open until after the reload."""
     with rb.Server(config) as server:
-        rings = [weakref.ref(served.stream.store) for served in server._service.streams.values()]
+        rings = [weakref.ref(served.stream.store) for served in server._service.contents.streams.values()]
         with contextlib.ExitStack() as peers:
             consumers = [peers.enter_context(rb.Consumer("robot", name, 1)) for name in config["streams"]]
             use(server, peers)

@@ -310,7 +310,7 @@ def test_a_frame_that_a_worker_is_filling_during_a_reload_is_counted(cleanup, mo
         producer.push(np.full((2, 2, 3), n, np.uint8), timeout=PATIENCE)
     assert filling.wait(PATIENCE)
     wait_until(lambda: rb.status("robot")["streams"]["s"]["sources"][0]["frames"] == count)
-    (feed,) = server._service.streams["s"].queue.producers.values()
+    (feed,) = server._service.contents.streams["s"].queue.producers.values()
     assert server.reload(converting(16))["lost"] == ["4 unread frames of stream s"]
     may_finish.set()
     producer.push(np.full((2, 2, 3), count, np.uint8), timeout=PATIENCE)
@@ -325,7 +325,7 @@ def test_an_end_behind_frames_that_are_sent_again_is_not_lost(cleanup, transport
     producer = cleanup.enter_context(rb.Producer(server.listen[0] if transport == "zmq" else "robot", "s"))
     producer.extend(list(range(7)))
     producer.end()
-    (feed,) = server._service.streams["s"].queue.producers.values()
+    (feed,) = server._service.contents.streams["s"].queue.producers.values()
     wait_until(lambda: feed.ended_seq == 7)
     server.reload(blocking(s=5) | {"listen": "*"})
     with rb.Consumer("robot", "s", 3) as consumer:
@@ -342,7 +342,7 @@ def test_an_input_that_is_waiting_for_room_loses_no_frame_uncounted(cleanup, spe
     sender.connect(server.inputs[0])
     for number in range(40):
         sender.send(np.int64(number).tobytes())
-    arrived = 4 + server._service.streams["s"].queue.depth
+    arrived = 4 + server._service.contents.streams["s"].queue.depth
     wait_until(lambda: [row["frames"] for row in rb.status("robot")["streams"]["s"]["sources"]] == [arrived])
     config = blocking(s=64) | inputs
     config["streams"]["s"]["spec"] = spec
@@ -353,7 +353,7 @@ def test_an_input_that_is_waiting_for_room_loses_no_frame_uncounted(cleanup, spe
 
 
 def test_a_new_ring_stops_waiting_for_a_consumer_once_that_has_come(cleanup, monkeypatch):
-    monkeypatch.setattr("ringbatch.daemon.served_stream._MOVE", 10 * PATIENCE)
+    monkeypatch.setattr("ringbatch.daemon.move._PATIENCE", 10 * PATIENCE)
     server = cleanup.enter_context(rb.Server(blocking(s=4, derived=4)))
     consumer = cleanup.enter_context(rb.Consumer("robot", "derived", 2))
     consumer.connect(PATIENCE)

@@ -86,13 +86,13 @@ def test_a_producer_that_the_daemon_drops_in_mid_frame_tears_no_other_frame(clea
     rig = Rig(cleanup, "lane", "cpu", SPEC, capacity=4, hold=8)
     service, consumer = rig.server._service, rig.consumer(1)
     with rig.producer("dropped").loan() as slot:
-        (feed,) = service.streams["s"].queue.producers.values()
+        (feed,) = service.contents.streams["s"].queue.producers.values()
         service.loop.call(feed.hang_up).result()
         for n in range(30):
             rig.push(frames(n, n + 1), source="other")
             slot[...] = -1
             assert numbers(consumer.get(PATIENCE).tensor) == [n]
-    wait_until(lambda: not any(ticket.frames == 0 for ticket in list(service.streams["s"].ledger.tickets)))
+    wait_until(lambda: not any(ticket.frames == 0 for ticket in list(service.contents.streams["s"].ledger.tickets)))
 
 
 @pytest.mark.parametrize("settings", [{}, {"direct": False}], ids=["ring", "lane"])

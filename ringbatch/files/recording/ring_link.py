@@ -105,6 +105,7 @@ class RingLink:
         channel.expect(ToConsumer)
         self._channel, self._asked, self._delivered, self._missed = channel, False, 0, 0
         self.life, self.blocks = welcome.life, welcome.overflow == "block"
+        self._hello.after = welcome.life
         return True
 
     def _taken(self, grant: Grant) -> list[Entry]:

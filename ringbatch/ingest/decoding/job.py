@@ -59,6 +59,10 @@ class Job(ABC):
     def holds_packets(self) -> bool:
         return bool(self._entries or self._unsettled or self._inbox)
 
+    @property
+    def pictures_inside(self) -> int:
+        return sum(not entry.known for entry in self._entries.values())
+
     def start(self, camera: dict[str, Any] | None = None) -> None:
         layouts = [outlet.layout() for outlet in self.outlets]
         self.peer = _JobPeer(self, *self._processes.start(self))

@@ -182,7 +182,10 @@ class PushedPackets:
     def close(self) -> None:
         self._queue.loop.cancel(self._tidy)
         while self._jobs:
-            self._jobs.popitem()[1].close()
+            job = self._jobs.popitem()[1]
+            if inside := job.pictures_inside:
+                self._queue.tracker.lose(job.source, inside)
+            job.close()
 
     def _idle_keys(self) -> list[tuple[str, str | None]]:
         """The one that has been idle longest comes first."""

@@ -1,0 +1,134 @@
+"""Consumers that are still on one ring when the ring after it is replaced too."""
+
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import ringbatch as rb
+from tests.support import video
+from tests.support.helpers import PATIENCE, wait_until
+
+NUMBERS = {"spec": "int64[]"}
+VIDEO = {"spec": video.SPEC, "convert": video.CONVERT}
+
+
+def config(capacity, stream=NUMBERS, others=(), **more):
+    streams = {"s": stream | {"capacity": capacity} | more, **dict(others)}
+    return {"overflow": "block", "device": "cpu", "streams": streams}
+
+
+def attached(cleanup, stream="s"):
+    consumer = cleanup.enter_context(rb.Consumer("robot", stream))
+    consumer.connect(PATIENCE)
+    return consumer
+
+
+def stamps(consumer):
+    return [stamp for batch in consumer for stamp in batch.stamps.tolist()]
+
+
+def send(numbers, end=False):
+    with rb.Producer("robot", "s") as producer:
+        for number in numbers:
+            producer.push(number, stamp=number)
+        if end:
+            producer.end()
+        producer.flush(PATIENCE)
+
+
+def are_freed(rings):
+    gc.collect()
+    return not any(ring() for ring in rings)
+
+
+def gaps():
+    return sum(stream["gaps"] for stream in rb.status("robot")["streams"].values())
+
+
+@pytest.mark.parametrize("stream", ["s", "derived"])
+def test_a_consumer_reads_each_ring_in_turn_and_then_they_are_freed(cleanup, stream):
+    others = {"derived": NUMBERS | {"from": "s", "capacity": 2}} if stream == "derived" else {}
+    server = cleanup.enter_context(rb.Server(config(16, others=others)))
+    consumer, rings = attached(cleanup, stream), []
+    for step, frames in enumerate([range(10), range(10, 20), range(0), range(20, 30)]):
+        send(frames)
+        rings.append(weakref.ref(server._service.contents.streams["s"]))
+        assert "lost" not in server.reload(config(17 + step, others=others))
+    send(range(30, 40), end=True)
+    assert (stamps(consumer), gaps()) == (list(range(40)), 0)
+    wait_until(lambda: are_freed(rings))
+
+
+def test_an_end_between_two_reloads_reaches_a_consumer_that_is_behind(cleanup):
+    server = cleanup.enter_context(rb.Server(config(8)))
+    consumer = attached(cleanup)
+    send([0])
+    server.reload(config(9))
+    send([], end=True)
+    server.reload(config(10))
+    assert consumer.get(PATIENCE).stamps.tolist() == [0]
+    with pytest.raises(rb.EndOfStream):
+        consumer.get(PATIENCE)
+
+
+@pytest.mark.parametrize("slow_one_leaves", [False, True])
+def test_a_full_ring_that_waits_for_two_consumers_holds_up_neither_for_ever(cleanup, slow_one_leaves):
+    server, pool = cleanup.enter_context(rb.Server(config(8, consumers=2))), ThreadPoolExecutor()
+    fast, slow = attached(cleanup), attached(cleanup)
+    producer, reading = cleanup.enter_context(rb.Producer("robot", "s")), pool.submit(stamps, fast)
+    server.reload(config(2, consumers=2))
+    producer.extend(list(range(4)), stamps=list(range(4)), timeout=PATIENCE)
+
+    def middle_ring_is_full():
+        stream = rb.status("robot")["streams"]["s"]
+        return stream["consumers"] and [row["frames"] for row in stream["sources"]] == [4]
+
+    wait_until(middle_ring_is_full)
+    server.reload(config(8, consumers=2))
+    producer.push(4, stamp=4), producer.end()
+    if slow_one_leaves:
+        slow.close()
+    else:
+        assert stamps(slow) == list(range(5))
+    assert reading.result(PATIENCE) == list(range(5))
+
+
+def test_what_a_ring_kept_for_a_consumer_that_never_comes_is_counted(cleanup):
+    server = cleanup.enter_context(rb.Server(config(8)))
+    consumer = attached(cleanup)
+    server.reload(config(9))
+    send(range(5))
+    server.reload(config(10))
+    consumer.close()
+    wait_until(lambda: gaps() == 5)
+
+
+def test_a_consumer_that_is_behind_keeps_no_more_rings_alive_under_overwrite(cleanup):
+    server = cleanup.enter_context(rb.Server(config(8, overflow="overwrite")))
+    consumer = attached(cleanup)
+    server.reload(config(9, overflow="overwrite"))
+    send([0])
+    middle = weakref.ref(server._service.contents.streams["s"])
+    server.reload(config(10, overflow="overwrite"))
+    wait_until(lambda: are_freed([middle]))
+    send([1], end=True)
+    assert stamps(consumer) == [1]
+
+
+@pytest.mark.parametrize("has_consumer", [True, False])
+def test_pictures_that_are_inside_a_decoder_are_delivered_or_counted(cleanup, has_consumer):
+    server = cleanup.enter_context(rb.Server(config(64, VIDEO)))
+    consumer = has_consumer and attached(cleanup)
+    with rb.Producer("robot", "s") as producer:
+        for index, (number, packet) in enumerate(video.clip("h264", 30, 2)):
+            if index in (13, 15):
+                producer.flush(PATIENCE)
+                server.reload(config(64 + index, VIDEO))
+            producer.push_encoded(packet, "h264", stamp=number)
+        producer.end(), producer.flush(PATIENCE)
+    if consumer:
+        assert (sorted(stamps(consumer)), gaps()) == (list(range(30)), 0)
+    else:
+        assert (rb.status("robot")["streams"]["s"]["stored"], gaps()) == (15, 15)
