@@ -105,7 +105,9 @@ class Matcher:
             # A clock that was corrected lands beside the other sensor's stamps.
             corrected = abs(new.stamp - old.stamp) <= max(self.tolerance, new.lap.jump // 16)
             if not corrected and old.arrival - new.lap.arrival <= self._together:
-                return laps * math.inf
+                new_track, old_track = (track, other_track) if laps > 0 else (other_track, track)
+                if not _stepped_back_alone(new_track, new.lap, old_track, old):
+                    return laps * math.inf
         return item.stamp - other.stamp
 
     def is_stray(self, track: Track, item: Item, behind: Track, other: Item) -> bool:
@@ -142,6 +144,14 @@ class Matcher:
             f"{quoted(track.name)} is {abs(offset) / 1e9:.6g} s {'ahead of' if offset > 0 else 'behind'} the other's, "
             f"and the tolerance is {self.tolerance / 1e9:g} s. Stamps must be nanoseconds on one clock."
         )
+
+
+def _stepped_back_alone(track: Track, lap: Lap, other_track: Track, other: Item) -> bool:
+    """Whether both sensors are past the stamp before a lap, which never happens in a recording that loops."""
+    own, theirs = track.clock(), other_track.clock()
+    if not own or not theirs or _begins_after(theirs.lap, other):
+        return False
+    return min(own.stamp, theirs.stamp) > lap.stamp + lap.jump
 
 
 def _begins_after(lap: Lap, item: Item) -> bool:

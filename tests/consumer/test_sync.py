@@ -150,6 +150,17 @@ def test_wrong_stamps_in_a_backlog_lose_only_their_own_matches(who):
     assert [values(match)["cam"] for match in rb.Sync(recording(**stamps), "lidar", 0)] == [[n] for n in range(5, 200)]
 
 
+@pytest.mark.parametrize("strays", [[0], [20, 21], [20, 22]])
+@pytest.mark.parametrize("who", ["lidar", "cam", "imu"])
+def test_strays_that_look_like_a_loop_do_not_stop_a_run_that_is_faster_than_life(who, strays):
+    stamps = {
+        name: [(n + 7 * (name == who and n in strays)) * 100 * MS + offset * MS for n in range(100)]
+        for name, offset in (("lidar", 0), ("cam", 3), ("imu", -10))
+    }
+    seen = [values(match) for match in rb.Sync(recording(**stamps), "lidar", 0.02, between=["imu"])]
+    assert seen[-60:] == [{name: [n] for name in stamps} for n in range(40, 100)]
+
+
 def test_stamps_in_seconds_are_warned_of_and_a_dead_camera_is_not():
     seconds = recording(
         lidar=[1_700_000_000 + n for n in range(50)], cam=[(1_700_000_000 + n) * 10**9 for n in range(50)]
