@@ -3,7 +3,6 @@
 import mmap
 import os
 import re
-import signal
 import socket
 import tempfile
 from pathlib import Path
@@ -129,7 +128,7 @@ def test_frames_in_a_dead_daemons_ring_are_sent_to_the_next(spawn):
         producer.connect(PATIENCE)
         freeze(daemon.process.pid)
         producer.extend(frames(0, 6))
-        os.kill(daemon.process.pid, signal.SIGKILL)
+        daemon.kill()
         spawn(roles.serve, config).hear()
         batch = rb.Consumer("robot", "s", 6).get(PATIENCE)
     assert numbers(batch.tensor) == list(range(6)) and batch.redelivered
