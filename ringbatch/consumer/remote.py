@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import os
 import sys
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -63,7 +64,7 @@ class RemoteLink(Link):
         self._on_host = on_host
         self._pipe: _LeasePipe | None = None
         self._asked = self._older = False
-        self._last_ring = ""
+        self._identity = uuid.uuid4().hex
         self._answer: Answer | None = None  # That came while it waited for something else.
 
     def open(self, options: ReadOptions) -> None:
@@ -161,12 +162,13 @@ class RemoteLink(Link):
             if not self._dialer.interrupted:
                 self._pipe, self._asked = None, False
                 self._dialer.lost()
+                self._dialer.dial(self._hello())  # After a reload, the next ring waits only a moment for this.
         return None
 
     def _hello(self) -> Consume:
         program = os.fsencode(os.path.basename(sys.argv[0] if sys.argv else "")).decode(errors="replace")
         options = dataclasses.asdict(self._options)
-        return Consume(self._stream, options, program, self._older, self._on_host, after=self._last_ring)
+        return Consume(self._stream, options, program, self._older, self._on_host, identity=self._identity)
 
     def _map(self, welcome: Welcome) -> None:
         channel, spec = self._dialer.channel, Spec.parse(welcome.spec)
@@ -179,5 +181,4 @@ class RemoteLink(Link):
         views = Views.imported(spec, welcome.memory, channel.fds)
         channel.drop_fds()
         channel.expect(messages.ToConsumer)
-        self._last_ring = welcome.life
         self.views, self.hold, self.life, self._pipe = views, welcome.hold, self.life + 1, pipe

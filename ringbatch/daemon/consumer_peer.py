@@ -8,6 +8,7 @@ import time
 from concurrent.futures import Future
 from typing import Any
 
+from ringbatch.daemon.move import Move
 from ringbatch.daemon.served_stream import ServedStream
 from ringbatch.errors import ConfigError, ResourceError, quoted
 from ringbatch.ingest.peer import Peer
@@ -26,7 +27,8 @@ class ConsumerPeer(Peer):
             options = ReadOptions.checked(**hello.options)
         except TypeError:
             raise ConfigError(f"this daemon doesn't know the options {quoted(hello.options)}.") from None
-        self._told_of_end = False
+        self.identity, self._told_of_end = hello.identity, False
+        self._move: Move | None = None
         if hello.older:  # It was waiting before this ring began, so every frame is its own, read or missed.
             options = dataclasses.replace(options, start="first")
         if hello.batches_in_ring > 0:
@@ -46,7 +48,7 @@ class ConsumerPeer(Peer):
         read_end, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._pipe = open(read_end, "rb", buffering=0)  # noqa: SIM115 (it lives as long as the leases do)
         with open(write_end, "wb", buffering=0):
-            self._reader = served.attach(self, options, pid or -number, hello.after)
+            self._reader = served.attach(self, options, pid or -number)
             super().__init__(channel, served.loop, served.queue.refusals, FromConsumer)
             welcome = served.queue.welcome()
             welcome.memory, fds = (self._downloader or served.stream.store).export()
@@ -84,7 +86,8 @@ class ConsumerPeer(Peer):
         if isinstance(event, End | Grant):
             self._told_of_end = last
         if last and self._served.has_successor and (told or not self._served.ended_itself):
-            self.drop(finished=True)  # It connects again, to the ring that has taken this one's place.
+            self.dismiss()  # It connects again, to the ring that has taken this one's place. It may be frozen now.
+            self._detach(finished=True)
         elif isinstance(event, End) and self._served.queue.retired:
             self.send(End(event.frames, event.missed, repeated=False))  # No next epoch is worth waiting for.
         elif self._downloader and isinstance(event, Grant):
@@ -95,7 +98,12 @@ class ConsumerPeer(Peer):
 
     def drop(self, finished: bool = False) -> None:
         super().drop()
-        self._served.detach(self._reader, finished)
+        self._detach(finished)
+        if self._move:
+            self._move.hurry()
+
+    def _detach(self, finished: bool) -> None:
+        self._move = self._served.detach(self._reader, finished) or self._move
         self._release_if_gone()
 
     def _send_downloaded(self, grant: Grant, job: Future[list[Run]]) -> None:

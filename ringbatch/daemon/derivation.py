@@ -3,6 +3,7 @@
 import math
 import os
 import time
+import uuid
 from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import accumulate
@@ -27,15 +28,16 @@ class Derivation(Sender):
         parent: ServedStream,
         child: ServedStream,
         start: "str | Derivation",
-        after: str,
-        drained: Callable[[], None],
+        drained: Callable[[str], None],
+        identity: str | None = None,
     ) -> None:
-        """`start` and `after` are a consumer's, unless `start` is one whose place this takes.
+        """`start` is a consumer's, or one whose place this takes.
 
-        `drained` is called at a retired parent's end.
+        At a retired parent's end, `drained` gets the `identity` with which to go on at the parent's next ring.
         """
         super().__init__()
         self.parent, self.child, self._drained = parent, child, drained
+        self.identity: str = (identity or uuid.uuid4().hex) if isinstance(start, str) else start.identity
         self.who = {"id": next(numbers), "pid": os.getpid(), "program": f"stream {child.name}"}
         # A few frames at a time, so that it takes little of the parent's `hold`.
         self._depth = max(1, min(child.queue.depth, parent.settings.capacity // 2))
@@ -44,7 +46,7 @@ class Derivation(Sender):
         self._reader: Reader
         if isinstance(start, str):
             options = ReadOptions.checked(max(1, self._depth // 2), max_wait=0, start=start, copy=True)
-            self._reader = parent.attach(self, options, 0, after)
+            self._reader = parent.attach(self, options, 0)
         else:
             self._reader, self._asking, self._ended, start._closed = start._reader, start._asking, start._ended, True
             parent.consumers[self._reader] = self
@@ -75,7 +77,8 @@ class Derivation(Sender):
         """It reads no more. Frames that it has read keep their leases until the child takes them, or hangs up."""
         if not self._closed:
             self._closed = True
-            self.parent.detach(self._reader, finished=True)
+            if move := self.parent.detach(self._reader, finished=True):
+                move.hurry()
 
     def give_up_unread(self) -> None:
         """For when no other derivation can take its place."""
@@ -93,7 +96,7 @@ class Derivation(Sender):
             parent.wake_waiters()
         if self._ended and not self.chunks and not self._closed and parent.is_drained_by(self._reader):
             self.close()
-            self._drained()
+            self._drained(self.identity)
         if not self._asking and not self._closed and self.in_flight < self._depth:
             self._asking = True
             parent.deliver(parent.ledger.ask(self._reader, math.inf, time.monotonic(), past_end=self._ended))

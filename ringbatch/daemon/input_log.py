@@ -1,12 +1,13 @@
 """Copies a stream's input once, for its history and for recorders."""
 
+import functools
 import threading
 import time
 
 import numpy as np
 
 from ringbatch.daemon.history import History, Kept
-from ringbatch.daemon.input_peer import InputPeer
+from ringbatch.daemon.input_peer import InputPeer, Stretch
 from ringbatch.errors import ResourceError
 from ringbatch.frames.arrays import Array, dtype_name
 from ringbatch.frames.chunk import Chunk
@@ -28,7 +29,8 @@ class InputLog:
     def __init__(self, queue: IngestQueue, history: History | None) -> None:
         self.history = history
         self._queue, self._fields = queue, len(queue.check.spec.fields)
-        self._peers: list[InputPeer] = []
+        self._peers: dict[InputPeer, Stretch] = {}
+        self._inherited = set[InputPeer]()  # From the ring that this one replaces.
         self.compressed = False  # Whether a packet has ever come. Until then, a stream that could take one looks out.
         self._listen()
 
@@ -37,21 +39,35 @@ class InputLog:
             raise ResourceError(f"the stream has {MAX_RECORDERS} recorders of its input already, which is the limit.")
 
     def join(self, peer: InputPeer) -> None:
-        self._peers.append(peer)
+        settings = self._queue.stream.settings
+        # A "block" stream waits for the recorder's consumer, which is then at most each of its rings behind.
+        room = settings.capacity * sum(self._queue.check.sent_bytes) * (settings.overflow == "block")
+        stretch = self._peers[peer] = Stretch(room, functools.partial(self._leave, peer))
+        peer.stretches.append(stretch)
         self._listen()
 
-    def leave(self, peer: InputPeer) -> None:
-        self._peers.remove(peer)
-        if not peer.ended:
-            self._listen()
+    def follow(self, old: "InputLog") -> None:
+        """The recorders of a ring that this one replaces go on here, so a reload leaves no hole in their input."""
+        self._inherited = set(old._peers)
+        for peer in old._peers:
+            self.join(peer)
+
+    def finish(self) -> None:
+        """No more input comes. Recorders still get what is waiting for them."""
+        while self._peers:
+            self._peers.popitem()[1].close()
+        self._inherited.clear()
 
     def close(self) -> None:
-        """Recorders still get what is waiting for them."""
+        self.finish()
         history, self.history = self.history, None
         if history:
             threading.Thread(target=history.clear, name="ringbatch history", daemon=True).start()
-        for peer in self._peers:
-            peer.ended = True
+
+    def _leave(self, peer: InputPeer) -> None:
+        del self._peers[peer]
+        self._inherited.discard(peer)
+        self._listen()
 
     def _listen(self) -> None:
         taps = [tap for tap in self._queue.taps if tap != self._take]
@@ -63,6 +79,8 @@ class InputLog:
             self.compressed = True
             self._listen()
         peers = [peer for peer in self._peers if peer.wants(item)] if self._peers else ()
+        if self._inherited and type(item) is Packet and item.repeated:
+            peers = [peer for peer in peers if peer not in self._inherited]
         if not peers and not self.history:
             return
         label = item.label
@@ -81,7 +99,7 @@ class InputLog:
         if self.history:
             self.history.add(kept)
         for peer in peers:
-            peer.offer(kept)
+            peer.offer(kept, self._peers[peer])
 
 
 def _copy(array: Array) -> Array:

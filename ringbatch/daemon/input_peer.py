@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ringbatch.daemon.history import Kept
+from ringbatch.daemon.history import DEFAULT_BYTES, Kept
 from ringbatch.frames.chunk import Chunk
 from ringbatch.frames.packet import Packet
 from ringbatch.protocol.input_messages import PAGE_LENGTH, InputWelcome, Page, Part, Piece
@@ -17,37 +17,57 @@ from ringbatch.transform.image import Image
 _PAGE_BYTES = 1 << 20
 
 
+class Stretch:
+    """What one ring has for a recorder. A replaced ring may still be taking frames when the next one begins to."""
+
+    def __init__(self, room: int, leave: Callable[[], None]) -> None:
+        self.room = room
+        self.waiting: deque[Kept] = deque()
+        self.leave: Callable[[], None] | None = leave
+
+    @property
+    def is_open(self) -> bool:
+        return self.leave is not None
+
+    def close(self) -> None:
+        self.leave = None  # Which would keep the ring alive.
+
+
 class InputPeer:
-    """New input waits here, up to `room` bytes. Past that it is missed, and a video goes on at its next key frame."""
+    """New input waits here while there is room. Past that it is missed, and a video goes on at its next key frame."""
 
     def __init__(
-        self, connection: socket.socket, past: Iterator[Kept], videos: set[str | None], room: int, packets_only: bool
+        self,
+        connection: socket.socket,
+        past: Iterator[Kept],
+        videos: set[str | None],
+        follows: bool,
+        packets_only: bool,
     ) -> None:
-        self._socket, self._past, self._room = connection, past, room
+        self._socket, self._past, self._follows = connection, past, follows
         self._compressed = set[str]() if packets_only else None  # From these it takes all.
         self._unbroken = videos  # The sources whose next packet it can decode.
         self._broken: set[str | None] = set()
         self._awaited: frozenset[str] = frozenset()
-        self._waiting: deque[Kept] = deque()
-        self.ended = False  # Whether the stream takes nothing more.
+        self.stretches: deque[Stretch] = deque()  # The loop adds them, and the thread takes all but the last.
         self._offered = self._missed = 0  # Only the loop changes these,
         self._taken = 0  # and only the thread this.
 
-    def start(self, welcome: InputWelcome, done: Callable[[], None]) -> None:
-        threading.Thread(target=self._run, args=(welcome, done), name="ringbatch recorder", daemon=True).start()
+    def start(self, welcome: InputWelcome, on_the_loop: Callable[[Callable[[], None]], None]) -> None:
+        threading.Thread(target=self._run, args=(welcome, on_the_loop), name="ringbatch recorder", daemon=True).start()
 
     def wants(self, item: Chunk | Packet) -> bool:
         if self._compressed is not None and isinstance(item, Packet):
             self._compressed.add(item.label.source)
-        return bool(self._room) and (self._compressed is None or item.label.source in self._compressed)
+        return self._follows and (self._compressed is None or item.label.source in self._compressed)
 
-    def offer(self, kept: Kept) -> None:
+    def offer(self, kept: Kept, stretch: Stretch) -> None:
         source, item = kept.video_source, kept.item
-        fits = self._offered - self._taken < self._room
+        fits = self._offered - self._taken < DEFAULT_BYTES + sum(each.room for each in tuple(self.stretches))
         if fits and (kept.key or source in self._unbroken):
             self._unbroken.add(source)
             self._offered += kept.size
-            self._waiting.append(kept)
+            stretch.waiting.append(kept)
             if source in self._awaited:
                 self._awaited -= {source}
             return
@@ -58,29 +78,46 @@ class InputPeer:
             self._broken.add(source)
             self._missed += item.shown if isinstance(item, Packet) else item.count
 
-    def _run(self, welcome: InputWelcome, done: Callable[[], None]) -> None:
+    def _run(self, welcome: InputWelcome, on_the_loop: Callable[[Callable[[], None]], None]) -> None:
         try:
             with contextlib.suppress(OSError), self._socket.makefile("wb") as output:
                 self._socket.setblocking(True)
                 self._socket.sendall(encode(welcome))
                 in_past = True
-                while self._socket.recv(1) and (in_past or not self.ended or self._waiting):
+                while self._socket.recv(1) and (in_past or not self._has_ended()):
                     awaited = list(self._awaited)  # A source leaves it only once its key frame is waiting.
                     page = _page_of(self._past if in_past else self._new())
                     in_past &= bool(page)
                     described = [_described(kept) for kept in page]
-                    head = encode(Page([piece for piece, _ in described], bool(self._waiting), self._missed, awaited))
+                    more = bool(self.stretches[0].waiting) or not self.stretches[0].is_open
+                    head = encode(Page([piece for piece, _ in described], more, self._missed, awaited))
                     output.write(PAGE_LENGTH.pack(len(head)) + head)
                     output.writelines(buffer for _, buffers in described for buffer in buffers)
                     output.flush()
         finally:
-            done()
+            on_the_loop(self._leave)
+
+    def _has_ended(self) -> bool:
+        # A ring hands on to the next before its own stretch closes, so the count comes last.
+        return not self.stretches[0].is_open and not self.stretches[0].waiting and len(self.stretches) == 1
 
     def _new(self) -> Iterator[Kept]:
-        while self._waiting:
-            kept = self._waiting.popleft()
-            self._taken += kept.size
-            yield kept
+        while True:
+            stretch = self.stretches[0]
+            was_open = stretch.is_open
+            while stretch.waiting:
+                kept = stretch.waiting.popleft()
+                self._taken += kept.size
+                yield kept
+            if was_open or len(self.stretches) == 1:
+                return
+            self.stretches.popleft()
+
+    def _leave(self) -> None:
+        for stretch in self.stretches:
+            if stretch.leave:
+                stretch.leave()
+        self._socket.close()
 
 
 def _page_of(source: Iterator[Kept]) -> list[Kept]:

@@ -1,11 +1,12 @@
 """A consumer's way from a ring that a reload has replaced, through any that came since, to the present one."""
 
 import time
+from collections import Counter
 from typing import Protocol
 
 from ringbatch.ingest.loop import Loop
 
-# A consumer that has left a replaced ring is given this long to attach to the next.
+# A consumer that has hung up on a replaced ring is given this long to attach to the next.
 _PATIENCE = 1.0
 
 
@@ -14,23 +15,27 @@ class Ring(Protocol):
 
 
 class Move:
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
+    def __init__(self, loop: Loop, identity: str) -> None:
+        self._loop, self._identity = loop, identity
         self.rings: list[Ring] = []  # Those that expect the consumer, oldest first.
-        self._left: str | None = None  # While it is between two rings, the life of the last.
+        self.skipped = Counter[str]()  # Each source's frames in the rings that didn't stay for it.
+        self.is_between_rings = False
 
-    def leads(self, after: str, ring: Ring) -> bool:
-        """Consumers that have left the same ring have the same way to go, so any of them may take this move."""
-        return self._left == after and self.rings[0] is ring
+    def leads(self, identity: str | None, ring: Ring) -> bool:
+        return self.is_between_rings and self._identity == identity and self.rings[0] is ring
 
-    def leave(self, life: str) -> None:
-        self._left = life
-        self._loop.no_later_than(time.monotonic() + _PATIENCE, self._give_up_if_between_rings)
+    def hurry(self) -> None:
+        """It has hung up, so either it comes at once or it has gone."""
+        if self.is_between_rings:
+            self._loop.no_later_than(time.monotonic() + _PATIENCE, self._give_up_if_between_rings)
 
-    def arrive(self) -> None:
-        self._left = None
+    def arrive(self) -> Counter[str]:
+        """Returns what it has skipped."""
+        self.is_between_rings = False
         self._loop.cancel(self._give_up_if_between_rings)
         self.rings[0].stop_expecting(self)
+        skipped, self.skipped = self.skipped, Counter()
+        return skipped
 
     def give_up(self) -> None:
         while self.rings:

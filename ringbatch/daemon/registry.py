@@ -114,9 +114,9 @@ class Registry:
             + cameras["removed"],
         } | ({"lost": lost} if lost else {})
 
-    def ring_for(self, name: str, after: str) -> ServedStream:
-        """For a consumer that comes from the ring with the life `after`. If it is behind, that is a retired one."""
-        waiting = (served for served in self._retired if served.name == name and served.is_next_after(after))
+    def ring_for(self, name: str, identity: str | None) -> ServedStream:
+        """The next ring of the consumer with that identity. If it is several reloads behind, that is a retired one."""
+        waiting = (served for served in self._retired if served.name == name and served.arrival_of(identity))
         return next(waiting, None) or find(self.streams, name)
 
     def describe(self) -> dict[str, Any]:
@@ -173,11 +173,11 @@ class Registry:
         for old in before.values():
             old.give_up_unread()
 
-    def _derive(self, name: str, start: str | Derivation, after: str = "") -> None:
+    def _derive(self, name: str, start: str | Derivation, identity: str | None = None) -> None:
         child = self.streams[name]
-        parent = self.ring_for(child.settings.parent or "", after) if isinstance(start, str) else start.parent
-        drained = functools.partial(self._derive, name, "oldest", parent.queue.life)
-        self._derivations[name] = Derivation(parent, child, start, after, drained)
+        parent = self.ring_for(child.settings.parent or "", identity) if isinstance(start, str) else start.parent
+        drained = functools.partial(self._derive, name, "oldest")
+        self._derivations[name] = Derivation(parent, child, start, drained, identity)
 
     def _open_endpoints(self, config: Config, streams: dict[str, ServedStream]) -> None:
         """An address that changes hands must be closed before it can be opened. That comes last, and can be undone."""

@@ -39,6 +39,7 @@ _FILL_POLL = 0.01
 
 class Recipient(Protocol):
     who: dict[str, Any]
+    identity: str  # The same at each ring that it reads.
 
     def deliver(self, event: Event) -> None: ...
 
@@ -72,15 +73,17 @@ class ServedStream:
         self._departures: dict[Reader, Move] = {}  # Of its own consumers, once it is followed.
         self._arrivals: list[Move] = []  # Of those that earlier rings still have, or have just let go.
 
-    def is_next_after(self, life: str) -> bool:
-        return any(move.leads(life, self) for move in self._arrivals)
+    def arrival_of(self, identity: str | None) -> Move | None:
+        """The move of a consumer whose next ring this is."""
+        return next((move for move in self._arrivals if move.leads(identity, self)), None)
 
-    def attach(self, recipient: Recipient, options: ReadOptions, process: int, after: str = "") -> Reader:
-        """`after` is the life of the ring that the consumer comes from."""
+    def attach(self, recipient: Recipient, options: ReadOptions, process: int) -> Reader:
         reader = self.ledger.attach(options, time.monotonic(), process)
         self.consumers[reader] = recipient
-        if not options.visits and (move := next((move for move in self._arrivals if move.leads(after, self)), None)):
-            move.arrive()
+        if move := self.arrival_of(recipient.identity):
+            skipped = move.arrive()
+            if reader.group.members == 1:  # Only one of a group's workers is told.
+                reader.missed += sum(skipped[source] for source in options.sources or skipped)
             if move.rings:
                 self._departures[reader] = move
         if self.settings.consumer_timeout and self.settings.overflow == "block":
@@ -88,43 +91,42 @@ class ServedStream:
         self.wake_waiters()
         return reader
 
-    def detach(self, reader: Reader, finished: bool) -> None:
-        if self.consumers.pop(reader, None):
-            self.followers.pop(reader, None)
-            self.deliver(self.ledger.detach(reader, finished, time.monotonic()))
-            if move := self._departures.pop(reader, None):
-                move.leave(self.queue.life)
-            self._wind_down()
+    def detach(self, reader: Reader, finished: bool) -> Move | None:
+        """Later rings wait for a consumer that has a move, until a little after that is told to `hurry`."""
+        if not self.consumers.pop(reader, None):
+            return None
+        self.followers.pop(reader, None)
+        self.deliver(self.ledger.detach(reader, finished, time.monotonic()))
+        if move := self._departures.pop(reader, None):
+            move.is_between_rings = True
+        self._wind_down()
+        return move
 
     def send_input(self, connection: socket.socket, request: ReadInput) -> None:
         """Hands a recorder's socket to a thread, which closes it."""
-        settings, history, window, now = self.settings, self.input.history, self.ledger.window, time.monotonic_ns()
+        history, window, now = self.input.history, self.ledger.window, time.monotonic_ns()
         self.input.check_room()
         if (since := request.since) is None:
             since = int((window.arrival(window.tail) - _NOTED_BEFORE) * 1e9) if window.head > window.tail else now
         snapshot = history.snapshot() if history else {}
-        # A "block" stream waits for the recorder's consumer, which is then at most a ring behind.
-        room = DEFAULT_BYTES + settings.capacity * sum(self.queue.check.sent_bytes) * (settings.overflow == "block")
         past, packets_only = span_of(snapshot, since, request.follow), request.packets_only and not history
-        peer = InputPeer(connection, past, set(snapshot), room * request.follow, packets_only)
+        peer = InputPeer(connection, past, set(snapshot), request.follow, packets_only)
         whole_since, capped = (history.whole_since(now), history.is_capped(now)) if history else (now, False)
 
-        def leave() -> None:
-            self.input.leave(peer)
-            connection.close()
-
-        about = str(settings.spec), table_of(settings.spec)
+        about = str(self.settings.spec), table_of(self.settings.spec)
         welcome = InputWelcome(*about, whole_since, capped, self.input.compressed, self.queue.life)
-        peer.start(welcome, lambda: self.loop.post(leave))
         self.input.join(peer)
+        peer.start(welcome, self.loop.post)
 
     def deliver(self, events: Events) -> None:
+        if self.queue.retired:
+            if not self._has_frames_on_the_way():
+                self.input.finish()
+            for look_again in self.followers.values():
+                self.loop.soon(look_again)
         for reader, event in events:
             if recipient := self.consumers.get(reader):
                 recipient.deliver(event)
-        if self.queue.retired:
-            for look_again in self.followers.values():
-                self.loop.soon(look_again)
         self.wake_waiters()
 
     def wake_waiters(self) -> None:
@@ -139,10 +141,16 @@ class ServedStream:
         self.queue.tracker = old.queue.tracker
         if isinstance(self.queue.decoders, PushedPackets) and isinstance(old.queue.decoders, PushedPackets):
             self.queue.decoders.follow(old.queue.decoders)
+        if self.settings.spec == old.settings.spec:
+            self.input.follow(old.input)
         if self.settings.spec.fields != old.settings.spec.fields:
             return
         old._is_followed = True
-        old._departures = {reader: Move(self.loop) for reader in old.consumers if not reader.rule.options.visits}
+        old._departures = {
+            reader: Move(self.loop, recipient.identity)
+            for reader, recipient in old.consumers.items()
+            if not reader.rule.options.visits
+        }
         self._arrivals = [*old._arrivals, *old._departures.values()]
         self.ledger.expected = len(self._arrivals)
         for move in self._arrivals:
@@ -165,13 +173,15 @@ class ServedStream:
         ending = bool(feeds) and all(feed.end_received >= feed.session.next_seq for feed in feeds)
         self.ended_itself = self.ledger.has_ended or ending
         self.queue.retire()
-        if self.settings.overflow == "block" and not self.consumers:
+        if (blocks := self.settings.overflow == "block") and not self.consumers:
             for feed in connected:
                 feed.leave_to_be_resent()
-        # It stays for consumers that have yet to reach it, unless they would find nothing that they can't do without.
-        has_news = self.ledger.window.head or self.ended_itself or self._has_frames_on_the_way()
-        if not (self._is_followed and self.settings.overflow == "block" and has_news):
+            self.queue.end_if_agreed()
+        # It stays for consumers that have yet to reach it, if it has an end for them or frames that it may not lose.
+        has_frames = self.ledger.window.head or self._has_frames_on_the_way()
+        if not (self._is_followed and (self.ended_itself or (blocks and has_frames))):
             for move in list(self._arrivals):
+                move.skipped.update({name: source.count for name, source in self.ledger.window.sources.items()})
                 self.stop_expecting(move)
         self._wind_down()
 
@@ -204,9 +214,9 @@ class ServedStream:
 
     def _close(self) -> None:
         self._closed = True
-        self.input.close()
         tracker, gaps = self.queue.tracker, self.queue.tracker.gaps
         self.queue.close()
+        self.input.close()
         self.loop.cancel(self._answer)
         self._on_closed(self.stream.store)
         self.lost += tracker.gaps - gaps

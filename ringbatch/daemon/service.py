@@ -24,7 +24,7 @@ log = logging.getLogger("ringbatch")
 class Contents(Protocol):
     """As `Registry`."""
 
-    def ring_for(self, name: str, after: str) -> ServedStream: ...
+    def ring_for(self, name: str, identity: str | None) -> ServedStream: ...
 
     def prepare(self, config: Config) -> Any: ...
 
@@ -62,8 +62,8 @@ class Service:
         self._thread.start()
         forks.disown_in_children(self)
 
-    def ring_for(self, stream: str, after: str) -> ServedStream:
-        return self.contents.ring_for(stream, after)
+    def ring_for(self, stream: str, identity: str | None) -> ServedStream:
+        return self.contents.ring_for(stream, identity)
 
     def wait(self, timeout: float | None) -> bool:
         stopped = bool(wait([self._stopped], timeout).done)

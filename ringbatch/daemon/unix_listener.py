@@ -74,7 +74,7 @@ class Host(Protocol):
     loop: Loop
     refusals: Refusals
 
-    def ring_for(self, stream: str, after: str) -> ServedStream: ...
+    def ring_for(self, stream: str, identity: str | None) -> ServedStream: ...
 
     def describe(self) -> dict[str, Any]: ...
 
@@ -171,7 +171,7 @@ class _Caller(Peer):
         del self._listener.callers[self]
         if isinstance(hello, Reload):
             return threading.Thread(target=self._reload, name="ringbatch reload", daemon=True).start()
-        served = self._host.ring_for(hello.stream, hello.after if isinstance(hello, Consume) else "")
+        served = self._host.ring_for(hello.stream, hello.identity if isinstance(hello, Consume) else None)
         if is_one_of_the_last(self.channel.socket.fileno()):
             raise ResourceError(OUT_OF_DESCRIPTORS)
         if isinstance(hello, Consume):

@@ -1,6 +1,8 @@
 """A connection to the daemon's Unix socket."""
 
+import contextlib
 import select
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -39,6 +41,12 @@ class Peer(ABC):
             self._deaf, self.channel.unsent = True, bytearray()
         if self._writing or self.channel.unsent:
             self._watch()
+
+    def dismiss(self) -> None:
+        """The peer finds the connection closed. It is dropped once it has closed its own end."""
+        self._deaf = True
+        with contextlib.suppress(OSError):
+            self.channel.socket.shutdown(socket.SHUT_WR)
 
     def drop(self) -> None:
         self._deaf = True

@@ -62,6 +62,6 @@ class Page(Struct):
     """It has history or new input, and never both. An empty one follows the history."""
 
     pieces: list[Piece]
-    more: bool  # Whether another page is ready.
+    more: bool  # Whether another page is ready, or the end.
     missed: int  # All the frames that the recorder has been too slow for.
     awaited: list[str]  # The sources of video that have sent no key frame since it came, or since it fell behind.

@@ -63,7 +63,7 @@ class Consume(_Map):
     on_host: bool = False
     protocol: int = LOCAL_PROTOCOL
     batches_in_ring: int = 0  # If not 0, `batch_size` is lowered until this many fit.
-    after: str = ""  # The life of the last ring that it read.
+    identity: str = ""  # The same at each ring that it reads.
 
 
 Greeting: TypeAlias = Status | Reload | Produce | Consume

@@ -1,14 +1,19 @@
 """Consumers that are still on one ring when the ring after it is replaced too."""
 
+import contextlib
 import gc
+import os
+import random
+import signal
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import ringbatch as rb
-from tests.support import video
-from tests.support.helpers import PATIENCE, wait_until
+from tests.support import roles, video
+from tests.support.helpers import PATIENCE, freeze, numbered, wait_until
 
 NUMBERS = {"spec": "int64[]"}
 VIDEO = {"spec": video.SPEC, "convert": video.CONVERT}
@@ -19,8 +24,8 @@ def config(capacity, stream=NUMBERS, others=(), **more):
     return {"overflow": "block", "device": "cpu", "streams": streams}
 
 
-def attached(cleanup, stream="s"):
-    consumer = cleanup.enter_context(rb.Consumer("robot", stream))
+def attached(cleanup, stream="s", **options):
+    consumer = cleanup.enter_context(rb.Consumer("robot", stream, **options))
     consumer.connect(PATIENCE)
     return consumer
 
@@ -29,8 +34,8 @@ def stamps(consumer):
     return [stamp for batch in consumer for stamp in batch.stamps.tolist()]
 
 
-def send(numbers, end=False):
-    with rb.Producer("robot", "s") as producer:
+def send(numbers, end=False, source="a"):
+    with rb.Producer("robot", "s", source=source) as producer:
         for number in numbers:
             producer.push(number, stamp=number)
         if end:
@@ -61,13 +66,64 @@ def test_a_consumer_reads_each_ring_in_turn_and_then_they_are_freed(cleanup, str
     wait_until(lambda: are_freed(rings))
 
 
-def test_an_end_between_two_reloads_reaches_a_consumer_that_is_behind(cleanup):
+@pytest.mark.parametrize("seed", range(12))
+def test_no_mix_of_reloads_and_full_rings_costs_a_blocking_stream_a_frame(cleanup, seed):
+    server, sent, got = cleanup.enter_context(rb.Server(config(capacity := 4))), 0, []
+    consumer, producer = attached(cleanup), cleanup.enter_context(rb.Producer("robot", "s"))
+    for step in ["push", "reload", *random.Random(seed).choices(["push", "fill", "reload", "reload", "get"], k=12)]:
+        with contextlib.suppress(rb.Timeout):
+            if step == "reload":
+                capacity += 1
+                assert "lost" not in server.reload(config(capacity))
+                wait_until(lambda: producer.connect(PATIENCE) and rb.status("robot")["streams"]["s"]["producers"])
+            elif step == "get":
+                got += consumer.get(0).stamps.tolist()
+            else:
+                for _ in range(2 if step == "push" else capacity + 2):
+                    producer.push(sent, stamp=sent, timeout=0.02)
+                    sent += 1
+                producer.flush(0.02)
+    ending = ThreadPoolExecutor().submit(producer.end, PATIENCE)
+    with pytest.raises(rb.EndOfStream):
+        while True:
+            got += consumer.get(PATIENCE).stamps.tolist()
+    assert (got, gaps(), consumer.missed, ending.result(PATIENCE)) == (list(range(sent)), 0, 0, None)
+
+
+def test_rings_wait_for_a_consumer_that_is_frozen_as_it_waits_for_a_batch(cleanup, spawn, monkeypatch):
+    monkeypatch.setattr("ringbatch.daemon.move._PATIENCE", patience := 0.5)
+    frames = {"spec": "int32[3,5,7]"}
+    server = cleanup.enter_context(rb.Server(config(8, frames)))
+    (reader := spawn(roles.read_all, "robot", {})).hear()
+    wait_until(lambda: rb.status("robot")["streams"]["s"]["consumers"][0]["idle"] == 0)
+    freeze(reader.process.pid)
+    with rb.Producer("robot", "s", source="a") as producer:
+        for number in range(2):
+            server.reload(config(9 + number, frames))
+            producer.push(numbered(number, number + 1)), producer.flush(PATIENCE)
+        time.sleep(1.5 * patience)  # In which nothing may happen.
+        os.kill(reader.process.pid, signal.SIGCONT)
+        producer.end()
+    assert (reader.hear(), gaps()) == ([("a", 0), ("a", 1)], 0)
+
+
+def test_a_consumer_that_polls_seldom_reaches_the_next_ring_in_the_call_that_leaves_the_last(cleanup):
     server = cleanup.enter_context(rb.Server(config(8)))
     consumer = attached(cleanup)
-    send([0])
     server.reload(config(9))
+    with pytest.raises(rb.Timeout):
+        consumer.get(0)
+    wait_until(lambda: rb.status("robot")["streams"]["s"]["consumers"])
+
+
+@pytest.mark.parametrize("overflow", ["block", "overwrite"])
+def test_an_end_between_two_reloads_reaches_a_consumer_that_is_behind(cleanup, overflow):
+    server = cleanup.enter_context(rb.Server(config(8, overflow=overflow)))
+    consumer = attached(cleanup)
+    send([0])
+    server.reload(config(9, overflow=overflow))
     send([], end=True)
-    server.reload(config(10))
+    server.reload(config(10, overflow=overflow))
     assert consumer.get(PATIENCE).stamps.tolist() == [0]
     with pytest.raises(rb.EndOfStream):
         consumer.get(PATIENCE)
@@ -105,16 +161,17 @@ def test_what_a_ring_kept_for_a_consumer_that_never_comes_is_counted(cleanup):
     wait_until(lambda: gaps() == 5)
 
 
-def test_a_consumer_that_is_behind_keeps_no_more_rings_alive_under_overwrite(cleanup):
+@pytest.mark.parametrize(("options", "missed"), [({}, 3), ({"sources": ["a"]}, 1)])
+def test_under_overwrite_a_ring_is_skipped_and_freed_and_its_frames_are_missed(cleanup, options, missed):
     server = cleanup.enter_context(rb.Server(config(8, overflow="overwrite")))
-    consumer = attached(cleanup)
+    consumer = attached(cleanup, **options)
     server.reload(config(9, overflow="overwrite"))
-    send([0])
+    send([0]), send([0, 1], source="b")
     middle = weakref.ref(server._service.contents.streams["s"])
     server.reload(config(10, overflow="overwrite"))
     wait_until(lambda: are_freed([middle]))
     send([1], end=True)
-    assert stamps(consumer) == [1]
+    assert (stamps(consumer), consumer.missed) == ([1], missed)
 
 
 @pytest.mark.parametrize("has_consumer", [True, False])

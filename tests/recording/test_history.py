@@ -114,7 +114,7 @@ def test_seconds_after_the_trigger_follow_without_a_gap_or_a_repeat(cleanup, tmp
 
 
 def test_a_recorder_that_stops_reading_stalls_nothing_and_learns_what_it_missed(cleanup, monkeypatch):
-    monkeypatch.setattr("ringbatch.daemon.served_stream.DEFAULT_BYTES", 3_000_000)
+    monkeypatch.setattr("ringbatch.daemon.input_peer.DEFAULT_BYTES", 3_000_000)
     server = cleanup.enter_context(rb.Server({"streams": {"s": "uint8[1000000]"}, "device": "cpu", "capacity": 4}))
     about = RecordedStream.of(rb.status("robot")["streams"]["s"])
     links = [InputLink("robot", ReadInput("s", None, True), about, WallClock()) for _ in range(MAX_RECORDERS)]

@@ -20,9 +20,11 @@ def config(capacity):
 @pytest.mark.parametrize("capacities", [[4, 16], [16, 17, 18]], ids=["the old ring is full", "three in a row"])
 def test_each_frame_is_recorded_once_when_the_recorder_is_a_reload_behind(cleanup, tmp_path, monkeypatch, capacities):
     at_new_ring, may_go_on, entries = threading.Semaphore(0), threading.Semaphore(0), recorder._Input.entries
+    lives = set()
 
     def held_up(reader, batch):
-        if reader._life != reader.ring.life:
+        if reader.ring.life not in lives:
+            lives.add(reader.ring.life)
             at_new_ring.release()
             may_go_on.acquire(timeout=PATIENCE)
         return entries(reader, batch)
@@ -46,21 +48,60 @@ def test_each_frame_is_recorded_once_when_the_recorder_is_a_reload_behind(cleanu
     assert [(item.stamp, int(item.frame[0, 0, 0])) for item in rb.Recording(path)] == [(n, n) for n in range(sent)]
 
 
-@pytest.mark.parametrize("history", [0, 600])
-def test_video_that_is_left_out_after_a_reload_under_overwrite_is_reported(cleanup, tmp_path, history):
+@pytest.mark.parametrize("is_held_up", [False, True])
+@pytest.mark.parametrize("overflow", ["block", "overwrite"])
+@pytest.mark.parametrize("b_frames", [0, 3])
+def test_video_is_recorded_without_a_hole_through_reloads(
+    cleanup, tmp_path, monkeypatch, b_frames, overflow, is_held_up
+):
     def config(capacity):
-        stream = {"spec": video.SPEC, "convert": video.CONVERT, "history": history, "capacity": capacity}
-        return {"streams": {"cam": stream}, "device": "cpu"}
+        stream = {"spec": video.SPEC, "convert": video.CONVERT, "capacity": capacity}
+        return {"streams": {"cam": stream}, "device": "cpu", "overflow": overflow}
 
+    may_go_on, entries = threading.Event(), recorder._Input.entries
+
+    def held_up(reader, batch):
+        assert not is_held_up or may_go_on.wait(PATIENCE)
+        return entries(reader, batch)
+
+    monkeypatch.setattr(recorder._Input, "entries", held_up)
     server = cleanup.enter_context(rb.Server(config(64)))
     with recording("robot", path := tmp_path / "run.mcap") as result, rb.Producer("robot", "cam") as producer:
-        for number, packet in video.clip("h264", 30):
-            if number == 13:
+        for index, (number, packet) in enumerate(video.clip("h264", 40, b_frames)):
+            if index in (13, 15, 16, 27):
                 producer.flush(PATIENCE)
-                server.reload(config(65))
-                wait_until(lambda: all(rb.status("robot")["streams"]["cam"][key] for key in ("consumers", "producers")))
+                server.reload(config(64 + index))
+                wait_until(lambda: rb.status("robot")["streams"]["cam"]["producers"])
             producer.push_encoded(packet, "h264", stamp=number, timeout=PATIENCE)
-        producer.end()
-    kept = [item.stamp for item in rb.Recording(path)]
-    assert kept[:13] == list(range(13)) and len(kept) + result.missed == 30
-    assert (result.missed == 0) == bool(history)
+        producer.end(), producer.flush(PATIENCE)
+        may_go_on.set()
+    kept, gaps = list(rb.Recording(path)), rb.status("robot")["streams"]["cam"]["gaps"]
+    assert all(video.number_of(item.frame) == item.stamp and video.is_whole(item.frame) for item in kept)
+    assert (len(kept), len({item.stamp for item in kept}), result.missed) == (40 - gaps, 40 - gaps, 0)
+    assert not gaps or (overflow == "overwrite" and b_frames)  # Those inside the decoder of a ring that is skipped.
+
+
+def test_video_that_is_left_out_after_a_restart_under_overwrite_is_reported(cleanup, tmp_path, monkeypatch):
+    config = {"streams": {"cam": {"spec": video.SPEC, "convert": video.CONVERT}}, "device": "cpu"}
+    has_a_batch, may_go_on, resume = threading.Event(), threading.Event(), recorder._Input._resume
+
+    def held_up(reader):
+        has_a_batch.set()
+        assert may_go_on.wait(PATIENCE)
+        return resume(reader)
+
+    monkeypatch.setattr(recorder._Input, "_resume", held_up)
+    server = cleanup.enter_context(rb.Server(config))
+    with recording("robot", path := tmp_path / "run.mcap") as result:
+        server.close()
+        server = cleanup.enter_context(rb.Server(config))
+        with rb.Producer("robot", "cam") as producer:
+            for number, packet in video.clip("h264", 30):
+                if number == 3:
+                    producer.flush(PATIENCE)
+                    assert has_a_batch.wait(PATIENCE)
+                    may_go_on.set()
+                    wait_until(lambda: server._service.contents.streams["cam"].input._peers)
+                producer.push_encoded(packet, "h264", stamp=number, timeout=PATIENCE)
+            producer.end()
+    assert ([item.stamp for item in rb.Recording(path)], result.missed) == (list(range(10, 30)), 10)

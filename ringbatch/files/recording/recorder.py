@@ -63,15 +63,13 @@ class _Input(_Frames):
         super().__init__(*arguments)
         self._waiting: deque[Entry] = deque()
         self._link: InputLink | None = None
-        self._life = self._first_life = self.ring.life
+        self._resumed = False
         self._use(self._connected())
 
     def entries(self, batch: list[Entry]) -> Iterable[Entry]:
-        if self._life != self.ring.life:
-            self._life = self.ring.life
-            yield from () if self._has_this_rings_input() else self._follow_ring()
-        until = batch[-1].arrival
-        if self._has_this_rings_input():
+        self._fetch(until := batch[-1].arrival)
+        if self._life != self.ring.life and (not self._link or self._link.lost):
+            yield from self._resume()
             self._fetch(until)
         due = [self._waiting.popleft() for _ in range(sum(entry.arrival <= until for entry in self._waiting))]
         ring = [self._kept(one) for one in batch if self._lacks(one)]
@@ -90,29 +88,24 @@ class _Input(_Frames):
     def _needs_bytes(self) -> bool:
         return False
 
-    def _connected(self) -> InputLink:
+    def _connected(self) -> InputLink | None:
+        """None if a reload has come between, since the next ring's input says nothing of this one's frames."""
+        self._life = self.ring.life
         request = ReadInput(self._stream, None, True, not isinstance(self._spec, ConvertingSpec))
-        return InputLink(self._name, request, self._recorded, self._clock)
+        link = InputLink(self._name, request, self._recorded, self._clock)
+        if link.welcome.life == self._life:
+            return link
+        link.close()
+        return None
 
-    def _has_this_rings_input(self) -> bool:
-        """The input can be a reload ahead. It then waits, since it says nothing of the old ring's last frames."""
-        return bool(self._link and self._link.welcome.life == self._life)
-
-    def _follow_ring(self) -> Iterable[Entry]:
-        """Gives what is left of the last ring's input."""
-        link = None
+    def _resume(self) -> Iterable[Entry]:
+        """The input goes on through a reload by itself, but not through a restart. Gives what is left of it."""
+        yield from self.rest()
+        self._resumed = True
         try:
-            link = self._connected()
+            self._use(self._connected())
         except ResourceError:  # It has stopped again, and the ring's frames are all that is left.
-            pass
-        except ConfigError:
-            yield from self.rest()
-            raise
-        if link and self._link and link.welcome.life == self._link.welcome.life:  # Its input is still ahead.
-            link.close()
-        else:
-            yield from self.rest()
-            self._use(link)
+            self._use(None)
 
     def _use(self, link: InputLink | None) -> None:
         if self._link:
@@ -132,7 +125,7 @@ class _Input(_Frames):
         # A camera's decoded frames would outweigh minutes of its packets, so it is recorded from its next key frame.
         compressed = entry.label.source in link.awaited or (first and first.packet)
         left_out = bool(compressed or (link.welcome.decodes and entry.arrival < self._began))
-        self.missed += left_out and self._life != self._first_life  # Only later do they leave a hole in the file.
+        self.missed += left_out and self._resumed  # At the start, they leave no hole in the file.
         return not left_out
 
     def _fetch(self, until: int, to_the_end: bool = False) -> None:

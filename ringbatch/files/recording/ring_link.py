@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import os
 import sys
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -38,7 +39,7 @@ class RingLink:
     def __init__(self, name: str, stream: str, spec: Spec, options: ReadOptions, clock: WallClock) -> None:
         self._stream, self._spec, self._stored, self._clock = stream, spec, stored_spec(spec), clock
         program = os.fsencode(os.path.basename(sys.argv[0] if sys.argv else "")).decode(errors="replace")
-        self._hello = Consume(stream, dataclasses.asdict(options), program, on_host=True)
+        self._hello = Consume(stream, dataclasses.asdict(options), program, on_host=True, identity=uuid.uuid4().hex)
         self._dialer = Dialer(name)
         self._channel: Channel | None = None
         self._first: Welcome | None = None
@@ -79,6 +80,7 @@ class RingLink:
         except Disconnected:
             self._channel = None
             self._dialer.lost()
+            self._dialer.dial(self._hello)  # After a reload, the next ring waits only a moment for this.
         return []
 
     def close(self) -> None:
@@ -105,7 +107,6 @@ class RingLink:
         channel.expect(ToConsumer)
         self._channel, self._asked, self._delivered, self._missed = channel, False, 0, 0
         self.life, self.blocks = welcome.life, welcome.overflow == "block"
-        self._hello.after = welcome.life
         return True
 
     def _taken(self, grant: Grant) -> list[Entry]:

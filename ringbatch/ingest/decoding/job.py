@@ -59,10 +59,6 @@ class Job(ABC):
     def holds_packets(self) -> bool:
         return bool(self._entries or self._unsettled or self._inbox)
 
-    @property
-    def pictures_inside(self) -> int:
-        return sum(not entry.known for entry in self._entries.values())
-
     def start(self, camera: dict[str, Any] | None = None) -> None:
         layouts = [outlet.layout() for outlet in self.outlets]
         self.peer = _JobPeer(self, *self._processes.start(self))
@@ -111,11 +107,15 @@ class Job(ABC):
         pass
 
     def lose(self, number: int, cause: str) -> None:
-        entry = self._entries[number]
-        entry.packet.shown, entry.known = False, True
-        for outlet in self.outlets:
-            outlet.queue.tracker.lose(self.source, 1)
+        self._count_as_gap(self._entries[number])
         self.frame_lost(cause)
+        self._tell_taps()
+
+    def give_up_pictures_inside(self) -> None:
+        """Before it closes. The taps still get their packets, as those that the next ring takes are built on them."""
+        for entry in self._entries.values():
+            if not entry.known:
+                self._count_as_gap(entry)
         self._tell_taps()
 
     def refuse(self, cause: str) -> None:
@@ -132,6 +132,11 @@ class Job(ABC):
     @abstractmethod
     def frame_settled(self, refusal: str | None) -> None:
         """Follows each picture, for each stream."""
+
+    def _count_as_gap(self, entry: _Entry) -> None:
+        entry.packet.shown, entry.known = False, True
+        for outlet in self.outlets:
+            outlet.queue.tracker.lose(self.source, 1)
 
     def _advance(self) -> None:
         if self._advancing:

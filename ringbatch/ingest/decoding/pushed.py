@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
 from ringbatch.errors import Error
 from ringbatch.frames.packet import VIDEO_ENCODINGS, Encoded, Packet, wrong_start
 from ringbatch.ingest.decoding.job import Job
@@ -96,9 +98,7 @@ class _PushedJob(Job):
         """Decodes again, for no frame, the packets that the last ring had and that the next ones are built on."""
         for packet in self.bitstream.lead if self.bitstream.lead and not self._started() else ():
             assert self.peer
-            self.expect(
-                number := next(self._numbers), Packet(packet.encoding, packet.data, packet.label, packet.key, False)
-            )
+            self.expect(number := next(self._numbers), replace(packet, shown=False, repeated=True))
             self._waiting.append((number, lambda: None))
             self.peer.send(Coded(number, packet.encoding, packet.data, packet.key, False, True))
 
@@ -183,8 +183,7 @@ class PushedPackets:
         self._queue.loop.cancel(self._tidy)
         while self._jobs:
             job = self._jobs.popitem()[1]
-            if inside := job.pictures_inside:
-                self._queue.tracker.lose(job.source, inside)
+            job.give_up_pictures_inside()
             job.close()
 
     def _idle_keys(self) -> list[tuple[str, str | None]]:
