@@ -107,6 +107,8 @@ class SyncTrack(Track):
 
     def _step_back(self, newest: Item, back: Item) -> None:
         lap, before, self._undecided = newest.lap, self._stamp_before, []
+        if before is None and lap.number:  # The lap has only just begun, with a stray.
+            before, self._first_stamp = back.stamp - 1, back.stamp
         if before is None or back.stamp <= before:
             lap = Lap(lap.number + 1, back.arrival, back.seq, back.stamp, newest.stamp - back.stamp)
         elif self._keeps_late:  # Only the newest was out of line.

@@ -29,6 +29,7 @@ class ConsumerPeer(Peer):
             raise ConfigError(f"this daemon doesn't know the options {quoted(hello.options)}.") from None
         self.identity, self._told_of_end = hello.identity, False
         self._move: Move | None = None
+        self._told_missed = 0
         if hello.older:  # It was waiting before this ring began, so every frame is its own, read or missed.
             options = dataclasses.replace(options, start="first")
         if hello.batches_in_ring > 0:
@@ -83,11 +84,14 @@ class ConsumerPeer(Peer):
     def deliver(self, event: Event) -> None:
         last = isinstance(event, End) and event.frames == self._ledger.window.head
         told = self._told_of_end
+        untold = 0
         if isinstance(event, End | Grant):
-            self._told_of_end = last
+            self._told_of_end, self._told_missed, untold = last, event.missed, event.missed - self._told_missed
         if last and self._served.has_successor and (told or not self._served.ended_itself):
             self.dismiss()  # It connects again, to the ring that has taken this one's place. It may be frozen now.
             self._detach(finished=True)
+            if self._move:
+                self._move.missed += untold
         elif isinstance(event, End) and self._served.queue.retired:
             self.send(End(event.frames, event.missed, repeated=False))  # No next epoch is worth waiting for.
         elif self._downloader and isinstance(event, Grant):

@@ -97,7 +97,7 @@ class Registry:
         for served in self._retired:
             served.has_successor = served.name in streams
         for served in gone:
-            served.retire(self._old_rings.add)
+            served.retire(streams.get(served.name), self._old_rings.add)
         for wanted, names in _endpoints_of(config):
             self._endpoints[wanted].auth.change_access(config.access)
             self._endpoints[wanted].serve({name: streams[name].queue for name in names})

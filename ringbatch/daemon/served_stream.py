@@ -68,6 +68,7 @@ class ServedStream:
         self.ended_itself = False  # And whether its producers had ended it by then.
         self.lost = 0  # And how many frames that has cost so far.
         self._closed = False
+        self._read_up_to = 0  # By the consumers that have left since it was retired.
         self._on_closed: Callable[[Store], None]
         self._is_followed = False  # By a ring that its consumers can read too.
         self._departures: dict[Reader, Move] = {}  # Of its own consumers, once it is followed.
@@ -81,9 +82,10 @@ class ServedStream:
         reader = self.ledger.attach(options, time.monotonic(), process)
         self.consumers[reader] = recipient
         if move := self.arrival_of(recipient.identity):
-            skipped = move.arrive()
+            reader.missed = move.missed
             if reader.group.members == 1:  # Only one of a group's workers is told.
-                reader.missed += sum(skipped[source] for source in options.sources or skipped)
+                reader.missed += sum(move.skipped[source] for source in options.sources or move.skipped)
+            move.arrive()
             if move.rings:
                 self._departures[reader] = move
         if self.settings.consumer_timeout and self.settings.overflow == "block":
@@ -96,6 +98,8 @@ class ServedStream:
         if not self.consumers.pop(reader, None):
             return None
         self.followers.pop(reader, None)
+        if self.queue.retired and finished and reader.received and not reader.rule.options.visits:
+            self._read_up_to = max(self._read_up_to, reader.rule.position)
         self.deliver(self.ledger.detach(reader, finished, time.monotonic()))
         if move := self._departures.pop(reader, None):
             move.is_between_rings = True
@@ -138,7 +142,7 @@ class ServedStream:
 
     def follow(self, old: "ServedStream") -> None:
         """Takes another ring's place. Its counts go on, and under "block" its consumers are waited for."""
-        self.queue.tracker = old.queue.tracker
+        self.queue.tracker, old.queue.is_being_replaced = old.queue.tracker, True
         if isinstance(self.queue.decoders, PushedPackets) and isinstance(old.queue.decoders, PushedPackets):
             self.queue.decoders.follow(old.queue.decoders)
         if self.settings.spec == old.settings.spec:
@@ -152,37 +156,49 @@ class ServedStream:
             if not reader.rule.options.visits
         }
         self._arrivals = [*old._arrivals, *old._departures.values()]
-        self.ledger.expected = len(self._arrivals)
+        self._count_expected()
         for move in self._arrivals:
             move.rings.append(self)
             if self.settings.consumer_timeout:
-                self.loop.no_later_than(time.monotonic() + self.settings.consumer_timeout, move.give_up)
+                self.loop.no_later_than(time.monotonic() + self.settings.consumer_timeout, move.time_out)
 
     def stop_expecting(self, move: Move) -> None:
         self._arrivals.remove(move)
         move.rings.remove(self)
         self._wind_down()  # First, so that what it kept for this consumer counts as lost.
-        self.ledger.expected = len(self._arrivals)
-        self.wake_waiters()
+        self._count_expected()
 
-    def retire(self, on_closed: Callable[[Store], None]) -> None:
+    def stop_waiting_for(self, move: Move) -> None:
+        """A retired ring is then skipped, unless it has an end, which the consumer's loop needs."""
+        if self.queue.retired and not self.ended_itself:
+            self._be_skipped(move)
+        else:
+            self._count_expected()
+
+    def retire(self, successor: "ServedStream | None", on_closed: Callable[[Store], None]) -> None:
         """It takes no more frames. Consumers read the rest, and then it ends."""
-        self._on_closed = on_closed
-        feeds = [feed for feed in self.queue.producers.values() if isinstance(feed, Feed)]
-        connected = [feed for feed in feeds if feed.connections]
-        ending = bool(feeds) and all(feed.end_received >= feed.session.next_seq for feed in feeds)
-        self.ended_itself = self.ledger.has_ended or ending
-        self.queue.retire()
-        if (blocks := self.settings.overflow == "block") and not self.consumers:
-            for feed in connected:
+        self._on_closed, queue = on_closed, self.queue
+        feeds = {key: feed for key, feed in queue.producers.items() if isinstance(feed, Feed)}
+        connected = {key: feed for key, feed in feeds.items() if feed.connections}
+        queue.retire()
+        producers = queue.returning | {key: feed.has_ended for key, feed in connected.items()}
+        end_asked = queue.end_asked or any(feed.is_ending for feed in feeds.values())
+        end_asked = end_asked or any(not sender.chunks[-1].count for sender in queue.turns if sender.chunks)
+        has_cameras = bool(successor and successor.queue.producers)
+        self.ended_itself = self.ledger.has_ended or (end_asked and all(producers.values()) and not has_cameras)
+        if successor:
+            successor.queue.expect(producers, end_asked and not self.ended_itself)
+        blocks, will_be_read = self.settings.overflow == "block", self._is_followed and self.ledger.expected
+        if blocks and not self.consumers and not will_be_read:
+            for feed in connected.values():
                 feed.leave_to_be_resent()
-            self.queue.end_if_agreed()
-        # It stays for consumers that have yet to reach it, if it has an end for them or frames that it may not lose.
+        queue.end_once_drained()
         has_frames = self.ledger.window.head or self._has_frames_on_the_way()
-        if not (self._is_followed and (self.ended_itself or (blocks and has_frames))):
-            for move in list(self._arrivals):
-                move.skipped.update({name: source.count for name, source in self.ledger.window.sources.items()})
-                self.stop_expecting(move)
+        for move in list(self._arrivals):
+            if not self._is_followed:
+                self._be_skipped(move)
+            elif move.is_timed_out or not (blocks and has_frames):
+                self.stop_waiting_for(move)
         self._wind_down()
 
     def is_drained_by(self, reader: Reader) -> bool:
@@ -201,6 +217,14 @@ class ServedStream:
         queue = self.queue
         waiting = any(sender.chunks for sender in queue.turns)
         return bool(waiting or self._being_filled() or (queue.decoders and queue.decoders.is_busy))
+
+    def _count_expected(self) -> None:
+        self.ledger.expected = sum(not move.is_timed_out for move in self._arrivals)
+        self.wake_waiters()
+
+    def _be_skipped(self, move: Move) -> None:
+        move.skipped.update({name: source.count for name, source in self.ledger.window.sources.items()})
+        self.stop_expecting(move)
 
     def _wind_down(self) -> None:
         """A retired ring that expects nobody gets no more consumers, and closes once its last has left."""
@@ -221,7 +245,8 @@ class ServedStream:
         self._on_closed(self.stream.store)
         self.lost += tracker.gaps - gaps
         if self.settings.overflow == "block":
-            unread = sum(record.frames for record in self.ledger.unread())
+            kept = sum(record.frames for record in self.ledger.unread())
+            unread = min(kept, self.ledger.window.head - self._read_up_to)
             self.lost += unread + self._being_filled()
             self._count_once_filled(self.ledger.window.head - unread)
         if self.lost:

@@ -35,6 +35,7 @@ class Feed(Sender):
         self.listeners: dict[Connection, None] = {}  # Also those that have closed, but whose frames are still here.
         self._sent_packets = False
         self._key = hello.source, hello.session
+        self.ended = queue.returning.pop(self._key, False)
         queue.producers[self._key] = self
 
     @classmethod
@@ -50,6 +51,15 @@ class Feed(Sender):
     @property
     def progress(self) -> Progress:
         return Progress(self.session.next_seq, self.published, self.ended_seq, self.session.failed, self.end_received)
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether its end has come, and still waits behind its frames."""
+        return self.end_received >= self.session.next_seq and (not self.ended or bool(self.chunks))
+
+    @property
+    def has_ended(self) -> bool:
+        return self.is_ending or (self.ended and not self.in_flight)
 
     def describe(self) -> dict[str, Any]:
         return {"source": self.source, **self._who, "frames": self._frames}

@@ -32,6 +32,8 @@ _SHORT_PIECE = 256 << 10
 _TURN = 0.001
 # A sender has the ring to itself when no other has written for this long.
 _ALONE = 2.0
+# After a reload, a producer has this long to come back before the stream can end without it.
+_RETURN = 2.0
 _Stream = TypeVar("_Stream")
 
 
@@ -102,13 +104,15 @@ class IngestQueue:
         self.refusals = Refusals()
         self.tracker = SeqTracker()
         self.producers: dict[tuple[str, str], Sender] = {}  # By source and session. The stream ends when they all have.
+        self.returning: dict[tuple[str, str], bool] = {}  # Those of the ring before, and whether each had ended.
         self.slots: Slots | None = None
         self.napping: dict[Callable[[bool], None], None] = {}  # Each reads a lane whose frames may wake nobody.
         self.decoders: Decoders | None = None
         self.derived_from: str | None = None
         # They see the stream's input as it came. A chunk's arrays are valid only during the call.
         self.taps: list[Callable[[Chunk | Packet], None]] = []
-        self.retired = self._end_asked = self._settling = False
+        self.retired = self.end_asked = self._settling = False
+        self.is_being_replaced = False  # Senders leave one by one then, which must not end the stream.
         self.life = uuid.uuid4().hex
         self._joins = not check.spec.ragged and check.spec.max_bytes <= SMALL_BYTES
         self.turns: dict[Sender, None] = {}  # Those that have chunks, the next to be served first.
@@ -200,11 +204,24 @@ class IngestQueue:
         self.end_if_agreed()
 
     def retire(self) -> None:
-        """Turns the senders away. What they have handed over still goes in, and then the stream ends."""
-        self.retired = self._end_asked = True
+        """Turns the senders away. What they have handed over still goes in, and `end_once_drained` must follow."""
+        self.retired = self.is_being_replaced = True
         for producer in list(self.producers.values()):
-            producer.hang_up()
+            producer.hang_up()  # Which takes what is left in its lane.
+
+    def end_once_drained(self) -> None:
+        self.is_being_replaced, self.end_asked = False, True
         self.end_if_agreed()
+
+    def expect(self, producers: dict[tuple[str, str], bool], end_asked: bool) -> None:
+        """Goes on from a ring that it replaces, so that a reload neither ends the stream nor forgets an end."""
+        self.returning, self.end_asked = producers, end_asked
+        self.loop.no_later_than(time.monotonic() + _RETURN, self._expect_nobody)
+
+    def _expect_nobody(self) -> None:
+        if not self.retired:
+            self.returning.clear()
+            self.end_if_agreed()
 
     def close(self) -> int:
         """Lets go of all that refers back to it, so that its memory is freed. Returns how many frames were waiting."""
@@ -213,6 +230,7 @@ class IngestQueue:
             sender.hang_up()
             self.withdraw(sender)
         self.turns.clear()
+        self.loop.cancel(self._expect_nobody)
         if self.decoders:
             self.decoders.close()
         self.producers.clear()
@@ -293,13 +311,13 @@ class IngestQueue:
         sender.in_flight -= piece.count
         sender.ended = False
         sender.settled(piece, bool(failure))
-        if self._end_asked:
+        if self.end_asked:
             self.end_if_agreed()
 
     def _take_end(self, sender: Sender) -> bool:
         if sender.filling:
             return False
-        mark, sender.ended, self._end_asked = sender.chunks.popleft(), True, True
+        mark, sender.ended, self.end_asked = sender.chunks.popleft(), True, True
         if not sender.chunks:
             del self.turns[sender]
         self.end_if_agreed()
@@ -307,15 +325,15 @@ class IngestQueue:
         return True
 
     def end_if_agreed(self) -> None:
-        if not self._end_asked or self._filling:
+        if not self.end_asked or self._filling or self.is_being_replaced:
             return
         if self.retired:
             agreed = not any(sender.chunks for sender in self.turns)
             agreed = agreed and not (self.decoders and self.decoders.is_busy)
         else:
-            agreed = all(producer.ended for producer in self.producers.values())
+            agreed = all(producer.ended for producer in self.producers.values()) and all(self.returning.values())
         if agreed:
-            self._end_asked = self.retired
+            self.end_asked = self.retired
             self._deliver(self.stream.ledger.end(time.monotonic()))
 
 

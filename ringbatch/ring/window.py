@@ -19,7 +19,7 @@ ABSENT = -1
 # About what Python's heap spends on each frame that was pushed alone, without its `meta`.
 RECORD_BYTES = 500
 
-_FIRST, _INDEX, _STRETCH = map(attrgetter, ("first", "index", "stretch"))
+_FIRST, _INDEX, _STRETCH, _LAP_NUMBER = map(attrgetter, ("first", "index", "stretch", "lap.number"))
 _RECORD = attrgetter("record")
 
 
@@ -72,6 +72,11 @@ class Source:
     def find(self, index: int) -> Stored:
         """The record with that one of its frames or, if that has gone, its oldest."""
         return self.stored[max(0, bisect_right(self.stored, index, key=_INDEX) - 1)]
+
+    def after_lap(self, number: int) -> int | None:
+        """The first frame of its first record that begins in a later lap."""
+        at = bisect_right(self.stored, number, key=_LAP_NUMBER)
+        return self.stored[at].first if at < len(self.stored) else None
 
     def clock(self) -> Clock | None:
         return Clock(self.stamp, self.stored[-1].record.arrival, self.lap) if self.stored else None

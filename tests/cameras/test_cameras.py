@@ -88,14 +88,27 @@ def test_files_loop_at_their_own_pace_and_a_reload_leaves_the_other_cameras_alon
 
 
 def test_a_camera_that_a_reload_changes_carries_its_seq_on(cleanup, tmp_path):
-    entry = {"url": write_clip(tmp_path / "a.mp4")}
+    entry = {"url": write_clip(tmp_path / "a.mp4", b_frames=2)}
     server = cleanup.enter_context(rb.Server(config({"a": entry})))
     watcher = Watcher(cleanup)
     watcher.read(5, "a")
     server.reload(config({"a": entry | {"info": {"v": 2}}}))
     while not watcher.rows["a"][-1]["info"]:
         watcher.read(1, "a")
-    assert np.all(np.diff(watcher.column("a", "seq")) > 0) and rb.status("site")["streams"]["cam"]["gaps"] == 1
+    steps = np.diff(watcher.column("a", "seq"))
+    assert np.all(steps > 0) and rb.status("site")["streams"]["cam"]["gaps"] == np.sum(steps - 1) > 0
+
+
+def test_a_new_ring_does_not_end_a_cameras_stream_that_a_producer_has_ended(cleanup, tmp_path):
+    listed = {"a": write_clip(tmp_path / "a.mp4")}
+    server = cleanup.enter_context(rb.Server(config(listed)))
+    consumer = cleanup.enter_context(rb.Consumer("site", "cam"))
+    with rb.Producer("site", "cam") as producer:
+        producer.end(), producer.flush(PATIENCE)
+    server.reload(config(listed, streams={"cam": {"spec": SPEC, "convert": CONVERT, "capacity": 512}}))
+    while not consumer.get(PATIENCE).restarted:
+        pass
+    assert consumer.get(PATIENCE).sources == ["a"]
 
 
 def test_cameras_that_hang_or_send_rubbish_harm_no_other(cleanup, mjpeg):

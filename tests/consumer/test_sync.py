@@ -161,6 +161,25 @@ def test_strays_that_look_like_a_loop_do_not_stop_a_run_that_is_faster_than_life
     assert seen[-60:] == [{name: [n] for name in stamps} for n in range(40, 100)]
 
 
+@pytest.mark.parametrize("error", [700 * MS, HOUR, -HOUR])
+@pytest.mark.parametrize("at", [0, 20])
+@pytest.mark.parametrize("matcher", ["Sync", "sources"])
+def test_a_stray_in_a_backlog_that_loops_pairs_no_two_laps(matcher, at, error):
+    shared = rb.Ring("int64[]", 512, device="cpu")
+    rings = {name: shared if matcher == "sources" else rb.Ring("int64[]", 256, device="cpu") for name in "ab"}
+    for n in range(200):
+        for name, ring in rings.items():
+            ring.push(n, source=name, stamp=10**18 + n % 50 * 100 * MS + error * (name == "a" and n == 50 + at))
+    for ring in rings.values():
+        ring.close()
+    if matcher == "sources":
+        pairs = [batch.tensor.tolist() for batch in shared.consumer(2, sources=["a", "b"], tolerance=0.02)]
+    else:
+        sync = rb.Sync({name: ring.consumer() for name, ring in rings.items()}, "a", 0.02)
+        pairs = [[match[name].tensor.item() for name in "ab"] for match in sync]
+    assert all(a // 50 == b // 50 for a, b in pairs) and pairs[-100:] == [[n, n] for n in range(100, 200)]
+
+
 def test_stamps_in_seconds_are_warned_of_and_a_dead_camera_is_not():
     seconds = recording(
         lidar=[1_700_000_000 + n for n in range(50)], cam=[(1_700_000_000 + n) * 10**9 for n in range(50)]

@@ -189,3 +189,59 @@ def test_pictures_that_are_inside_a_decoder_are_delivered_or_counted(cleanup, ha
         assert (sorted(stamps(consumer)), gaps()) == (list(range(30)), 0)
     else:
         assert (rb.status("robot")["streams"]["s"]["stored"], gaps()) == (15, 15)
+
+
+def test_frames_that_a_consumer_missed_are_told_even_if_it_leaves_the_next_ring_without_a_batch(cleanup):
+    server = cleanup.enter_context(rb.Server(config(8, overflow="overwrite")))
+    consumer = attached(cleanup)
+    server.reload(config(9, overflow="overwrite"))
+    send(range(3))
+    server.reload(config(10, overflow="overwrite"))
+    with pytest.raises(rb.Timeout):
+        consumer.get(0.05)
+    server.reload(config(11, overflow="overwrite"))
+    send([3], end=True)
+    assert (stamps(consumer), consumer.missed) == ([3], 3)
+
+
+def test_a_consumer_that_is_timed_out_learns_how_many_frames_the_skipped_rings_had(cleanup):
+    server, sent = cleanup.enter_context(rb.Server(config(4, consumer_timeout=0.1))), 0
+    fast, slow = attached(cleanup), attached(cleanup)
+    reading = ThreadPoolExecutor().submit(lambda: (len(stamps(fast)), fast.missed))
+    for step in range(3):
+        send(range(sent, sent := sent + 12))
+        server.reload(config(5 + step, consumer_timeout=0.1))
+    send(range(sent, sent := sent + 12), end=True)
+    assert sum(reading.result(PATIENCE)) == sent
+    assert len(got := stamps(slow)) + slow.missed == sent and len(got) < 24
+
+
+def test_frames_that_one_consumer_read_are_no_gaps_when_another_never_comes(cleanup, monkeypatch):
+    monkeypatch.setattr("ringbatch.daemon.move._PATIENCE", 0.2)
+    server = cleanup.enter_context(rb.Server(config(8)))
+    fast, slow = attached(cleanup), attached(cleanup)
+    server.reload(config(9))
+    send(range(5))
+    middle = weakref.ref(server._service.contents.streams["s"])
+    server.reload(config(10))
+    send([5], end=True)
+    assert stamps(fast) == list(range(6))
+    slow.close()
+    wait_until(lambda: are_freed([middle]))
+    assert gaps() == 0
+
+
+@pytest.mark.parametrize("encoding", ["h264", "h265"])
+def test_pictures_that_follow_an_open_gops_key_frame_survive_a_reload(cleanup, encoding):
+    clip = video.clip(encoding, 30, 3, more=":open-gop=1")
+    server, consumer = cleanup.enter_context(rb.Server(config(64, VIDEO))), attached(cleanup)
+    after_key = [number for number, _ in clip].index(10) + 1
+    assert clip[after_key][0] < 10
+    with rb.Producer("robot", "s") as producer:
+        for index, (number, packet) in enumerate(clip):
+            if index == after_key:
+                producer.flush(PATIENCE)
+                server.reload(config(65, VIDEO))
+            producer.push_encoded(packet, encoding, stamp=number)
+        producer.end(), producer.flush(PATIENCE)
+    assert sorted(stamps(consumer)) == list(range(30))

@@ -72,6 +72,10 @@ class Job(ABC):
         """A slot that is being filled is finished first, since the process could else write to it later."""
         self.closed = True
         self._inbox.clear()
+        for entry in self._entries.values():
+            if not entry.known:
+                self._count_as_gap(entry)
+        self._tell_taps()  # Other frames are built on the packets of those.
         for outlet in self.outlets:
             outlet.hang_up()
         if self.peer and not any(outlet.is_being_filled for outlet in self.outlets):
@@ -109,13 +113,6 @@ class Job(ABC):
     def lose(self, number: int, cause: str) -> None:
         self._count_as_gap(self._entries[number])
         self.frame_lost(cause)
-        self._tell_taps()
-
-    def give_up_pictures_inside(self) -> None:
-        """Before it closes. The taps still get their packets, as those that the next ring takes are built on them."""
-        for entry in self._entries.values():
-            if not entry.known:
-                self._count_as_gap(entry)
         self._tell_taps()
 
     def refuse(self, cause: str) -> None:

@@ -25,6 +25,8 @@ _IDLE = 30.0
 _KEPT_JOBS = 128
 # Past this, the packets since a key frame are not kept for a new ring.
 _LEAD_BYTES, _LEAD_PACKETS = 32 << 20, 1024
+# In an open GOP, up to this many pictures after a key frame are still built on those before it.
+_LEADING_PICTURES = 16
 
 
 @dataclass
@@ -36,10 +38,13 @@ class _Bitstream:
     unshown: int = 0  # Packets that have used a seq, and stand for no frame.
     lead: list[Packet] = field(default_factory=list)  # What a new decoder needs before the next packet.
     lead_bytes: int = 0
+    last_gop: list[Packet] = field(default_factory=list)  # Which comes before that.
 
     def note(self, packet: Packet, follows: bool) -> None:
         if packet.key or not follows or self.lead_bytes > _LEAD_BYTES or len(self.lead) >= _LEAD_PACKETS:
-            self.lead, self.lead_bytes = [], 0
+            self.last_gop, self.lead, self.lead_bytes = self.lead if packet.key and follows else [], [], 0
+        elif self.last_gop and len(self.lead) >= _LEADING_PICTURES:
+            self.last_gop = []
         if packet.encoding in VIDEO_ENCODINGS and (packet.key or self.lead):
             self.lead.append(packet)
             self.lead_bytes += len(packet.data)
@@ -96,7 +101,8 @@ class _PushedJob(Job):
 
     def catch_up(self) -> None:
         """Decodes again, for no frame, the packets that the last ring had and that the next ones are built on."""
-        for packet in self.bitstream.lead if self.bitstream.lead and not self._started() else ():
+        packets = self.bitstream.last_gop + self.bitstream.lead
+        for packet in packets if packets and not self._started() else ():
             assert self.peer
             self.expect(number := next(self._numbers), replace(packet, shown=False, repeated=True))
             self._waiting.append((number, lambda: None))
@@ -182,9 +188,7 @@ class PushedPackets:
     def close(self) -> None:
         self._queue.loop.cancel(self._tidy)
         while self._jobs:
-            job = self._jobs.popitem()[1]
-            job.give_up_pictures_inside()
-            job.close()
+            self._jobs.popitem()[1].close()
 
     def _idle_keys(self) -> list[tuple[str, str | None]]:
         """The one that has been idle longest comes first."""

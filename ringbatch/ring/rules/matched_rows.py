@@ -123,7 +123,14 @@ class MatchedRows(Rows):
         """Whether the early source is in a new lap, and the late one will be after its oldest frame."""
         own, other = self._tracks[late], self._tracks[early]
         behind = own.items[0].lap.number - own.lap_at_match < other.items[0].lap.number - other.lap_at_match
-        return behind and own.items[0].lap.number < self._sources[late].lap.number
+        if not behind or own.items[0].lap.number >= self._sources[late].lap.number:
+            return False
+        own_next = self._sources[late].after_lap(own.items[0].lap.number)
+        other_next = self._sources[early].after_lap(other.items[0].lap.number)
+        if own_next is None or other_next is None or own.items[0].load[1] > other_next:
+            return True
+        # If the late source steps back nearer to the early one's next lap, the present one came of a stray.
+        return bool(abs(own_next - other.items[0].load[1]) <= abs(own_next - other_next))
 
     def _pop_rows(self) -> list[tuple[Stored, int] | None]:
         """The frame that came first, and those that agree with it."""
