@@ -13,12 +13,12 @@ _PATIENCE = 1.0
 class Ring(Protocol):
     def stop_expecting(self, move: "Move") -> None: ...
 
-    def stop_waiting_for(self, move: "Move") -> None: ...
+    def review_arrivals(self) -> None: ...
 
 
 class Move:
-    def __init__(self, loop: Loop, identity: str) -> None:
-        self._loop, self._identity = loop, identity
+    def __init__(self, loop: Loop, identity: str, group: str | None) -> None:
+        self._loop, self._identity, self.group = loop, identity, group
         self.rings: list[Ring] = []  # Those that expect the consumer, oldest first.
         self.skipped = Counter[str]()  # Each source's frames in the rings that didn't stay for it.
         self.missed = 0  # In the ring that it has left, after its last batch.
@@ -41,7 +41,7 @@ class Move:
     def time_out(self) -> None:
         self.is_timed_out = True
         for ring in list(self.rings):
-            ring.stop_waiting_for(self)
+            ring.review_arrivals()
 
     def _give_up(self) -> None:
         while self.rings:

@@ -126,6 +126,7 @@ class ServedStream:
         if self.queue.retired:
             if not self._has_frames_on_the_way():
                 self.input.finish()
+                self.loop.soon(self.review_arrivals)
             for look_again in self.followers.values():
                 self.loop.soon(look_again)
         for reader, event in events:
@@ -151,7 +152,7 @@ class ServedStream:
             return
         old._is_followed = True
         old._departures = {
-            reader: Move(self.loop, recipient.identity)
+            reader: Move(self.loop, recipient.identity, reader.rule.options.group)
             for reader, recipient in old.consumers.items()
             if not reader.rule.options.visits
         }
@@ -168,12 +169,15 @@ class ServedStream:
         self._wind_down()  # First, so that what it kept for this consumer counts as lost.
         self._count_expected()
 
-    def stop_waiting_for(self, move: Move) -> None:
-        """A retired ring is then skipped, unless it has an end, which the consumer's loop needs."""
-        if self.queue.retired and not self.ended_itself:
-            self._be_skipped(move)
-        else:
-            self._count_expected()
+    def review_arrivals(self) -> None:
+        """A retired ring stays for a consumer only if it has an end, or frames that it must keep or can't count yet."""
+        if self.queue.retired:
+            keeps_frames = self.settings.overflow == "block" and self.ledger.window.head
+            is_needed_by_all = self.ended_itself or self._has_frames_on_the_way()
+            for move in list(self._arrivals):
+                if not (self._is_followed and (is_needed_by_all or (keeps_frames and not move.is_timed_out))):
+                    self._be_skipped(move)
+        self._count_expected()
 
     def retire(self, successor: "ServedStream | None", on_closed: Callable[[Store], None]) -> None:
         """It takes no more frames. Consumers read the rest, and then it ends."""
@@ -188,17 +192,12 @@ class ServedStream:
         self.ended_itself = self.ledger.has_ended or (end_asked and all(producers.values()) and not has_cameras)
         if successor:
             successor.queue.expect(producers, end_asked and not self.ended_itself)
-        blocks, will_be_read = self.settings.overflow == "block", self._is_followed and self.ledger.expected
-        if blocks and not self.consumers and not will_be_read:
+        will_be_read = self._is_followed and self.ledger.expected
+        if self.settings.overflow == "block" and not self.consumers and not will_be_read:
             for feed in connected.values():
                 feed.leave_to_be_resent()
         queue.end_once_drained()
-        has_frames = self.ledger.window.head or self._has_frames_on_the_way()
-        for move in list(self._arrivals):
-            if not self._is_followed:
-                self._be_skipped(move)
-            elif move.is_timed_out or not (blocks and has_frames):
-                self.stop_waiting_for(move)
+        self.review_arrivals()
         self._wind_down()
 
     def is_drained_by(self, reader: Reader) -> bool:
@@ -218,13 +217,14 @@ class ServedStream:
         waiting = any(sender.chunks for sender in queue.turns)
         return bool(waiting or self._being_filled() or (queue.decoders and queue.decoders.is_busy))
 
+    def _be_skipped(self, move: Move) -> None:
+        if not self.ledger.has_served(move.group):  # Else another worker has read its frames, or was told of them.
+            move.skipped.update({name: source.count for name, source in self.ledger.window.sources.items()})
+        self.stop_expecting(move)
+
     def _count_expected(self) -> None:
         self.ledger.expected = sum(not move.is_timed_out for move in self._arrivals)
         self.wake_waiters()
-
-    def _be_skipped(self, move: Move) -> None:
-        move.skipped.update({name: source.count for name, source in self.ledger.window.sources.items()})
-        self.stop_expecting(move)
 
     def _wind_down(self) -> None:
         """A retired ring that expects nobody gets no more consumers, and closes once its last has left."""

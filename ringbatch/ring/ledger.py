@@ -160,7 +160,7 @@ class Ledger:
             )
         if len(self._readers) >= MAX_CONSUMERS:
             raise ResourceError(f"the stream has {MAX_CONSUMERS} consumers already, which is the limit.")
-        sees_the_past = options.start != "now" or options.group in self._groups
+        sees_the_past = options.start != "now" or self.has_served(options.group)
         reader = Reader(self._groups.join(options), options.copy, process, now)
         if not options.visits:
             if self._ended_at == self.window.head and sees_the_past:
@@ -170,6 +170,9 @@ class Ledger:
             if len(self._readers) >= self._awaited:
                 self._awaited = 0
         return reader
+
+    def has_served(self, group: str | None) -> bool:
+        return group in self._groups
 
     def await_no_more_readers(self) -> None:
         self._awaited = 0

@@ -245,3 +245,14 @@ def test_pictures_that_follow_an_open_gops_key_frame_survive_a_reload(cleanup, e
             producer.push_encoded(packet, encoding, stamp=number)
         producer.end(), producer.flush(PATIENCE)
     assert sorted(stamps(consumer)) == list(range(30))
+
+
+def test_a_worker_has_not_missed_the_ring_that_another_read(cleanup):
+    server = cleanup.enter_context(rb.Server(config(8, overflow="overwrite")))
+    fast, slow = attached(cleanup, group="g"), attached(cleanup, group="g")
+    server.reload(config(9, overflow="overwrite"))
+    send(range(3))
+    assert [fast.get(PATIENCE).stamps.tolist() for _ in range(3)] == [[0], [1], [2]]
+    server.reload(config(10, overflow="overwrite"))
+    fast.close(), send([3], end=True)
+    assert (stamps(slow), slow.missed) == ([3], 0)

@@ -77,8 +77,7 @@ def test_video_is_recorded_without_a_hole_through_reloads(
         may_go_on.set()
     kept, gaps = list(rb.Recording(path)), rb.status("robot")["streams"]["cam"]["gaps"]
     assert all(video.number_of(item.frame) == item.stamp and video.is_whole(item.frame) for item in kept)
-    assert (len(kept), len({item.stamp for item in kept}), result.missed) == (40 - gaps, 40 - gaps, 0)
-    assert not gaps or (overflow == "overwrite" and b_frames)  # Those inside the decoder of a ring that is skipped.
+    assert (sorted(item.stamp for item in kept), gaps, result.missed) == (list(range(40)), 0, 0)
 
 
 def test_video_that_is_left_out_after_a_restart_under_overwrite_is_reported(cleanup, tmp_path, monkeypatch):
