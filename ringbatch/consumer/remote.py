@@ -161,8 +161,7 @@ class RemoteLink(Link):
         except Disconnected:
             if not self._dialer.interrupted:
                 self._pipe, self._asked = None, False
-                self._dialer.lost()
-                self._dialer.dial(self._hello())  # After a reload, the next ring waits only a moment for this.
+                self._dialer.redial(self._hello())
         return None
 
     def _hello(self) -> Consume:

@@ -30,7 +30,6 @@ class InputLog:
         self.history = history
         self._queue, self._fields = queue, len(queue.check.spec.fields)
         self._peers: dict[InputPeer, Stretch] = {}
-        self._inherited = set[InputPeer]()  # From the ring that this one replaces.
         self.compressed = False  # Whether a packet has ever come. Until then, a stream that could take one looks out.
         self._listen()
 
@@ -42,13 +41,12 @@ class InputLog:
         settings = self._queue.stream.settings
         # A "block" stream waits for the recorder's consumer, which is then at most each of its rings behind.
         room = settings.capacity * sum(self._queue.check.sent_bytes) * (settings.overflow == "block")
-        stretch = self._peers[peer] = Stretch(room, functools.partial(self._leave, peer))
+        stretch = self._peers[peer] = Stretch(room, not peer.stretches, functools.partial(self._leave, peer))
         peer.stretches.append(stretch)
         self._listen()
 
     def follow(self, old: "InputLog") -> None:
         """The recorders of a ring that this one replaces go on here, so a reload leaves no hole in their input."""
-        self._inherited = set(old._peers)
         for peer in old._peers:
             self.join(peer)
 
@@ -56,7 +54,6 @@ class InputLog:
         """No more input comes. Recorders still get what is waiting for them."""
         while self._peers:
             self._peers.popitem()[1].close()
-        self._inherited.clear()
 
     def close(self) -> None:
         self.finish()
@@ -66,7 +63,6 @@ class InputLog:
 
     def _leave(self, peer: InputPeer) -> None:
         del self._peers[peer]
-        self._inherited.discard(peer)
         self._listen()
 
     def _listen(self) -> None:
@@ -79,8 +75,8 @@ class InputLog:
             self.compressed = True
             self._listen()
         peers = [peer for peer in self._peers if peer.wants(item)] if self._peers else ()
-        if self._inherited and type(item) is Packet and item.repeated:
-            peers = [peer for peer in peers if peer not in self._inherited]
+        if type(item) is Packet and item.repeated:
+            peers = [peer for peer in peers if self._peers[peer].is_first]
         if not peers and not self.history:
             return
         label = item.label

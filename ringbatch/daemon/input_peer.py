@@ -20,8 +20,8 @@ _PAGE_BYTES = 1 << 20
 class Stretch:
     """What one ring has for a recorder. A replaced ring may still be taking frames when the next one begins to."""
 
-    def __init__(self, room: int, leave: Callable[[], None]) -> None:
-        self.room = room
+    def __init__(self, room: int, is_first: bool, leave: Callable[[], None]) -> None:
+        self.room, self.is_first = room, is_first
         self.waiting: deque[Kept] = deque()
         self.leave: Callable[[], None] | None = leave
 

@@ -213,9 +213,7 @@ class ServedStream:
         return max(0, window.head - first)
 
     def _has_frames_on_the_way(self) -> bool:
-        queue = self.queue
-        waiting = any(sender.chunks for sender in queue.turns)
-        return bool(waiting or self._being_filled() or (queue.decoders and queue.decoders.is_busy))
+        return self.queue.has_frames_waiting() or self._being_filled() > 0
 
     def _be_skipped(self, move: Move) -> None:
         if not self.ledger.has_served(move.group):  # Else another worker has read its frames, or was told of them.

@@ -192,6 +192,10 @@ class IngestQueue:
         for read in list(self.napping):
             read(False)  # The request may change which frames are worth a wake.
 
+    def has_frames_waiting(self) -> bool:
+        """For room in the ring, or in a decoder."""
+        return any(sender.chunks for sender in self.turns) or bool(self.decoders and self.decoders.is_busy)
+
     def is_alone(self, sender: Sender) -> bool:
         last = self._written_by_other_at if sender is self._writer else self._written_at
         return not self._filling and not self.retired and time.monotonic() - last > _ALONE
@@ -328,8 +332,7 @@ class IngestQueue:
         if not self.end_asked or self._filling or self.is_being_replaced:
             return
         if self.retired:
-            agreed = not any(sender.chunks for sender in self.turns)
-            agreed = agreed and not (self.decoders and self.decoders.is_busy)
+            agreed = not self.has_frames_waiting()
         else:
             agreed = all(producer.ended for producer in self.producers.values()) and all(self.returning.values())
         if agreed:

@@ -54,9 +54,11 @@ class Dialer:
             time.sleep(deadline.left(until, _REDIAL))
         return None
 
-    def lost(self) -> None:
+    def redial(self, hello: Greeting) -> None:
+        """For a reader that has lost its ring. After a reload, the next ring waits only a moment for it."""
         log.warning("lost %s, or it has replaced this stream; waiting for it to come back.", self)
         self.hang_up()
+        self.dial(hello)
 
     def hang_up(self) -> None:
         channel, self.channel = self.channel, None

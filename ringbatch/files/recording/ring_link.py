@@ -79,8 +79,7 @@ class RingLink:
                     return self._taken(answer)
         except Disconnected:
             self._channel = None
-            self._dialer.lost()
-            self._dialer.dial(self._hello)  # After a reload, the next ring waits only a moment for this.
+            self._dialer.redial(self._hello)
         return []
 
     def close(self) -> None:
