@@ -13,7 +13,7 @@ from ringbatch.files.video.decoding import Decoder, Gap, gap_text
 from ringbatch.files.video.live import LiveVideo as LiveVideo
 from ringbatch.files.video.packets import packets_of
 from ringbatch.frames.spec import Spec
-from ringbatch.ingest.cameras.demuxing import video_of
+from ringbatch.ingest.cameras.demuxing import open_container, video_of
 from ringbatch.transform.video_frames import image_of
 
 _FALLBACK_RATE = 30
@@ -134,7 +134,7 @@ def _open(where: str, name: str, **options: Any) -> tuple[Any, Any]:
     """A container, and its first video stream that is not cover art."""
     av = import_extra("av", "video")
     try:
-        container = av.open(where, metadata_errors="replace", **options)
+        container = open_container(where, **options)
     except (av.FFmpegError, OSError) as error:
         raise unreadable(name, f"{error.strerror}, as a video") from None
     try:

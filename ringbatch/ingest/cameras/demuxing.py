@@ -53,12 +53,12 @@ class Demuxer:
     """The URL must have been expanded. No error quotes it."""
 
     def __init__(self, settings: CameraSettings) -> None:
-        self._av = av = import_extra("av", "video")
+        self._av = import_extra("av", "video")
         where, self._timeout = settings.url, settings.timeout
         is_device = not is_url(where) and Path(where).is_char_device()
         self._location, self._options = _how_to_open(where, settings, is_device)
         with self._failures(), self._failures_to_open():
-            self._container = av.open(self._location, metadata_errors="replace", **self._options)
+            self._container = open_container(self._location, **self._options)
         try:
             self._stream = stream = video_of(self._container)
             self.format = self._container.format.name
@@ -124,7 +124,7 @@ class Demuxer:
         self._container.close()
 
     def _is_upright(self) -> bool:
-        with self._av.open(self._location, metadata_errors="replace", **self._options) as container:
+        with open_container(self._location, **self._options) as container:
             (stream := video_of(container)).codec_context.thread_count = 1
             with contextlib.suppress(self._av.FFmpegError):
                 for frame in container.decode(stream):
@@ -189,6 +189,14 @@ def on_one_timeline(packets: Iterable[Demuxed]) -> Iterator[tuple[Demuxed, int, 
             shift, time = shift + following - time, following
         latest = time if latest is None else max(latest, time)
         yield packet, time, latest
+
+
+def open_container(location: str, **options: Any) -> Any:
+    """Tags that are not UTF-8, as some cameras write them, are no reason to refuse a video."""
+    av = import_extra("av", "video")
+    if int(av.__version__.partition(".")[0]) < 19:  # From 19 on, PyAV takes any tags and has no such option.
+        options["metadata_errors"] = "replace"
+    return av.open(location, **options)
 
 
 def video_of(container: Any) -> Any:
