@@ -1,21 +1,22 @@
 """The public consumer."""
 
 import asyncio
-import contextlib
 import time
 import warnings
+import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from ringbatch import deadline
 from ringbatch.consumer.batch.batch import Batch
-from ringbatch.consumer.batch.build import build_batch, checked_out
+from ringbatch.consumer.batch.build import Release, build_batch, checked_out
 from ringbatch.consumer.bell import Bell
 from ringbatch.consumer.link import Link
 from ringbatch.consumer.remote import RemoteLink
-from ringbatch.errors import ClosedError, EndOfStream, ResourceError, Timeout
+from ringbatch.errors import ClosedError, EndOfStream, Timeout
 from ringbatch.frames.matching import Clock
 from ringbatch.frames.spec import Spec
 from ringbatch.ring.events import End, Grant
@@ -88,6 +89,8 @@ class Consumer:
         self._past_end = False
         self._closed = self._finished = self._warned = False
         self._views: Views | None = None
+        self._unreleased: set[weakref.ref[Release]] = set()  # Its views of a GPU, in hand or behind a fence.
+        self._demand = 0
         self._bell: Bell | None = None
         self._sampler: Sampler | None = None
         on_host = self._device is not None and self._device.type == "cpu"
@@ -290,11 +293,13 @@ class Consumer:
         return self._views
 
     def _gpu_is_behind(self) -> bool:
-        """A loop can queue work far ahead of the GPU. It has to wait before the batches of that work use up `hold`."""
+        """A loop can queue work far ahead of the GPU. It has to wait before that uses up its share of `hold`."""
         views = self._views
-        if not views or not views.fences or self._link.inherited:
+        if not views or not views.fences or self._link.inherited or not views.fences.advance():
             return False
-        return views.fences.advance() > max(0, self._link.hold // self.batch_size - 2)
+        size = self.batch_size
+        share = self._link.hold * size // max(size, self._demand)
+        return bool(self._unreleased) and len(self._unreleased) * min(self._options.step or size, size) + size > share
 
     def _wait_for_gpu(self, until: float) -> None:
         while self._gpu_is_behind() and not deadline.passed(until):
@@ -306,15 +311,17 @@ class Consumer:
         self._wait_for_gpu(max(until, deadline.after(_FENCE_PATIENCE)))
         return min(until, deadline.after(fences.POLL)) if views.fences.waiting else until
 
+    def _deferred(self, views: Views, release: Release) -> Release:
+        if not views.fences:
+            return release
+        release = partial(release)  # An object of its own, which lives until the fence has passed.
+        self._unreleased.add(weakref.ref(release, self._unreleased.discard))
+        return views.fences.deferred(release, views)
+
     def _batch(self, views: Views, grant: Grant, out: list[torch.Tensor] | None) -> Batch:
         link, device = self._link, (views is self._link.views and self._device) or views.device
-        release = link.releaser(grant.lease)
-        if views.fences:
-            release = views.fences.deferred(release, views)
-        batch = build_batch(views, grant, release, device, out)
-        if views.fences and not batch.is_view:
-            with contextlib.suppress(ResourceError):  # The next `get` raises it, and this batch isn't lost.
-                views.fences.advance()  # Fences the copy alone, ahead of the model's work.
+        self._demand = grant.demand
+        batch = build_batch(views, grant, link.releaser(grant.lease), partial(self._deferred, views), device, out)
         if grant.past_hold and not self._warned and out is None and device == views.device:
             self._warned = True
             warnings.warn(

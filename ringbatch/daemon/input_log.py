@@ -68,7 +68,8 @@ class InputLog:
     def _listen(self) -> None:
         taps = [tap for tap in self._queue.taps if tap != self._take]
         looks_out = not self.compressed and decoding_spec(self._queue.check.spec)
-        self._queue.taps = [*taps, self._take] if self.history or self._peers or looks_out else taps
+        self._queue.keeps_input = bool(self.history or self._peers)
+        self._queue.taps = [*taps, self._take] if self._queue.keeps_input or looks_out else taps
 
     def _take(self, item: Chunk | Packet) -> None:
         if type(item) is Packet and not self.compressed:

@@ -1,5 +1,6 @@
 """Checked frames on their way to a ring, and what is known about them."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, Protocol, TypeAlias
 
@@ -12,6 +13,8 @@ from ringbatch.frames.arrays import Array
 Stamps: TypeAlias = int | bytes
 # For each field: None if it is fixed, else the row at which each frame starts, and then the total.
 Bounds: TypeAlias = tuple[list[int] | None, ...]
+# Queues a kernel, given the address of its jobs on the GPU and their number.
+Launch: TypeAlias = Callable[[int, int], None]
 
 
 def lengths_of(bounds: list[int]) -> list[int]:
@@ -50,14 +53,27 @@ class Record(Struct, array_like=True, gc=False):
         return self if stop - start == self.frames else Record(stop - start, self.arrival, self.label.part(start, stop))
 
 
+class GpuWork(Protocol):
+    """What a fill can queue on its ring's GPU. The work of many fills is waited for together."""
+
+    def copy(self, target: Array, source: Array) -> None:
+        """Into a contiguous tensor on the GPU."""
+
+    def fetch(self, source: Array) -> Array:
+        """The same values on the GPU, where they stay until the work is done."""
+
+    def launch(self, kernel: Launch, job: bytes) -> None:
+        """The jobs of equal kernels share one launch, which follows all the copies."""
+
+
 class Transform(Protocol):
     """A step between a chunk's arrays and the ring. It takes one frame at a time."""
 
     def plan(self, frame: "Chunk") -> "Chunk":
         """The frame with the label and bounds that it will have in the ring. Quick, since the loop calls it."""
 
-    def fill(self, frame: "Chunk", slots: list[Array]) -> None:
-        """Writes a planned frame's rows of each field. Several threads may call it at once."""
+    def fill(self, frame: "Chunk", slots: list[Array], gpu: GpuWork | None = None) -> None:
+        """Writes a planned frame's rows of each field, through `gpu` if they are on one. It is thread-safe."""
 
 
 class Chunk(Struct, gc=False):

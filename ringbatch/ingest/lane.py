@@ -64,8 +64,6 @@ class LanePeer(Peer):
         sizes = lane.STATE_BYTES, lane.notes_bytes(check, queue.depth)
         state, notes = (HostBlock(size, populate=False, writers="anyone") for size in sizes)
         blocks = lane.lane_blocks(check, queue.depth)
-        for block in () if check.takes_other_shapes else blocks:  # Pinning would touch every page of a slot.
-            store.pin(block.mirror)
         self._state = lane.LaneState(state.mirror, notes.mirror)
         self._lane = lane.Lane(check, queue.depth, Area([block.mirror for block in blocks]))
         self._areas = {0: self._lane.own}

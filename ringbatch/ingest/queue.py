@@ -5,7 +5,7 @@ import math
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from typing import Any, Protocol, TypeVar
 
@@ -21,9 +21,11 @@ from ringbatch.ingest.seq_tracker import SeqTracker, Session
 from ringbatch.protocol.credit import frames_in_flight
 from ringbatch.protocol.messages import Welcome
 from ringbatch.ring.ledger import Events
+from ringbatch.ring.memory.store import FILLS_AT_ONCE
 from ringbatch.ring.placement import Ticket
 from ringbatch.ring.stream import Stream
 from ringbatch.transform.conversion import table_of
+from ringbatch.transform.image import on_host
 from ringbatch.transform.workers import PARALLEL_FILLS
 
 # Up to this size, copying a frame once more costs less than taking it through the ledger alone.
@@ -111,6 +113,7 @@ class IngestQueue:
         self.derived_from: str | None = None
         # They see the stream's input as it came. A chunk's arrays are valid only during the call.
         self.taps: list[Callable[[Chunk | Packet], None]] = []
+        self.keeps_input = False  # Whether a tap copies them.
         self.retired = self.end_asked = self._settling = False
         self.is_being_replaced = False  # Senders leave one by one then, which must not end the stream.
         self.life = uuid.uuid4().hex
@@ -118,6 +121,9 @@ class IngestQueue:
         self.turns: dict[Sender, None] = {}  # Those that have chunks, the next to be served first.
         # Pieces that workers have, in the order of their tickets.
         self._filling: deque[tuple[Sender, Ticket | None, Chunk, Future[Any]]] = deque()
+        self._gpu_writer = stream.store.gpu_writer
+        self._most_filling = FILLS_AT_ONCE if self._gpu_writer else PARALLEL_FILLS + 1
+        self._for_gpu: list[tuple[Callable[..., None], Future[None]]] = []
         self._writer: Sender | None = None
         self._written_at = self._written_by_other_at = -math.inf
 
@@ -163,8 +169,8 @@ class IngestQueue:
     def pump(self) -> None:
         """Writes a piece for each sender in turn, for about a millisecond."""
         turns, skipped, now = self.turns, 0, time.monotonic()
-        stop = now + _TURN
-        while skipped < len(turns) and len(self._filling) < PARALLEL_FILLS + 1:
+        stop = math.inf if self._gpu_writer else now + _TURN  # A GPU's fills are few, and take the loop no time.
+        while skipped < len(turns) and len(self._filling) < self._most_filling:
             sender = next(iter(turns))
             if now > stop:
                 return self.loop.soon(self.pump)
@@ -177,6 +183,11 @@ class IngestQueue:
             if turns.pop(sender, self) is None and sender.chunks:
                 turns[sender] = None
             now = time.monotonic()
+
+    def fill_on_gpu(self, fill: Callable[..., None], future: "Future[None]") -> None:
+        """The fills of one turn of the loop go to the GPU's writer together. `future` is completed on the loop."""
+        self._for_gpu.append((fill, future))
+        self.loop.soon(self._hand_to_gpu)
 
     def wake(self) -> None:
         """Follows any change to the ledger that may have made room."""
@@ -260,10 +271,14 @@ class IngestQueue:
                     self.loop.no_later_than(relief, self.pump)
                 return False
             ticket, piece = place
-            if piece.transform:
-                work = sender.begin_fill(ticket) if sender.decodes else functools.partial(stream.fill, ticket, piece)
+            if sender.decodes:
+                work = sender.begin_fill(ticket)
+            elif self._gpu_writer:
+                self.fill_on_gpu(functools.partial(self._fill_from_gpu_writer, ticket, piece), work := Future())
+            elif piece.transform:
+                work = functools.partial(stream.fill, ticket, piece)
             elif not (within and piece.in_ring):
-                work = stream.fill(ticket, piece)
+                stream.fill(ticket, piece)
         except Exception as error:  # Such as a GPU with no memory left.
             piece, failure = piece if ticket else chunks[0].part(sender.start, sender.start + 1), error
         sender.start += piece.count
@@ -279,6 +294,17 @@ class IngestQueue:
             self._settle(sender, ticket, piece, failure)
         return True
 
+    def _hand_to_gpu(self) -> None:
+        assert self._gpu_writer
+        (fills, futures), post = zip(*self._for_gpu, strict=True), self.loop.post
+        self._for_gpu.clear()
+        self._gpu_writer.submit(fills, lambda failures: post(functools.partial(_complete, futures, failures)))
+
+    def _fill_from_gpu_writer(self, ticket: Ticket, piece: Chunk, uploads: Any) -> None:
+        self.stream.fill(ticket, piece, uploads)
+        if self.keeps_input:  # Else the loop would have to wait for the download.
+            piece.arrays = [on_host(array) for array in piece.arrays]
+
     def _fill_on_a_worker(
         self, sender: Sender, ticket: Ticket | None, piece: Chunk, work: Any, failure: Exception | None
     ) -> None:
@@ -287,7 +313,7 @@ class IngestQueue:
             job.set_exception(failure) if failure else job.set_result(None)
         sender.filling += 1
         self._filling.append((sender, ticket, piece, job))
-        wake = self.loop.soon if job is work else self.loop.post  # A sender ends its own fill on the loop's thread.
+        wake = self.loop.soon if job is work else self.loop.post  # Only the pool ends a fill on another thread.
         job.add_done_callback(lambda _: wake(self._settle_filled))
 
     def _settle_filled(self) -> None:
@@ -338,6 +364,11 @@ class IngestQueue:
         if agreed:
             self.end_asked = self.retired
             self._deliver(self.stream.ledger.end(time.monotonic()))
+
+
+def _complete(futures: Sequence["Future[None]"], failures: list[Exception | None]) -> None:
+    for future, failure in zip(futures, failures, strict=True):
+        future.set_exception(failure) if failure else future.set_result(None)
 
 
 def _join_leading_frames(chunks: deque[Chunk]) -> None:

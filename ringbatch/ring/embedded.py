@@ -1,6 +1,7 @@
 """The embedded ring: a stream that threads of one process share."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from ringbatch.frames.chunk import Chunk, Label
 from ringbatch.frames.packet import encoding_named, packet_bytes
 from ringbatch.frames.spec import Spec
 from ringbatch.graph_capture import relaxed_if_torch_uses_cuda
+from ringbatch.ring.memory.store import FILLS_AT_ONCE
 from ringbatch.ring.placement import Ticket
 from ringbatch.ring.settings import DEFAULT_CAPACITY, RingSettings
 from ringbatch.ring.stream import Stream
@@ -188,6 +190,8 @@ class Ring:
         until = deadline.NEVER if timeout is None else deadline.after(timeout)
         if self._shared.closed or self._shared.inherited:
             self._check_open()
+        if self._stream.store.gpu_writer:
+            _wait_for_makers(chunks)
         try:
             self._writing.run(until, self._abort, self._write_in_turn, chunks, until, timeout)
         except BaseException:
@@ -196,20 +200,35 @@ class Ring:
             raise
 
     def _write_in_turn(self, chunks: list[Chunk], until: float, timeout: float | None) -> None:
-        shared, written = self._shared, 0
+        shared, stream, written = self._shared, self._stream, 0
+        places: list[tuple[Ticket, Chunk]] = []  # They go to a GPU together.
         for chunk in chunks:
             start = 0
             while start < chunk.count:
-                if not (place := shared.run(self._reserve, chunk, start) or self._wait_for_room(chunk, start, until)):
-                    raise Timeout(
-                        f"the ring was still full after {timeout} s, with {written + start} of "
-                        f"{sum(chunk.count for chunk in chunks)} frames written. A consumer is slow or absent."
-                    )
-                if wait := self._stream.fill(*place):
-                    wait()
-                shared.run(self._commit, *place)
+                if not (place := shared.run(self._reserve, chunk, start)):
+                    self._fill_on_gpu(places)
+                    if not (place := self._wait_for_room(chunk, start, until)):
+                        raise Timeout(
+                            f"the ring was still full after {timeout} s, with {written + start} of "
+                            f"{sum(chunk.count for chunk in chunks)} frames written. A consumer is slow or absent."
+                        )
                 start += place[0].frames
+                if not stream.store.gpu_writer:
+                    stream.fill(*place)
+                    shared.run(self._commit, *place)
+                    continue
+                places.append(place)
+                if len(places) == FILLS_AT_ONCE or (place[0].frames == stream.longest_piece and not chunk.transform):
+                    self._fill_on_gpu(places)
             written += start
+        if places:
+            self._fill_on_gpu(places)
+
+    def _fill_on_gpu(self, places: list[tuple[Ticket, Chunk]]) -> None:
+        if places and (writer := self._stream.store.gpu_writer):
+            writer.run([functools.partial(self._stream.fill, *place) for place in places])
+            while places:
+                self._shared.run(self._commit, *places.pop(0))
 
     def _reserve(self, chunk: Chunk, start: int) -> tuple[Ticket, Chunk] | None:
         if self._shared.ended_leases or self._shared.abandoned:
@@ -225,7 +244,8 @@ class Ring:
     def _abort(self) -> None:
         """All open tickets are those of the thread that has the turn to write."""
         ledger = self._stream.ledger
-        self._stream.store.drain()
+        if writer := self._stream.store.gpu_writer:
+            writer.run([])  # It may still be filling them.
         for ticket in self._shared.run(list[Ticket], ledger.tickets):
             self._shared.run(ledger.abort, ticket)
 
@@ -248,3 +268,9 @@ class Ring:
         self._shared.check_owner()
         if self._shared.closed:
             raise ClosedError("the ring is closed, and takes no more frames.")
+
+
+def _wait_for_makers(chunks: list[Chunk]) -> None:
+    """The kernels that make a tensor are on the caller's stream. If the GPU's writer waited, so would all its rings."""
+    for device in {array.device for chunk in chunks for array in chunk.arrays if getattr(array, "is_cuda", False)}:
+        torch.cuda.current_stream(device).synchronize()

@@ -24,6 +24,7 @@ class Grant(_Event):
     view: bool
     past_hold: bool
     redelivered: bool
+    demand: int = 0  # The batch sizes of all consumers that take views, added up. They share `hold`.
 
 
 class End(_Event):

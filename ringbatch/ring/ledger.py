@@ -37,6 +37,7 @@ class Ledger:
         self._reserved = 0  # Their frames.
         self._groups = Groups(self.window, self._blocking)
         self._readers: list[Reader] = []  # Without those that only visit, which have no place in the stream.
+        self._demand = 0
         self._awaited = settings.consumers  # Falls to 0 once that many have been attached at once.
         self.expected = 0  # Readers that are still on their way from the ring that this one replaces.
         self._lossless = settings.consumers > 0
@@ -166,6 +167,7 @@ class Ledger:
             if self._ended_at == self.window.head and sees_the_past:
                 reader.ends.append(self._ended_at)
             self._readers.append(reader)
+            self._count_demand()
             self._wait_for(reader)
             if len(self._readers) >= self._awaited:
                 self._awaited = 0
@@ -187,6 +189,7 @@ class Ledger:
             self._take_back(reader)
         missed = reader.missed + (0 if reader.rule.options.group else reader.group.give_up(self.window.tail))
         self._readers.remove(reader)
+        self._count_demand()
         self._missed_by_others += missed
         reader.group.members -= 1
         return self.answer(now)
@@ -237,9 +240,13 @@ class Ledger:
         self.leases.repair()
         self._reserved = sum(ticket.frames for ticket in self.tickets)
         self._waiting.clear()
+        self._count_demand()
         for reader in self._readers:
             reader.group.members = sum(other.group is reader.group for other in self._readers)
             reader.rule.repair()
+
+    def _count_demand(self) -> None:
+        self._demand = sum(reader.rule.options.batch_size for reader in self._readers if not reader.copy)
 
     def _seek(self, needed: Sequence[int], may_spill: bool) -> bool | None:
         """Finds free bytes, and says whether they are in the spare. None if there are none."""
@@ -331,7 +338,8 @@ class Ledger:
         reader.last_lease, reader.working, reader.received = lease, group.redelivers, reader.received + excerpt.frames
         reader.last, reader.missed, group.accounted, group.returned = excerpt, missed, passed, rest
         records, lengths = excerpt.records, excerpt.lengths
-        return Grant(lease, excerpt.frames, runs, lengths, records, missed, view, past_hold, excerpt.redelivered)
+        redelivered, demand = excerpt.redelivered, self._demand
+        return Grant(lease, excerpt.frames, runs, lengths, records, missed, view, past_hold, redelivered, demand)
 
     def _raise_floor(self) -> None:
         if not self._awaited and not self.expected and (self._readers or not self._lossless):

@@ -1,7 +1,7 @@
 """A ledger and its memory: the core that the embedded ring and the daemon share."""
 
-from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from ringbatch.ring.ledger import Ledger
 from ringbatch.ring.memory.store import Store
 from ringbatch.ring.placement import Ticket
 from ringbatch.ring.settings import RingSettings
+
+if TYPE_CHECKING:
+    from ringbatch.ring.memory.upload import Uploads
 
 
 def _open_store(settings: RingSettings, shared: bool, ahead: int) -> Store:
@@ -59,10 +62,9 @@ class Stream:
         ticket = self.ledger.reserve(chunk.count, chunk.bounds, now, within)
         return (ticket, chunk if ticket.frames == chunk.count else chunk.part(0, ticket.frames)) if ticket else None
 
-    def fill(self, ticket: Ticket, piece: Chunk) -> Callable[[], None] | None:
-        """Needs no lock. If it returns a call, the frames are in place only when that has returned."""
-        if not piece.transform:
-            return self.store.write(ticket, piece.arrays)
-        with self.store.slots(ticket) as slots:
-            piece.transform.fill(piece, slots)
-        return None
+    def fill(self, ticket: Ticket, piece: Chunk, uploads: "Uploads | None" = None) -> None:
+        """Needs no lock. For a ring on a GPU, the store's `gpu_writer` calls it, and gives it `uploads`."""
+        if piece.transform:
+            piece.transform.fill(piece, self.store.slots(ticket), None if ticket.spare else uploads)
+        else:
+            self.store.write(ticket, piece.arrays, uploads)

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgpack
-import numpy as np
 
 from ringbatch.errors import ConfigError, quoted
 from ringbatch.frames.arrays import Array
-from ringbatch.frames.chunk import Chunk
+from ringbatch.frames.chunk import Chunk, GpuWork
+from ringbatch.frames.copying import copy_past_cache
 from ringbatch.frames.labels import unpack_meta
 from ringbatch.frames.spec import Field, Spec
 from ringbatch.transform import originals
 from ringbatch.transform.converter import Converter
-from ringbatch.transform.image import Image, copy_to
+from ringbatch.transform.image import Image
 from ringbatch.transform.recipe import Recipe
 
 
@@ -87,19 +87,19 @@ class Conversion:
         arrays = [[images[index]] if index in images else array for index, array in enumerate(frame.arrays)]
         return Chunk(1, arrays, bounds, label, self)
 
-    def fill(self, frame: Chunk, slots: list[Array]) -> None:
-        start = 0
+    def fill(self, frame: Chunk, slots: list[Array], gpu: GpuWork | None = None) -> None:
+        start, copy = 0, gpu.copy if gpu else copy_past_cache
         for index, rows in enumerate(frame.arrays):
             if index not in self._converters:
-                copy_to(slots[index], rows)
+                copy(slots[index], rows)
                 continue
             image = rows[0]
             if index in self._kept:
                 place, start = slots[-1][start:], start + originals.room_for(image.nbytes)
-                image.write_to(place)
-                if not isinstance(place, np.ndarray):  # It is on the GPU now, so it needs no second upload.
+                image.write_to(place, copy)
+                if gpu:  # It is on the GPU now, so it needs no second upload.
                     image = Image.from_bytes(place, image.describe())
-            self._converters[index].convert(image, slots[index][0])
+            self._converters[index].convert(image, slots[index][0], gpu=gpu)
 
     def _resize(self, index: int, image: Image) -> dict[str, list[float]]:
         return self._recipes[index].geometry(image.size, self._fields[index].shape[1:]).describe()

@@ -7,6 +7,7 @@ import numpy as np
 
 from ringbatch.errors import FrameError, quoted
 from ringbatch.frames.arrays import Array, as_array
+from ringbatch.frames.chunk import GpuWork
 from ringbatch.frames.spec import Field, notation
 from ringbatch.graph_capture import RelaxedCaptureMode
 from ringbatch.transform import host_kernel
@@ -30,20 +31,22 @@ class Converter:
         self._levels: dict[tuple[object, ...], Levels] = {}  # Its keys can take few values.
         self._plans: dict[tuple[object, ...], Plan] = {}
 
-    def convert(self, image: Image | Array, out: Array, crop: Box | None = None) -> None:
+    def convert(self, image: Image | Array, out: Array, crop: Box | None = None, gpu: GpuWork | None = None) -> None:
         """`crop` is the top, left, height and width of a part of the image, which then stands for the whole.
 
         An image of another size is stretched even if `resize` is "none": refusing it is the check's job.
-        On a GPU the work is queued on the caller's current stream.
+        On a GPU the work is queued through `gpu`, or else on the caller's current stream.
         """
         image, field = Image.of(image, self._recipe), self._field
+        if gpu:
+            image = image.with_planes([gpu.fetch(plane) for plane in image.planes])
         plan = self.plan(image, crop)
         if out.shape != field.shape or dtype_name(out) not in self._out_dtypes:
             raise FrameError(
                 f"a converted frame is {field}, so it can't go into {notation(dtype_name(out), out.shape)}."
             )
         if not isinstance(out, np.ndarray) and out.is_cuda:
-            _convert_on_gpu(image, out, plan)
+            _convert_on_gpu(image, out, plan, gpu)
         elif host_kernel.KERNELS and plan.suits_kernels:
             host_kernel.convert(image.on_host(), as_array(out, field)[1], plan)
         else:
@@ -75,10 +78,12 @@ class Converter:
         return levels
 
 
-def _convert_on_gpu(image: Image, out: Array, plan: Plan) -> None:
+def _convert_on_gpu(image: Image, out: Array, plan: Plan, gpu: GpuWork | None) -> None:
     from ringbatch.transform import cuda_kernel, reference
 
     kernel = cuda_kernel.kernel_for(out.device) if plan.suits_kernels else None
+    if kernel and gpu:
+        return gpu.launch(kernel.for_all(out), cuda_kernel.packed_job(image, out, plan))
     with RelaxedCaptureMode():
         (kernel.convert if kernel else reference.convert)(image, out, plan)
 

@@ -4,7 +4,7 @@ import ctypes
 import logging
 import struct
 import threading
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib import resources
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from ringbatch.errors import ResourceError, import_extra
+from ringbatch.frames.chunk import Launch
 from ringbatch.frames.spec import Field
 from ringbatch.graph_capture import RelaxedCaptureMode
 from ringbatch.transform import reference
@@ -24,6 +25,7 @@ log = logging.getLogger("ringbatch")
 
 # Columns and rows of threads. A warp then writes neighbouring values.
 BLOCK = 32, 8
+_FUNCTIONS = b"convert", b"convert_all"
 
 _kernels: dict[int, "CudaKernel | None"] = {}
 _loading = threading.Lock()
@@ -65,9 +67,9 @@ def compiled(architecture: int) -> bytes:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def packed_job(components: list[torch.Tensor], out: torch.Tensor, plan: Plan) -> bytes:
-    """The `Job` of pixel.cuh."""
-    numbers = []
+def packed_job(image: Image, out: torch.Tensor, plan: Plan) -> bytes:
+    """The `Job` of pixel.cuh. The image's planes are tensors."""
+    numbers, components = [], list(image.components)
     for plane in (*(components * 3)[:3], out[0]):
         numbers += [plane.data_ptr(), *(step * plane.element_size() for step in plane.stride())]
     job = struct.pack("=13q", *numbers, out.stride(0) * out.element_size()) + plan.packed
@@ -81,22 +83,28 @@ def grid(out: torch.Tensor) -> tuple[int, int]:
 class CudaKernel:
     def __init__(self, device: torch.device) -> None:
         self._driver = driver = import_extra("cuda.bindings.driver", "cuda")
+        self._device = device
         major, minor = torch.cuda.get_device_capability(device)
         self._context = _call(driver, "cuDevicePrimaryCtxRetain", _call(driver, "cuDeviceGet", device.index))
         self._module = self._in_context("cuModuleLoadData", compiled(10 * major + minor))
-        self._function = self._in_context("cuModuleGetFunction", self._module, b"convert")
+        self._one, self._all = (self._in_context("cuModuleGetFunction", self._module, name) for name in _FUNCTIONS)
 
     def convert(self, image: Image, out: torch.Tensor, plan: Plan) -> None:
         """Queues the work. Planes that are elsewhere are first copied to the GPU, as they are."""
-        planes = [as_tensor(plane).to(out.device) for plane in image.planes]
+        # The copies are made on the same stream, so torch gives their memory only to work that follows the kernel.
+        image = image.with_planes([as_tensor(plane).to(out.device) for plane in image.planes])
         plan = replace(plan, swapped=False) if plan.swapped else plan  # `as_tensor` has put the bytes in order.
-        job = ctypes.create_string_buffer(packed_job(list(Image(image.color, planes).components), out, plan))
-        arguments = (ctypes.c_void_p * 1)(ctypes.addressof(job))
-        # The copies were made on this stream, so torch gives their memory only to work that follows the kernel.
-        stream = self._driver.CUstream(torch.cuda.current_stream(out.device).cuda_stream)
-        self._in_context(
-            "cuLaunchKernel", self._function, *grid(out), 1, *BLOCK, 1, 0, stream, ctypes.addressof(arguments), 0
-        )
+        self._launch(self._one, (*grid(out), 1), packed_job(image, out, plan))
+
+    def for_all(self, out: torch.Tensor) -> Launch:
+        """The launch of any number of jobs whose frames have this size. It is equal for all of them."""
+        return _Together(self, grid(out))
+
+    def _launch(self, function: Any, blocks: tuple[int, int, int], argument: bytes) -> None:
+        buffer = ctypes.create_string_buffer(argument)
+        arguments = (ctypes.c_void_p * 1)(ctypes.addressof(buffer))
+        stream = self._driver.CUstream(torch.cuda.current_stream(self._device).cuda_stream)
+        self._in_context("cuLaunchKernel", function, *blocks, *BLOCK, 1, 0, stream, ctypes.addressof(arguments), 0)
 
     def _in_context(self, function: str, *arguments: Any) -> Any:
         _call(self._driver, "cuCtxPushCurrent", self._context)
@@ -106,16 +114,29 @@ class CudaKernel:
             self._driver.cuCtxPopCurrent()
 
 
+@dataclass(frozen=True)
+class _Together:
+    kernel: CudaKernel
+    blocks: tuple[int, int]
+
+    def __call__(self, jobs: int, count: int) -> None:
+        self.kernel._launch(self.kernel._all, (*self.blocks, count), struct.pack("=Q", jobs))
+
+
 def check_against_reference(kernel: CudaKernel, device: torch.device) -> None:
     recipe, field = Recipe("nv12", resize="letterbox", fill=114), Field("", "float32", (3, 20, 37))
     image = Image.of(np.random.default_rng(0).integers(0, 256, (36, 70), np.uint8), recipe)
     geometry, levels = recipe.geometry(image.size, field.shape[1:]), levels_for(image, recipe, field)
     plan = Plan(recipe, field, image.color, image.dtype, False, image.size, geometry, levels)
     expected = torch.empty(field.shape, dtype=torch.float32, device="cpu")
-    out = torch.full_like(expected, torch.nan).to(device)
-    kernel.convert(image, out, plan)
     reference.convert(image, expected, plan)
-    if not (difference := float((out.cpu() - expected).abs().max())) < 0.1:
+    outs = torch.full((3, *field.shape), torch.nan, dtype=torch.float32, device="cpu").to(device)
+    image = image.with_planes([as_tensor(plane).to(device) for plane in image.planes])
+    kernel.convert(image, outs[0], plan)
+    packed = bytearray().join(packed_job(image, out, plan) for out in outs[1:])
+    jobs = torch.frombuffer(packed, dtype=torch.uint8).to(device)
+    kernel.for_all(outs[0])(jobs.data_ptr(), 2)
+    if not (difference := float((outs.cpu() - expected).abs().max())) < 0.1:
         raise ResourceError(f"on a test image, it differs from torch by {difference:.3g} grey levels.")
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ringbatch.errors import FrameError, quoted
 from ringbatch.frames.arrays import Array
-from ringbatch.frames.copying import copy_past_cache
+from ringbatch.frames.copying import Copy, copy_past_cache
 from ringbatch.frames.spec import CARRIERS, notation
 from ringbatch.transform.colors import FORMATS, MATRICES
 from ringbatch.transform.recipe import Recipe
@@ -148,10 +148,10 @@ class Image:
         shapes = [list(plane.shape) for plane in self.planes]
         return [self.color, self.dtype, shapes, self.bits, self.matrix, self.full_range]
 
-    def write_to(self, flat: Array) -> None:
+    def write_to(self, flat: Array, copy: Copy = copy_past_cache) -> None:
         """Writes the planes, one after another, to the first `nbytes` of a flat uint8 array or tensor."""
         for target, plane in zip(Image.from_bytes(flat, self.describe()).planes, self.planes, strict=True):
-            copy_to(target, plane)
+            copy(target, plane)
 
     @classmethod
     def from_bytes(cls, flat: Array, description: Sequence[Any]) -> "Image":
@@ -187,12 +187,11 @@ class Image:
         return shapes == [size] and (form.packing == "grey" or min(size) >= 2)
 
 
-def copy_to(target: Array, source: Array) -> None:
-    """Into a ring's rows, on the host or on a GPU."""
-    if isinstance(target, np.ndarray):
-        copy_past_cache(target, source)
-    else:  # Another GPU has no access to a ring, so its tensors come to the ring's GPU first.
-        target.copy_(as_tensor(source) if isinstance(source, np.ndarray) else source.to(target.device))
+def on_host(array: Array) -> Array:
+    """One of a chunk's arrays, or its list of one image, in NumPy. Only what is on a GPU is copied."""
+    if isinstance(array, list):
+        return [array[0].on_host()]
+    return array if isinstance(array, np.ndarray) else array.numpy(force=True)
 
 
 def as_tensor(plane: Array) -> Array:

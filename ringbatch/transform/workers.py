@@ -1,4 +1,4 @@
-"""The threads on which a daemon's streams convert frames and wait for the GPU."""
+"""The threads on which a daemon's streams convert frames on the host, and download batches."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor

@@ -26,7 +26,7 @@ def cuda_headers():
 def main(command):
     with tempfile.TemporaryDirectory(prefix="rehearsal-") as folder:
         library = Path(folder, "libcuda.so.1")
-        flags = "-O1 -Wall -Werror -shared -fPIC -Wl,-soname,libcuda.so.1"
+        flags = "-O2 -Wall -Werror -shared -fPIC -Wl,-soname,libcuda.so.1"
         headers = "-I", HERE, "-isystem", cuda_headers()
         subprocess.run(["cc", *flags.split(), *headers, *HERE.glob("*.c"), "-o", library], check=True)
         paths = [HERE / "startup", HERE.parents[1], *filter(None, [os.environ.get("PYTHONPATH")])]

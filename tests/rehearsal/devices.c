@@ -8,6 +8,8 @@ volatile int copies_stalled, copies_failing, kernels_running, export_refused, im
 volatile int integrated, free_megabytes, fences_failing, late_microseconds = 200;
 int broken_rules, live_handles, live_mappings, context_syncs, copies_queued, event_queries, ipc_calls;
 uintptr_t last_copy_source;
+volatile int watched_thread, modules_refused;
+int pageable_uploads, bytes_uploaded, bytes_downloaded, default_stream_uses, launches, waits, watched_waits;
 int active[GPUS], peer_enabled[GPUS][GPUS];
 __thread int context_depth, current[16];
 
@@ -28,6 +30,8 @@ void nap(void) {
     usleep(200);
     pthread_mutex_lock(&mutex);
 }
+
+void count_wait(void) { waits++, watched_waits += gettid() == watched_thread; }
 
 double now(void) {
     struct timespec time;

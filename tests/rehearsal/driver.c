@@ -157,11 +157,12 @@ CUresult cuMemHostRegister(void *address, size_t size, unsigned flags) {
     UNSAFE;
     REQUIRE(!find_range(PINNED, (uintptr_t)address, size));
     REQUIRE(!madvise(address, 4096, POPULATE_WRITE)); /* It must be writable. */
+    count_wait(); /* Locking pages takes a driver milliseconds, and unlocking them may wait for the GPU. */
     if (pinning_refused) return CUDA_ERROR_NOT_SUPPORTED;
     return add_range(PINNED, (uintptr_t)address, size, DEVICE), OK;
 }
 
-CUresult cuMemHostUnregister(void *address) { UNSAFE; return remove_range(PINNED, (uintptr_t)address); }
+CUresult cuMemHostUnregister(void *address) { UNSAFE; count_wait(); return remove_range(PINNED, (uintptr_t)address); }
 
 CUresult cuMemHostGetDevicePointer(CUdeviceptr *pointer, void *address, unsigned flags) {
     IN_CONTEXT;
@@ -192,7 +193,7 @@ CUresult cuEventSynchronize(Event *event) { IN_CONTEXT; return synchronize_event
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, Stream *stream) {
     IN_CONTEXT;
     REQUIRE(stream && inside(PINNED, (uintptr_t)from, size)); /* Else a driver would copy before it returns. */
-    REQUIRE(inside(RESERVED, to, size) && can_access(stream_device(stream), to));
+    REQUIRE((inside(RESERVED, to, size) || inside(ALLOCATED, to, size)) && can_access(stream_device(stream), to));
     if (copies_failing) return CUDA_ERROR_UNKNOWN;
     copies_queued++, last_copy_source = (uintptr_t)from;
     return queue_copy(stream, to, (uintptr_t)from, size);

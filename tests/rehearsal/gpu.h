@@ -24,6 +24,9 @@ extern volatile int copies_stalled, copies_failing, kernels_running, export_refu
 extern volatile int integrated, free_megabytes, fences_failing, late_microseconds;
 extern int broken_rules, live_handles, live_mappings, context_syncs, copies_queued, event_queries, ipc_calls;
 extern uintptr_t last_copy_source;
+/* What the work costs. `watched_waits` are those of the thread whose id is `watched_thread`. */
+extern volatile int watched_thread, modules_refused;
+extern int pageable_uploads, bytes_uploaded, bytes_downloaded, default_stream_uses, launches, waits, watched_waits;
 
 /* The library is preloaded, so its inner names must not replace those of other libraries. */
 #pragma GCC visibility push(hidden)
@@ -40,6 +43,7 @@ CUresult broken(const char *function, const char *rule);
 int gpu_count(void);
 void gpu_uuid(int device, char bytes[16]);
 int peers_possible(void);
+void count_wait(void);
 
 /* memory.c */
 typedef enum { RESERVED, MAPPED, ALLOCATED, PINNED } Kind;
@@ -63,6 +67,7 @@ int stream_device(Stream *stream);
 CUresult unsafe_call(void);
 CUresult queue_copy(Stream *stream, uintptr_t to, uintptr_t from, size_t size);
 CUresult queue_fill(Stream *stream, uintptr_t to, int value, size_t size);
+CUresult queue_launch(Stream *stream, void (*run)(void *), void *launch);
 CUresult queue_wait(Stream *stream, Event *event);
 int work_touches(uintptr_t start, size_t size);
 void finish_device(int device);

@@ -117,6 +117,7 @@ def _copy(native, keys, target, source, non_blocking=False):
             _begin(target.device, [])
         device = source.device if source.is_cuda else target.device
         _begin(device, [target, source])
+        _gpu.rehearsal_count_copy(*map(ctypes.c_size_t, (target.data_ptr(), source.data_ptr(), target.nbytes)))
         kernel = functools.partial(_on_host(target).copy_, _on_host(source))
         _capture(device, kernel) if torch.cuda.is_current_stream_capturing() else kernel()
         return target

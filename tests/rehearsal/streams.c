@@ -8,13 +8,13 @@ typedef struct { Stream *stream; long position; } Mark;
 struct CUevent_st { Mark *marks; int count, covers_kernels; double due; };
 
 typedef struct Work {
-    enum { COPY, FILL, PAUSE, WAIT, KERNEL } kind;
+    enum { COPY, FILL, PAUSE, WAIT, KERNEL, LAUNCH } kind;
     uintptr_t to, from;
     size_t size;
     int value;
     double until;
     Mark after;
-    void (*kernel)(void);
+    void (*kernel)(void), (*run)(void *), *launch;
     struct Work *next;
 } Work;
 
@@ -71,10 +71,21 @@ static CUresult queue(Stream *stream, Work work) {
     Work *added = memcpy(malloc(sizeof work), &work, sizeof work);
     *(list->first ? &list->last->next : &list->first) = added;
     list->last = added, stream->queued += !captured;
+    default_stream_uses += stream == default_streams[stream->device] && work.kind != PAUSE;
     return OK;
 }
 
+void rehearsal_count_copy(uintptr_t to, uintptr_t from, size_t size) {
+    if (device_range(to) && !device_range(from)) bytes_uploaded += size, pageable_uploads += !find_range(PINNED, from, 1);
+    if (device_range(from) && !device_range(to)) bytes_downloaded += size;
+}
+
+CUresult queue_launch(Stream *stream, void (*run)(void *), void *launch) {
+    return launches++, queue(stream, (Work){LAUNCH, .run = run, .launch = launch});
+}
+
 CUresult queue_copy(Stream *stream, uintptr_t to, uintptr_t from, size_t size) {
+    rehearsal_count_copy(to, from, size);
     return queue(stream, (Work){COPY, to, from, size});
 }
 
@@ -97,6 +108,7 @@ int work_touches(uintptr_t start, size_t size) {
 static void perform(Work *work) {
     if (work->kind == COPY) memmove((void *)work->to, (void *)work->from, work->size);
     if (work->kind == FILL) memset((void *)work->to, work->value, work->size);
+    if (work->kind == LAUNCH) work->run(work->launch);
 }
 
 /* Does what can be done up to a mark, and says whether that was all of it. */
@@ -127,12 +139,14 @@ static CUresult asking_about(Stream *stream) { return stream == capture.stream ?
 
 CUresult synchronize_stream(Stream *stream) {
     TRY(asking_about(stream));
+    count_wait(), default_stream_uses += stream == default_streams[stream->device];
     finish(stream);
     return OK;
 }
 
 CUresult synchronize_device(int device) {
     TRY(whole_device_call(device));
+    count_wait();
     finish_device(device);
     return OK;
 }
@@ -179,6 +193,7 @@ CUresult query_event(Event *event) {
 
 CUresult synchronize_event(Event *event) {
     TRY(unsafe_call());
+    count_wait();
     while (!reached(event)) nap();
     return OK;
 }
@@ -224,6 +239,7 @@ CUresult rehearsal_begin_kernel(int device, Stream *handle, uintptr_t *addresses
     ENTER;
     for (int index = 0; index < count; index++) REQUIRE(can_access(device, addresses[index]));
     Stream *stream = handle ?: default_streams[device];
+    launches++, default_stream_uses += !handle;
     if (stream && stream != capture.stream) finish(stream);
     return OK;
 }

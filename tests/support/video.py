@@ -33,12 +33,12 @@ def encoder_options(encoding, gop=10, b_frames=0, more=""):
 
 
 @functools.cache
-def clip(encoding, count=20, b_frames=0, size=SIZE, more=""):
+def clip(encoding, count=20, b_frames=0, size=SIZE, more="", pixels="yuv420p"):
     """Each packet's frame number and bytes, in decoding order. There is a key frame in every ten."""
     if encoding not in CODECS:
         return [(number, still(picture(number, size), encoding)) for number in range(count)]
     encoder = av.CodecContext.create(CODECS[encoding], "w")
-    (encoder.height, encoder.width), encoder.pix_fmt, encoder.time_base = size, "yuv420p", Fraction(1, 25)
+    (encoder.height, encoder.width), encoder.pix_fmt, encoder.time_base = size, pixels, Fraction(1, 25)
     encoder.options, encoder.thread_count = encoder_options(encoding, 10, b_frames, more), 1
     packets = []
     for number in range(count):

@@ -14,13 +14,12 @@ from ringbatch.frames.spec import Field
 from ringbatch.transform import cuda_kernel
 from ringbatch.transform.colors import FORMATS
 from ringbatch.transform.converter import Converter
+from ringbatch.transform.image import Image
 from ringbatch.transform.recipe import Recipe
 from tests.rehearsal.knobs import REHEARSING
 from tests.support.helpers import ROOT
 from tests.support.isolation import need
 from tests.transform.pictures import random_conversion
-
-real_gpu = pytest.mark.skipif(REHEARSING, reason="the rehearsal's driver runs no kernels")
 
 
 @pytest.fixture(scope="module")
@@ -38,10 +37,10 @@ def on_host(library, monkeypatch):
 
     class OnHost(cuda_kernel.CudaKernel):
         def __init__(self, *_):
-            self._function, self._driver = None, SimpleNamespace(CUstream=int)
+            self._one, self._all, self._device, self._driver = 0, 1, None, SimpleNamespace(CUstream=int)
 
         def _in_context(self, _, function, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared, stream, job, end):
-            library.launch(grid_x, grid_y, block_x, block_y, ctypes.c_void_p(job))
+            library.launch(function, grid_x, grid_y, grid_z, block_x, block_y, ctypes.c_void_p(job))
 
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=0))
     monkeypatch.setattr(cuda_kernel, "CudaKernel", OnHost)
@@ -57,7 +56,7 @@ def test_its_source_and_launch_agree_with_the_slow_way(on_host, library):
         out = torch.from_numpy(conversion.blank())
         kernel.convert(conversion.image, out, conversion.plan)
         conversion.check(out.numpy())
-    assert len(cuda_kernel.packed_job([out[0]], out, conversion.plan)) == library.job_bytes()
+    assert len(cuda_kernel.packed_job(Image("grey", [torch.zeros(1, 1)]), out, conversion.plan)) == library.job_bytes()
 
 
 @pytest.mark.parametrize("fault", ["skips a column of blocks", "is a grey level off"])
@@ -77,9 +76,8 @@ def test_it_compiles_for_a_jetson_a_server_and_a_gpu_yet_to_come(architecture, m
     assert mark in cuda_kernel.compiled(architecture)
 
 
-@pytest.mark.skipif(not REHEARSING, reason="needs a driver that can't launch it")
-@pytest.mark.cuda
-def test_where_it_cannot_run_torch_converts_after_one_warning(monkeypatch, caplog):
+def test_where_it_cannot_run_torch_converts_after_one_warning(driver, monkeypatch, caplog):
+    driver.modules_refused = 1
     monkeypatch.setattr(cuda_kernel, "_kernels", {})
     ring = rb.Ring("uint8[3,4,6]", 2, device="cuda", convert={"color": "bgr"})
     assert caplog.messages, "the kernel is loaded as the ring opens, before any frame"
@@ -92,7 +90,7 @@ def test_where_it_cannot_run_torch_converts_after_one_warning(monkeypatch, caplo
 @pytest.mark.cuda
 @pytest.mark.parametrize("color", FORMATS)
 def test_a_frame_on_a_gpu_agrees_with_the_slow_way(color):
-    assert REHEARSING or cuda_kernel.kernel_for(torch.device("cuda", 0)), "the kernel gave way to torch: see the log"
+    assert cuda_kernel.kernel_for(torch.device("cuda", 0)), "the kernel gave way to torch: see the log"
     for seed in range(5 if REHEARSING else 60):
         conversion = random_conversion(color, seed)
         out = torch.from_numpy(conversion.blank()).cuda()
@@ -101,7 +99,6 @@ def test_a_frame_on_a_gpu_agrees_with_the_slow_way(color):
 
 
 @pytest.mark.cuda
-@real_gpu
 def test_it_follows_the_work_on_the_callers_stream():
     converter = Converter(Recipe("grey"), Field("", "uint8", (1, 64, 64)))
     image, out = torch.zeros(2, 1, 64, 64, dtype=torch.uint8, device="cuda")

@@ -111,8 +111,8 @@ def test_an_image_comes_back_from_its_bytes(device, color):
         image = random_conversion(color, seed).image
         description = msgpack.unpackb(msgpack.packb(image.describe()))
         assert image.nbytes == sum(plane.nbytes for plane in image.planes)
-        for flat in np.zeros(image.nbytes, np.uint8), torch.zeros(image.nbytes, dtype=torch.uint8, device=device):
-            image.write_to(flat)
+        image.write_to(written := np.zeros(image.nbytes, np.uint8))
+        for flat in written, torch.from_numpy(written).to(device):
             np.testing.assert_allclose(rgb_of(Image.from_bytes(flat, description)), rgb_of(image), atol=0.01)
             with pytest.raises(rb.FrameError, match="don't hold the image"):
                 Image.from_bytes(flat[:-1], description)

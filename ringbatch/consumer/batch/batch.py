@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ringbatch.consumer.batch.originals import Originals
 from ringbatch.consumer.batch.ragged import Ragged
+from ringbatch.consumer.batch.transfers import finished_copies
 from ringbatch.errors import ConfigError, quoted
 from ringbatch.frames.chunk import Record
 from ringbatch.frames.labels import unpack_meta
@@ -146,11 +147,17 @@ def _packed_stamps(record: Record) -> bytes:
 def copy_of_rows(pieces: Sequence[tuple[Batch, int, int]]) -> Batch:
     """One new batch from the rows `start` to `stop` of several."""
     fields: dict[str, torch.Tensor | Ragged] = {}
-    for name, kind in pieces[0][0]._fields.items():
-        if isinstance(kind, Ragged):
-            fields[name] = _joined([(batch[name], start, stop) for batch, start, stop in pieces])
-        else:
-            fields[name] = torch.cat([batch[name][start:stop] for batch, start, stop in pieces])
+    kept = [(batch._originals, start, stop) for batch, start, stop in pieces if batch._originals]
+    # A daemon that restarts between two pieces may come back with another recipe.
+    has_originals = len(kept) == len(pieces) and len({originals.spec for originals, _, _ in kept}) == 1
+    with finished_copies(_values(field).device for field in pieces[0][0]._fields.values()) as made:
+        for name, kind in pieces[0][0]._fields.items():
+            if isinstance(kind, Ragged):
+                fields[name] = _joined([(batch[name], start, stop) for batch, start, stop in pieces])
+            else:
+                fields[name] = torch.cat([batch[name][start:stop] for batch, start, stop in pieces])
+        images = [_joined([(its.images, start, stop) for its, start, stop in kept])] if has_originals else []
+        made += map(_values, [*fields.values(), *images])
     records = []
     for batch, start, stop in pieces:
         row = 0
@@ -159,16 +166,17 @@ def copy_of_rows(pieces: Sequence[tuple[Batch, int, int]]) -> Batch:
                 records.append(record.part(max(start - row, 0), min(stop - row, record.frames)))
             row += record.frames
     joined = Batch(fields, sum(record.frames for record in records), records)
-    kept = [(batch._originals, start, stop) for batch, start, stop in pieces if batch._originals]
-    # A daemon that restarts between two pieces may come back with another recipe.
-    if len(kept) == len(pieces) and len({originals.spec for originals, _, _ in kept}) == 1:
-        images = _joined([(originals.images, start, stop) for originals, start, stop in kept])
-        joined._originals = Originals(kept[0][0].spec, images, records)
+    if images:
+        joined._originals = Originals(kept[0][0].spec, images[0], records)
     for batch in (batch for batch, start, _ in pieces if not start):
         joined.missed += batch.missed
         joined.redelivered |= batch.redelivered
         joined.restarted |= batch.restarted
     return joined
+
+
+def _values(field: torch.Tensor | Ragged) -> torch.Tensor:
+    return field.values if isinstance(field, Ragged) else field
 
 
 def _joined(pieces: Sequence[tuple[Ragged, int, int]]) -> Ragged:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from itertools import zip_longest
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -11,12 +11,14 @@ from ringbatch.consumer.batch.guard import ReadOnlyTensor, read_only
 from ringbatch.consumer.batch.lease import release_after
 from ringbatch.consumer.batch.originals import Originals
 from ringbatch.consumer.batch.ragged import Ragged
-from ringbatch.consumer.batch.transfers import reachable_from
+from ringbatch.consumer.batch.transfers import finished_copies, reachable_from
 from ringbatch.errors import ConfigError, quoted
 from ringbatch.frames.spec import Spec, notation
 from ringbatch.ring.events import Grant
 from ringbatch.ring.memory.views import Views
 from ringbatch.transform.originals import SpecWithOriginals, shown_spec
+
+Release: TypeAlias = Callable[[], object]
 
 
 def checked_out(out: Any, spec: Spec, batch_size: int) -> list[torch.Tensor]:
@@ -38,21 +40,26 @@ def checked_out(out: Any, spec: Spec, batch_size: int) -> list[torch.Tensor]:
 def build_batch(
     views: Views,
     grant: Grant,
-    release: Callable[[], object],
+    release: Release,
+    defer: Callable[[Release], Release],
     device: torch.device,
     out: list[torch.Tensor] | None,
 ) -> Batch:
+    """`defer` makes the release of a view wait for the GPU."""
     spec, fields = views.spec, range(len(views.dtypes))
     names = shown_spec(spec).names
     is_view = grant.view and out is None and device == views.device
     if is_view:
         (run,) = grant.runs
         tensors = [views.tensor(index, False, run.offsets[index], run.sizes[index]) for index in fields]
-        release_after(tensors, release, views)
+        release_after(tensors, defer(release), views)
         tensors[: len(names)] = map(read_only, tensors[: len(names)])
     else:
         try:
-            tensors = [_gather(views, grant, index, device, target) for index, target in zip_longest(fields, out or ())]
+            # Work that is queued on the caller's stream may still be reading `out`.
+            with finished_copies([views.device, device, *(t.device for t in out or ())], bool(out)) as made:
+                tensors = [_gather(views, grant, index, device, to) for index, to in zip_longest(fields, out or ())]
+                made += () if out else tensors
         finally:
             release()
     named = {

@@ -1,11 +1,13 @@
 """Takes a view of a CUDA ring to another GPU or process. torch's own ways work only on memory that it allocated."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from ringbatch.graph_capture import RelaxedCaptureMode
+from ringbatch.ring.memory.gpu import side_stream
 
 _MOVING = frozenset({"cuda", "to", "type_as"})
 TRANSFERS = _MOVING | {"__setitem__", "copy_"}
@@ -14,6 +16,26 @@ TRANSFERS = _MOVING | {"__setitem__", "copy_"}
 def reachable_from(device: torch.device, view: torch.Tensor) -> torch.Tensor:
     """Only its own GPU has access to a ring, so the way to another GPU leads through ordinary memory."""
     return view.clone() if view.is_cuda and device.type == "cuda" and device != view.device else view
+
+
+@contextlib.contextmanager
+def finished_copies(devices: Iterable[torch.device], in_order: bool = False) -> Iterator[list[torch.Tensor]]:
+    """What the block copies on these devices is ready on any CUDA stream after it.
+
+    The copies don't wait for the model's queued work, unless they must be `in_order` with the caller's stream. New
+    tensors go in the list, so that torch knows that the caller's stream uses them too.
+    """
+    made: list[torch.Tensor] = []
+    with contextlib.ExitStack() as stack:
+        for device in {device for device in devices if device.type == "cuda"}:
+            stream = torch.cuda.current_stream(device) if in_order else side_stream(device)
+            stack.enter_context(RelaxedCaptureMode())
+            stack.enter_context(torch.cuda.stream(stream))
+            stack.callback(stream.synchronize)
+        yield made
+    for tensor in made:
+        if tensor.is_cuda:
+            tensor.record_stream(torch.cuda.current_stream(tensor.device))
 
 
 def staged_arguments(

@@ -16,7 +16,7 @@ from ringbatch.frames.check import FrameCheck, Offer
 from ringbatch.frames.spec import Spec
 from ringbatch.transform.colors import FORMATS
 from ringbatch.transform.conversion import ConvertingSpec, recipe_of, stored_spec
-from ringbatch.transform.image import Image, copy_to
+from ringbatch.transform.image import Image
 from ringbatch.transform.image_check import check_for
 from ringbatch.transform.originals import shown_label
 from ringbatch.transform.recipe import Recipe
@@ -73,7 +73,7 @@ def as_sent(image: Image, recipe: Recipe) -> Any:
     if target.describe() != image.describe():
         return None
     for into, plane in zip(target.planes, image.planes, strict=True):
-        copy_to(into, plane)
+        into[...] = plane
     return array
 
 

@@ -61,8 +61,9 @@ class Job(ABC):
 
     def start(self, camera: dict[str, Any] | None = None) -> None:
         layouts = [outlet.layout() for outlet in self.outlets]
-        self.peer = _JobPeer(self, *self._processes.start(self))
-        if any(layout.gpu for layout, _ in layouts):
+        gpu = next((layout.gpu for layout, _ in layouts if layout.gpu), None)
+        self.peer = _JobPeer(self, *self._processes.start(self, gpu))
+        if gpu:
             self.peer.process.excuse()
         blocks = all(outlet.queue.stream.settings.overflow == "block" for outlet in self.outlets)
         message = Open(self.source, [layout for layout, _ in layouts], camera, self._is_tapped(), blocks)

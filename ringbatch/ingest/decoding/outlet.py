@@ -1,6 +1,7 @@
 """Takes a decoder's pictures into one ring, one at a time. The decoder's process fills the slot."""
 
 import fcntl
+import functools
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -72,25 +73,22 @@ class Outlet(Sender):
         if not self._fill:
             return
         (ticket, future), self._fill = self._fill, None
-        try:
-            if error:
-                raise ResourceError(error)
-            wait = None if self._writes(ticket) else self._store.write(ticket, self._in_scratch(ticket))
-        except Exception as failure:
-            return future.set_exception(failure)
-        if wait:
-            post = self.queue.loop.post
-            self.queue.pool.submit(wait).add_done_callback(lambda done: post(lambda: _pass_on(done, future)))
-        else:
-            future.set_result(None)
+        if error:
+            return future.set_exception(ResourceError(error))
+        if not self._writes(ticket):
+            copy = functools.partial(self._store.write, ticket, self._in_scratch(ticket))
+            if self._store.gpu_writer:
+                return self.queue.fill_on_gpu(copy, future)
+            copy()
+        future.set_result(None)
 
     def settled(self, piece: Chunk, failed: bool) -> None:
         self.failed = failed
         if self.taps_frames and self.queue.taps and not failed:
             ticket, fields = self._ticket, len(self.queue.check.spec.fields)
-            rows = self._store.rows(ticket.spare, ticket.starts, _sizes(ticket))[:fields]
+            rows = self._store.slots(ticket) if self._writes(ticket) else self._in_scratch(ticket)
             for tap in self.queue.taps:
-                tap(Chunk(1, rows, piece.bounds[:fields], piece.label))
+                tap(Chunk(1, rows[:fields], piece.bounds[:fields], piece.label))
         self._done(self)
 
     def hang_up(self) -> None:
@@ -109,7 +107,3 @@ class Outlet(Sender):
 
 def _sizes(ticket: Ticket) -> list[int]:
     return [end - start for start, end in zip(ticket.starts, ticket.ends, strict=True)]
-
-
-def _pass_on(done: "Future[None]", future: "Future[None]") -> None:
-    future.set_exception(error) if (error := done.exception()) else future.set_result(None)

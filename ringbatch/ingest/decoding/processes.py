@@ -48,8 +48,8 @@ class Job(Protocol):
 
 
 class DecoderProcess(Peer):
-    def __init__(self, owner: "DecoderProcesses", shared: bool) -> None:
-        self._owner, self.shared = owner, shared
+    def __init__(self, owner: "DecoderProcesses", shared: bool, gpu: bytes | None) -> None:
+        self._owner, self.shared, self.gpu = owner, shared, gpu
         self.jobs: dict[int, Job] = {}
         self._silence, self._idle, self._excused = _SILENCE - _START, 0, 0
         ours, theirs = socket.socketpair()
@@ -125,13 +125,13 @@ class DecoderProcesses:
         self.processes: list[DecoderProcess] = []
         self._numbers = itertools.count()
 
-    def start(self, job: Job) -> tuple[DecoderProcess, int, socket.socket]:
-        """Its process, its number there, and the daemon's end of its channel."""
+    def start(self, job: Job, gpu: bytes | None) -> tuple[DecoderProcess, int, socket.socket]:
+        """Its process, its number there, and the daemon's end of its channel. `gpu` is the one whose NVDEC it uses."""
         if sum(len(process.jobs) for process in self.processes) >= MAX_JOBS:
             raise ResourceError(f"the daemon is decoding {MAX_JOBS} sources already, which is the limit.")
         try:
             with needing_descriptors():
-                process, number = self._process_for(job), next(self._numbers)
+                process, number = self._process_for(job, gpu), next(self._numbers)
                 ours, theirs = socket.socketpair()
         except OSError as error:
             raise ResourceError(f"can't start a decoder process: {error.strerror}.") from error
@@ -145,12 +145,13 @@ class DecoderProcesses:
             process.jobs.clear()
             process.end("")
 
-    def _process_for(self, job: Job) -> DecoderProcess:
-        shared = [process for process in self.processes if process.shared]
+    def _process_for(self, job: Job, gpu: bytes | None) -> DecoderProcess:
+        """A GPU has one, since each CUDA context costs memory, and takes turns with the models'."""
+        shared = [process for process in self.processes if process.shared and process.gpu == gpu]
         best = min(shared, key=lambda process: len(process.jobs), default=None)
-        if best and not job.alone and (not best.jobs or len(shared) >= SHARED_PROCESSES):
+        if best and not job.alone and (gpu or not best.jobs or len(shared) >= SHARED_PROCESSES):
             return best
-        self.processes.append(process := DecoderProcess(self, not job.alone))
+        self.processes.append(process := DecoderProcess(self, not job.alone, gpu))
         self.loop.no_later_than(time.monotonic() + 1, self._tick)
         return process
 

@@ -1,6 +1,7 @@
 """A job inside a decoder process: decodes one source, and converts each picture into the slots that it is given."""
 
 import contextlib
+import functools
 import logging
 import os
 import select
@@ -11,6 +12,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
+
+import numpy as np
 
 from ringbatch import deadline
 from ringbatch.errors import Error
@@ -25,6 +28,7 @@ from ringbatch.ring.memory.host import Descriptors, HostMirror
 from ringbatch.transform.conversion import converting, stored_spec, warm_up
 from ringbatch.transform.decoding.decoder import Coded, Decoder, Loss, Outcome, Picture
 from ringbatch.transform.decoding.target import Target
+from ringbatch.transform.image import Image
 
 log = logging.getLogger("ringbatch")
 
@@ -42,6 +46,7 @@ class _Stream:
         self.target, self._fields = Target(layout.name, spec), stored_spec(spec).fields
         self._scratch = [HostMirror(next(fds), size, writable=True) for size in layout.scratch_sizes]
         self.gpu: Any = None
+        self._writer: Any = None
         self.ring: list[Any] = []
         blocks = [(next(fds), size) for size in layout.ring_sizes]
         if layout.gpu:
@@ -52,9 +57,11 @@ class _Stream:
     def _map_gpu_ring(self, uuid: bytes, blocks: list[tuple[int, int]], spec: Spec) -> None:
         from ringbatch.ring.memory.cuda import CudaMirror
         from ringbatch.ring.memory.gpu import gpu_with_uuid
+        from ringbatch.ring.memory.gpu_writer import writer_of
 
         try:
             gpu = gpu_with_uuid(uuid)
+            self._writer = writer_of(gpu)
             self.ring, self.gpu = [CudaMirror.imported(gpu, fd, size, writable=True) for fd, size in blocks], gpu
             warm_up(spec, str(gpu.device))
         except Error as error:
@@ -65,11 +72,14 @@ class _Stream:
         places = zip(mirrors, offsets or [0] * len(mirrors), self._fields, frame.bounds, strict=True)
         slots = [at.array(offset, (rows[1] if rows else 1, *f.row_shape), f.carrier) for at, offset, f, rows in places]
         assert frame.transform
-        try:
+        if self._writer and offsets:
+            self._writer.run([functools.partial(frame.transform.fill, frame, slots)])
+        else:
             frame.transform.fill(frame, slots)
-        finally:
-            if self.gpu:
-                self.gpu.finish_torch_work()
+
+    def fills_in_place(self, image: Image) -> bool:
+        """A kernel waits for its turn on the model's GPU, and a copy doesn't. So the CPU converts what it decoded."""
+        return bool(self.ring) and not (self.gpu and isinstance(image.planes[0], np.ndarray))
 
 
 class WorkerJob:
@@ -191,7 +201,7 @@ class WorkerJob:
         for index, stream in enumerate(self._streams):
             try:
                 frames[index] = frame = stream.target.planned(picture.image, picture.reduction, Label("", None, 0))
-                plans.append(Plan(frame.label.meta, frame.bounds, bool(stream.ring)))
+                plans.append(Plan(frame.label.meta, frame.bounds, stream.fills_in_place(picture.image)))
             except Error as error:
                 plans.append(str(error))
         self.say(Ready(picture.number, plans, run))

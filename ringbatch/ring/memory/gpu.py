@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 from types import SimpleNamespace
 from typing import Any
 
@@ -45,6 +46,12 @@ def gpu_at(index: int) -> "Gpu":
     return Gpu(index)
 
 
+@functools.cache
+def side_stream(device: torch.device) -> torch.cuda.Stream:
+    """For copies that must not wait for the model. Programs seldom use torch's streams of high priority."""
+    return torch.cuda.Stream(device, priority=-1)
+
+
 def gpu_with_uuid(uuid: bytes) -> "Gpu":
     """Processes number GPUs differently, by their CUDA_VISIBLE_DEVICES."""
     for index in range(visible_gpus()):
@@ -61,7 +68,7 @@ class Gpu:
         self.driver: Any = import_extra("cuda.bindings.driver", "cuda")
         self.index = index
         self.device = torch.device("cuda", index)
-        self._pid = os.getpid()
+        self._pid, self._thread = os.getpid(), 0
         self._checked("cuInit", self.driver.cuInit(0))
         self.handle = self._checked("cuDeviceGet", self.driver.cuDeviceGet(index))
         self.uuid = bytes(self._checked("cuDeviceGetUuid", self.driver.cuDeviceGetUuid(self.handle)).bytes)
@@ -78,8 +85,16 @@ class Gpu:
         attribute = self.driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_INTEGRATED
         return bool(self._checked("cuDeviceGetAttribute", self.driver.cuDeviceGetAttribute(attribute, self.handle)))
 
+    def take_thread(self) -> None:
+        """The calling thread is this GPU's for good. Its calls then let go of the GIL once each, and not five times."""
+        RelaxedCaptureMode().__enter__()
+        self._checked("cuCtxPushCurrent", self.driver.cuCtxPushCurrent(self.context))
+        self._thread = threading.get_ident()
+
     def attempt(self, function: str, *arguments: Any) -> tuple[Any, ...]:
         """The driver's status and results. Any thread may call, and its current device stays as it was."""
+        if threading.get_ident() == self._thread:
+            return tuple(getattr(self.driver, function)(*arguments))
         self._checked("cuCtxPushCurrent", self.driver.cuCtxPushCurrent(self.context))
         try:
             with RelaxedCaptureMode():

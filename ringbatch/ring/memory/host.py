@@ -3,9 +3,11 @@
 import contextlib
 import ctypes
 import fcntl
+import functools
 import mmap
 import os
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -57,20 +59,35 @@ def _map(address: int, size: int, protection: int, flags: int, fd: int, offset: 
     return mapped
 
 
-class _Addresses:
+class Mapping:
     """A reserved range. As the base of every array over it, it is unmapped only after the last of them."""
 
     def __init__(self, size: int) -> None:
-        self.start = _map(0, size, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-        weakref.finalize(self, _libc.munmap, self.start, size).atexit = False
+        self.start, self.size = _map(0, size, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1), size
+        self._unmap: Callable[[], object] = functools.partial(_libc.munmap, self.start, size)
+        self._finalizer = weakref.finalize(self, self._unmap)
+        self._finalizer.atexit = False
         self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (self.start, False)}
+
+    def unmap_through(self, tidy: Callable[[Callable[[], object]], object]) -> None:
+        """After the last array, `tidy` is given the call that unmaps it."""
+        self._finalizer.detach()
+        self._unmap = functools.partial(tidy, self._unmap)
+        self._finalizer = weakref.finalize(self, self._unmap)
+        self._finalizer.atexit = False
+
+
+def mapping_of(array: Any) -> Mapping | None:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array if isinstance(array, Mapping) else None
 
 
 class HostMirror:
     """Byte `size + i` is byte `i`, so anything up to `size` long is contiguous wherever it starts."""
 
     def __init__(self, fd: int, size: int, writable: bool, populate: bool = False) -> None:
-        addresses = _Addresses(2 * size)
+        addresses = Mapping(2 * size)
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
         _map(addresses.start, size, protection, mmap.MAP_SHARED | _MAP_FIXED | (mmap.MAP_POPULATE * populate), fd)
         _map(addresses.start + size, size, protection, mmap.MAP_SHARED | _MAP_FIXED, fd)
@@ -137,7 +154,7 @@ class LentPages:
 
     def __init__(self, mirror: HostMirror, fd: int, offset: int, nbytes: int) -> None:
         start, stop = offset - offset % mmap.PAGESIZE, round_up(offset + nbytes, mmap.PAGESIZE)
-        self._mirror, self._fd, self._addresses = mirror, fd, _Addresses(stop - start)
+        self._mirror, self._fd, self._addresses = mirror, fd, Mapping(stop - start)
         self.bytes = np.asarray(self._addresses)[offset - start :]
         halves = (start, min(stop, mirror.size)), (mirror.size, stop)
         # Where each half lies here, where it lies in the mirror, and its length.

@@ -1,20 +1,25 @@
 """A stream's memory, as its writers see it. A host ring loads no torch."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 from rich.filesize import decimal
 
 from ringbatch.errors import OutOfMemory
 from ringbatch.frames.arrays import Array
 from ringbatch.frames.copying import copy_for
-from ringbatch.ring.memory.host import HostBlock, HostMirror, available_bytes
+from ringbatch.ring.memory.host import HostBlock, available_bytes
 from ringbatch.ring.placement import Ticket
 from ringbatch.ring.settings import RingSettings
 
+if TYPE_CHECKING:
+    from ringbatch.ring.memory.gpu_writer import GpuWriter
+    from ringbatch.ring.memory.upload import Uploads
+
 # In capacities: one for the waiting frames, and the rest for frames pinned while they are copied out.
 SPARE_FACTOR = 4
+# That a ring gives to its GPU's writer. It bounds the memory of the images that wait there to be converted.
+FILLS_AT_ONCE = 32
 
 
 class Block(Protocol):
@@ -30,6 +35,7 @@ class Store:
 
     device = "cpu"
     gpu_uuid: bytes | None = None
+    gpu_writer: "GpuWriter | None" = None  # If there is one, it alone may fill tickets.
     # About a millisecond of copying. A longer chunk is published in pieces, so that nobody waits for all of it.
     piece_bytes = 8 << 20
 
@@ -50,18 +56,15 @@ class Store:
         self.spare = [HostBlock(SPARE_FACTOR * settings.capacity * size, populate=False) for size in sizes]
         self.ring = self._allocate([frames * size for size in sizes], shared)
 
-    def write(self, ticket: Ticket, arrays: list[Array]) -> Callable[[], None] | None:
-        """Copies frames. If it only begins to, it returns a call that waits for the rest."""
+    def write(self, ticket: Ticket, arrays: list[Array], uploads: "Uploads | None" = None) -> None:
         blocks = self.spare if ticket.spare else self.ring
         for index, field in enumerate(self.spec.fields):
             array, block = arrays[index], blocks[index]
             self._copy(block.mirror.array(ticket.starts[index] % block.size, array.shape, field.carrier), array)
-        return None
 
-    @contextlib.contextmanager
-    def slots(self, ticket: Ticket) -> Iterator[list[Array]]:
-        """A ticket's rows of each field, to write to. They are in place on leaving the block."""
-        yield self.rows(ticket.spare, ticket.starts, list(map(int.__sub__, ticket.ends, ticket.starts)))
+    def slots(self, ticket: Ticket) -> list[Array]:
+        """A ticket's rows of each field."""
+        return self.rows(ticket.spare, ticket.starts, list(map(int.__sub__, ticket.ends, ticket.starts)))
 
     def rows(self, spare: bool, positions: Sequence[int], sizes: Sequence[int]) -> list[Array]:
         places = zip(self.spare if spare else self.ring, self.spec.fields, positions, sizes, strict=True)
@@ -69,12 +72,6 @@ class Store:
             block.mirror.array(position % block.size, (size // field.row_bytes, *field.row_shape), field.carrier)
             for block, field, position, size in places
         ]
-
-    def drain(self) -> None:
-        """Waits for all copies that have begun."""
-
-    def pin(self, source: HostMirror) -> None:
-        """Prepares memory that will be written from again and again."""
 
     def gpu_blocks(self, sizes: list[int]) -> list[Any]:
         """Memory beside a CUDA ring, for a producer's frames that are on that GPU already."""

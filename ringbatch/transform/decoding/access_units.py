@@ -15,6 +15,7 @@ _HIGH_PROFILES = {44, 83, 86, 100, 110, 118, 122, 128, 134, 135, 138, 139, 244}
 # Encoders put a handful of short units before a picture.
 _MAX_HEADERS = 64
 _MAX_SET_BYTES = 4096
+_PROFILE_BITS = 88
 
 
 class Unit(NamedTuple):
@@ -34,6 +35,7 @@ class AccessUnits:
         self._sets_unused = False
         self._frame_num_bits = self._top_layer = 0
         self._frame_num: int | None = None  # Of the last picture that others may be built on.
+        self.sampling = 0, 0  # The last SPS's chroma format, of which 1 is 4:2:0, and its bits.
         self.read(headers)
 
     def read(self, data: bytes) -> Unit:
@@ -88,14 +90,13 @@ class AccessUnits:
 
     def _read_sps(self, unit: bytes) -> None:
         if self.encoding == "h265":
-            self._top_layer = _bits(unit[2:3]).read(7) % 8
-            return
-        bits, separate_planes = _bits(unit[1:]), 0
+            return self._read_h265_sps(_bits(unit[2:]))
+        bits, separate_planes, self.sampling = _bits(unit[1:]), 0, (1, 8)
         profile, _, _ = bits.read(8), bits.read(16), bits.golomb()
         if profile in _HIGH_PROFILES:
             chroma = bits.golomb()
             separate_planes = bits.read(chroma == 3)
-            bits.golomb(), bits.golomb(), bits.read(1)
+            self.sampling, _ = (chroma, 8 + max(bits.golomb(), bits.golomb())), bits.read(1)
             for index in range(bits.read(1) * (12 if chroma == 3 else 8)):
                 _skip_scaling_list(bits, bits.read(1) * (16 if index < 6 else 64))
         frame_num_bits, order_type = min(bits.golomb() + 4, 16), bits.golomb()
@@ -107,6 +108,17 @@ class AccessUnits:
                 bits.golomb()
         _, gaps_allowed = bits.golomb(), bits.read(1)
         self._frame_num_bits = 0 if gaps_allowed or separate_planes else frame_num_bits
+
+    def _read_h265_sps(self, bits: "_Bits") -> None:
+        self._top_layer = layers = bits.read(7) % 8
+        bits.read(1 + _PROFILE_BITS + 8)
+        described = [(bits.read(1), bits.read(1)) for _ in range(8 if layers else 0)][:layers]
+        bits.read(sum(_PROFILE_BITS * profile + 8 * level for profile, level in described))
+        _, chroma = bits.golomb(), bits.golomb()
+        bits.read(chroma == 3), bits.golomb(), bits.golomb()
+        for _ in range(4 * bits.read(1)):  # The cropping.
+            bits.golomb()
+        self.sampling = chroma, 8 + max(bits.golomb(), bits.golomb())
 
 
 class _Bits:

@@ -9,8 +9,9 @@ from msgspec import Struct
 
 from ringbatch.errors import Error, import_extra
 from ringbatch.frames.chunk import Label
+from ringbatch.frames.packet import VIDEO_ENCODINGS
 from ringbatch.transform.decoding.jpeg import JpegDecoder
-from ringbatch.transform.decoding.nvdec import image_on_gpu, nvdec_context
+from ringbatch.transform.decoding.nvdec import image_on_gpu, nvdec_context, suits_nvdec
 from ringbatch.transform.decoding.target import Target
 from ringbatch.transform.image import Image
 from ringbatch.transform.images import MAX_PIXELS
@@ -55,7 +56,7 @@ class Decoder:
     """Without targets, pictures come at their full size. With `gpu`, NVDEC decodes video."""
 
     def __init__(self, targets: Sequence[Target] = (), gpu: int | None = None) -> None:
-        self._gpu = gpu
+        self._gpu, self._suits_nvdec = gpu, True
         self._max_pixels = max((target.max_pixels for target in targets), default=MAX_PIXELS)
         self._context: Any = None
         self._kind: object = None
@@ -75,6 +76,8 @@ class Decoder:
             self._stop(NO_KEY_FRAME)
         if kind != self._kind:
             self._kind, self._context = kind, context
+        if packet.key and self._gpu is not None and kind in VIDEO_ENCODINGS:
+            self._choose_processor(packet)
         try:
             if kind == "jpeg":
                 if packet.shown:
@@ -92,6 +95,14 @@ class Decoder:
         """The pictures that it holds back to put them in order. After this it needs a key frame."""
         self._stop(NO_KEY_FRAME)
         return self._taken()
+
+    def _choose_processor(self, key: Coded) -> None:
+        """A camera can change its format at any key frame."""
+        if (suits := suits_nvdec(key.encoding, key.data)) != self._suits_nvdec:
+            self._stop(NO_KEY_FRAME)
+            self._suits_nvdec, self._context = suits, None
+            if not suits:
+                log.warning("NVDEC is used only for 4:2:0 of 8 or 10 bits, so the CPU decodes this %s.", key.encoding)
 
     def _decode_video(self, packet: Coded) -> None:
         av = _av()
@@ -119,7 +130,8 @@ class Decoder:
 
     def _new_context(self, av: Any, encoding: str) -> Any:
         name = _FFMPEG_NAMES.get(encoding, encoding)
-        on_gpu = None if self._gpu is None or encoding == "png" else nvdec_context(name, self._gpu)
+        wanted = self._suits_nvdec and encoding in VIDEO_ENCODINGS
+        on_gpu = nvdec_context(name, self._gpu) if wanted and self._gpu is not None else None
         return on_gpu or av.CodecContext.create(name, "r")
 
     def _release(self, newest: int, last: Any) -> None:
@@ -161,7 +173,7 @@ class Decoder:
         for frame in shown:
             try:
                 run.append(Picture(frame.pts, self._image(frame), 1, frame))
-            except (Error, ValueError) as error:
+            except (Error, ValueError, RuntimeError) as error:
                 self._lose(frame.pts, True, f"its pixels can't be read: {error}".rstrip("."))
         if run:
             self._outcomes.append(run)

@@ -5,10 +5,16 @@ from dataclasses import replace
 from typing import Any
 
 from ringbatch.errors import import_extra
+from ringbatch.transform.decoding.access_units import AccessUnits
 from ringbatch.transform.image import Image
 from ringbatch.transform.video_frames import levels_of
 
 log = logging.getLogger("ringbatch")
+
+
+def suits_nvdec(encoding: str, key_frame: bytes) -> bool:
+    """NVDEC can decode more, but PyAV hands over only these pictures."""
+    return AccessUnits(encoding, key_frame).sampling in ((1, 8), (1, 10))
 
 
 def nvdec_context(name: str, gpu: int) -> Any:
@@ -33,7 +39,8 @@ def image_on_gpu(frame: Any) -> Image:
     from torch.utils.dlpack import from_dlpack
 
     luma, chroma = (from_dlpack(plane.__dlpack__()) for plane in frame.planes[:2])
-    torch.cuda.default_stream(luma.device).synchronize()  # FFmpeg has only queued its copy of the picture.
+    # FFmpeg has only queued its copy of the picture. A wait for the stream itself would spin.
+    torch.cuda.default_stream(luma.device).record_event(torch.cuda.Event(blocking=True)).synchronize()
     image = Image("nv12" if luma.element_size() == 1 else "p010", [luma, chroma])
     matrix, full_range = levels_of(frame)
     return replace(image, matrix=matrix, full_range=full_range)

@@ -8,7 +8,7 @@ import msgpack
 
 from ringbatch.frames.arrays import Array
 from ringbatch.frames.check import FrameCheck
-from ringbatch.frames.chunk import Bounds, Chunk, Label, Transform
+from ringbatch.frames.chunk import Bounds, Chunk, GpuWork, Label, Transform
 from ringbatch.frames.labels import unpack_meta
 from ringbatch.frames.spec import Spec
 from ringbatch.transform.colors import FORMATS
@@ -50,9 +50,9 @@ class Planned:
     def plan(self, frame: Chunk) -> Chunk:
         return frame
 
-    def fill(self, frame: Chunk, slots: list[Array]) -> None:
+    def fill(self, frame: Chunk, slots: list[Array], gpu: GpuWork | None = None) -> None:
         assert self._conversion
-        self._conversion.fill(frame, slots)
+        self._conversion.fill(frame, slots, gpu)
 
 
 class Target:

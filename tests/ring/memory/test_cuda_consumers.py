@@ -104,3 +104,58 @@ def test_a_forked_process_is_told_why_it_cannot_map_the_ring(cleanup):
     rig = Rig(cleanup, "lane", "cuda", SPEC)
     with pytest.raises(rb.ResourceError, match=r'forked.*device="cpu"'):
         next(iter(DataLoader(rb.Dataset(rig.name, "s", device=None), None, num_workers=1, timeout=PATIENCE)))
+
+
+def read_elsewhere(tensor):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        return numbers(tensor.clone())
+
+
+COPIES = {
+    "out": lambda rig: rig.consumer(2).get(PATIENCE, out=torch.zeros(2, 3, 5, 7, dtype=torch.int32, device="cuda")),
+    "copy": lambda rig: rig.consumer(2, copy=True).get(PATIENCE),
+    "sample": lambda rig: rig.consumer().sample(2, PATIENCE),
+    "sources": lambda rig: rig.consumer(sources=["b", "a"], tolerance=60).get(PATIENCE),
+    "past hold": lambda rig: rig.consumer(2).get(PATIENCE),
+}
+
+
+@pytest.mark.filterwarnings("ignore:consumers keep more than hold")
+@pytest.mark.parametrize("way", COPIES)
+def test_a_batch_that_is_a_copy_is_ready_on_any_stream(cleanup, way):
+    rig = Rig(cleanup, "lane", "cuda", SPEC, hold=0)
+    rig.push(numbered(1, 2), source="a")
+    rig.push(numbered(2, 3), source="b")
+    read_elsewhere(numbered(0, 2).cuda())  # A first launch would wait for the whole GPU, to load its kernel.
+    torch.cuda._sleep(1_500_000_000)
+    batch = COPIES[way](rig)
+    assert not batch.is_view and sorted(read_elsewhere(batch.tensor)) == [1, 2]
+    assert way == "out" or not torch.cuda.current_stream().query(), "a new tensor needn't wait for the model"
+    torch.cuda.synchronize()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_consumer_whose_gpu_is_behind_leaves_the_others_their_share_of_hold(driver, cleanup):
+    rig = Rig(cleanup, "lane", "cuda", SPEC, capacity=64, hold=24)
+    hasty, other = rig.consumer(4), rig.consumer(4)
+    other.connect(PATIENCE)
+    rig.extend(numbered(0, 64))
+    driver.kernels_running = 1
+    for _ in range(3):
+        assert hasty.get(PATIENCE).is_view
+    assert hasty._gpu_is_behind() and not other._gpu_is_behind() and rig.status()["held"] == 12
+    driver.kernels_running = 0
+    assert hasty.get(PATIENCE).is_view
+
+
+@pytest.mark.parametrize(("options", "hold"), [({}, 12), ({"step": 1}, 6)])
+def test_the_cpu_runs_ahead_of_the_gpu_for_as_long_as_hold_has_room(driver, cleanup, options, hold):
+    rigs = [Rig(cleanup, "embedded", "cuda", SPEC, hold=hold) for _ in range(3)]
+    consumers = [rig.consumer(4, **options) for rig in rigs]
+    for rig in rigs:
+        rig.extend(numbered(0, 64))
+    driver.kernels_running = 1
+    for consumer in consumers * 3:
+        assert not consumer._gpu_is_behind() and consumer.get(PATIENCE).is_view
+    assert all(consumer._gpu_is_behind() for consumer in consumers)
+    driver.kernels_running = 0

@@ -8,7 +8,9 @@ import pytest
 import torch
 
 import ringbatch as rb
+from ringbatch.ring.memory.gpu import gpu_at
 from ringbatch.ring.memory.host import HostBlock
+from ringbatch.ring.memory.page_locks import PageLocks
 from tests.support import roles
 from tests.support.helpers import PATIENCE, numbered, numbers
 from tests.support.rig import Rig
@@ -37,7 +39,10 @@ def test_cuda_reductions_on_an_unaligned_view_equal_those_on_a_fresh_tensor():
     ring.extend(torch.rand(4, *SHAPE))
     views = [consumer.get().tensor for _ in range(4)]
     assert any(view.data_ptr() % 16 for view in views)
-    assert [view.mean().item() for view in views] == [view.clone().mean().item() for view in views]
+    for view in views:  # torch adds unaligned values up in another order, so the last bits may differ.
+        assert view.max() == view.clone().max() and view.mean().item() == pytest.approx(
+            view.clone().mean().item(), 1e-5
+        )
 
 
 def test_cuda_work_queued_on_a_dropped_batch_sees_it_unchanged():
@@ -79,11 +84,11 @@ def test_cuda_graph_capture_survives_the_end_of_a_lease():
     assert numbers(result) == [1]
 
 
-def test_cuda_lanes_can_be_pinned():
-    ring = rb.Ring(SPEC, 4, device="cuda")
-    uploader, mirror = ring._stream.store.uploader, HostBlock(1 << 22, False, "anyone").mirror
-    uploader.pin(mirror)
-    assert uploader._is_pinned(mirror.array(mirror.size - 8, (4,), ring.spec.fields[0].carrier))
+def test_cuda_lanes_can_be_pinned_piece_by_piece_and_across_their_seam():
+    mirror, locks = HostBlock(1 << 23, False, "anyone").mirror, PageLocks(gpu_at(0), lambda task: task())
+    for offset, nbytes, count in (2 << 20, 10, 1), (100, 4 << 20, 3), (mirror.size - 8, 16, 1), (0, 2 * mirror.size, 6):
+        parts = locks.parts(mirror.owner, mirror.address + offset, nbytes)
+        assert (len(parts), sum(size for _, size in parts)) == (count, nbytes)
 
 
 def test_cuda_consumer_of_a_host_ring_gets_batches_on_its_gpu(cleanup):
