@@ -68,7 +68,7 @@ class Meter:
 
 @contextlib.contextmanager
 def daemon(folder, stream, cameras=(), **settings):
-    lines = ['name = "bench"', 'device = "cpu"', *(f"{key} = {json.dumps(value)}" for key, value in settings.items())]
+    lines = [f"{key} = {json.dumps(value)}" for key, value in ({"name": "bench", "device": "cpu"} | settings).items()]
     lines += [f'streams.cam.spec = "{stream["spec"]}"']
     lines += [f"streams.cam.convert.{key} = {json.dumps(value)}" for key, value in stream.get("convert", {}).items()]
     lines += [f'cameras.cam{index}.url = "{url}"' for index, url in enumerate(cameras)]
@@ -113,10 +113,10 @@ def decoding_alone(packets, laps=2):
     return meter.trial(sum(len(decoder.decode(packet)) for packet in padded * laps))
 
 
-def configured_cameras(folder, path, count, stream=DETECTOR, seconds=2.0):
+def configured_cameras(folder, path, count, stream=DETECTOR, seconds=2.0, device="cpu"):
     """Each at its own pace. The trial's bytes are those of the daemon and its decoders, without the ring."""
     with (
-        daemon(folder, stream, [path] * count, capacity=4 * count) as pid,
+        daemon(folder, stream, [path] * count, capacity=4 * count, device=device) as pid,
         rb.Consumer("bench", "cam", count, start="now") as consumer,
     ):
         wait_until(lambda: all(row["frames"] > 3 * RATE // 2 for row in rb.status("bench")["cameras"].values()))
@@ -168,7 +168,7 @@ def half_size_jpegs(packets):
     return (simplejpeg.decode_jpeg(packet, min_height=540, min_width=960) for packet in itertools.cycle(packets))
 
 
-def thread_for_each_camera(readers, makes_batches=True, seconds=2.0):
+def thread_for_each_camera(readers, makes_batches=True, seconds=2.0, device="cpu"):
     """Each thread keeps its camera's newest frame. The model's thread letterboxes and stacks them."""
     cv2.setNumThreads(0)
     torch.set_num_threads(1)
@@ -190,7 +190,8 @@ def thread_for_each_camera(readers, makes_batches=True, seconds=2.0):
         all_have_one.wait()
         if makes_batches:
             images = np.stack([letterbox(frame) for frame in list(newest)])
-            batch = torch.from_numpy(np.ascontiguousarray(images[..., ::-1].transpose(0, 3, 1, 2))).float().div_(255)
+            batch = torch.from_numpy(np.ascontiguousarray(images[..., ::-1].transpose(0, 3, 1, 2)))
+            batch = batch.to(device).float().div_(255)
             assert batch.shape == (len(readers), 3, SIDE, SIDE)
     trial = meter.trial(count * len(readers))
     for thread in threads:

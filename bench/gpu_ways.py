@@ -1,15 +1,14 @@
-"""A GPU's ceilings, what users write to get frames there, and a model that runs meanwhile."""
+"""A GPU's ceilings, and what users write to get frames there."""
 
 import itertools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
 import ringbatch as rb
 from ringbatch.cli.benchmark.by_hand import ZmqCatQueue
-from ringbatch.cli.benchmark.case import POOL, Case, Frames
+from ringbatch.cli.benchmark.case import Case, Frames
 from ringbatch.cli.benchmark.ours import Lane
 from ringbatch.cli.benchmark.way import Way
 
@@ -103,42 +102,20 @@ class CatCudaQueue(ZmqCatQueue):
         return lambda: on_host().to(self.case.device)
 
 
-def _model(case: Case) -> Callable[[torch.Tensor], object]:
-    """Convolutions that grow with the frame, and keep a large GPU busy for longer than its frames take to come."""
-    layers = max(1, case.shape[1] // 16)
-    width = 2 * layers // 8 * 8 + 8
-    body = (torch.nn.Conv2d(width, width, 3, padding=1) for _ in range(layers))
-    network = torch.nn.Sequential(torch.nn.Conv2d(3, width, 8, 8), *body).to(case.device, torch.bfloat16)
-    return torch.inference_mode()(lambda batch: network(batch.bfloat16()))
+class Loans(Lane):
+    """A sensor's hardware fills a loan, as it has filled the peer's pinned frames. So this writes only its ends."""
 
+    name = "ringbatch loans"
 
-class _RunsModel(Way):
-    def receiver(self, index: int) -> Callable[[], Any]:
-        next_batch, model = super().receiver(index), _model(self.case)
+    def sender(self) -> Callable[[Any], object]:
+        producer = rb.Producer("bench", "cam")
 
-        def next_result() -> Any:
-            model(batch := next_batch())
-            return batch
+        def send(frame: Any) -> None:
+            with producer.loan() as slot:
+                slot.flat[0], slot.flat[-1] = frame.flat[0], frame.flat[-1]
 
-        return next_result
+        return send
 
-
-class _Resident(Way):
-    one_process = True
-
-    def receiver(self, index: int) -> Callable[[], torch.Tensor]:
-        size, pool = self.case.batch_size, Frames(self.case).pool
-        batches = (pool[np.arange(at * size, at * size + size) % POOL] for at in range(POOL))
-        return itertools.cycle([torch.from_numpy(batch).to(self.case.device) for batch in batches]).__next__
-
-
-class ModelAlone(_RunsModel, _Resident):
-    name = "a model on batches that are on the GPU already"
-
-
-class ModelOnLane(_RunsModel, Lane):
-    name = "a model fed by ringbatch"
-
-
-class ModelOnQueue(_RunsModel, CatCudaQueue):
-    name = "a model fed by a queue"
+    def checker(self, sent: Any) -> Callable[[torch.Tensor], None]:
+        frames = Frames(self.case)
+        return lambda batch: frames.check(batch.flatten(1)[:, frames.end_columns].cpu().numpy(), whole=False)

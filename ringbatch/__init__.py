@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from ringbatch.files.recording.incident import record_last
     from ringbatch.ring.embedded import Ring
 
+__version__ = "0.2.0"
+
 # These load torch or the daemon, which a sensor's process has no use for.
 _ON_FIRST_USE = {
     "Batch": "consumer.batch.batch",

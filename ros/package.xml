@@ -1,7 +1,7 @@
 <?xml version="1.0"?>
 <package format="3">
   <name>ringbatch_ros</name>
-  <version>0.1.0</version>
+  <version>0.2.0</version>
   <description>Sends images, clouds, scans and IMU topics to the streams of a ringbatch daemon.</description>
   <!-- The format requires these two. The project has no public address, and states no licence. -->
   <maintainer email="ringbatch@example.invalid">ringbatch</maintainer>

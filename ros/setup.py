@@ -6,7 +6,7 @@ NAME = "ringbatch_ros"
 
 setup(
     name=NAME,
-    version="0.1.0",
+    version="0.2.0",
     packages=[NAME],
     package_data={NAME: ["*.xml"]},
     data_files=[

@@ -52,18 +52,25 @@ def test_the_pages_that_code_and_messages_name_exist():
     assert named and named <= {f"docs/{page.name}" for page in PAGES}
 
 
-def test_the_readmes_producer_and_consumer():
-    seen, frame = [], torch.ones(3, 2, 2)
-    with rb.Server({"streams": {"cam": "float32[3,2,2]"}, "device": "cpu"}), rb.Producer("robot", "cam") as other:
+def test_the_readmes_producer_and_consumer(device):
+    frame, model = torch.ones(3, 2, 2), torch.nn.Conv2d(3, 1, 1)
+    with rb.Server({"streams": {"cam": "float32[3,2,2]"}, "device": device}), rb.Producer("robot", "cam") as other:
         other.extend(torch.zeros(31, 3, 2, 2))
         other.flush()
+        model.register_forward_hook(lambda *_: other.end())
+        exec(blocks(ROOT / "README.md", "py")[0], names := {"frame": frame, "model": model})
+    assert torch.equal(names["batch"].tensor[31].cpu(), frame)
 
-        def model(batch):
-            seen.append(batch)
-            other.end()
 
-        exec(blocks(ROOT / "README.md", "py")[0], {"rb": rb, "frame": frame, "model": model})
-    assert len(seen) == 1 and torch.equal(seen[0][31], frame)
+def test_the_camera_guides_model(device):
+    model = torch.nn.Conv2d(3, 1, 1)
+    with rb.Server({"name": "site", "streams": {"cam": "float32[3,2,2]"}, "device": device}):
+        with rb.Producer("site", "cam") as camera:
+            camera.push(torch.ones(3, 2, 2))
+            camera.end()
+        exec(blocks(ROOT / "docs/cameras.md", "py")[0], names := {"rb": rb, "model": model})
+        names["consumer"].close()
+    assert names["boxes"].shape == (1, 1, 2, 2)
 
 
 def test_lending_an_image():

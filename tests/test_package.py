@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,12 +12,12 @@ import zipfile
 import pytest
 
 import ringbatch as rb
-from tests.support.helpers import ROOT
+from tests.support.helpers import ROOT, run
 from tests.support.isolation import need
 
 # A part imports only from parts on earlier lines.
 LAYERS = """
-url_secrets
+url_secrets compiled
 errors forks graph_capture
 checks
 deadline frames
@@ -52,7 +53,7 @@ print(rb.get_include(), sum(name.endswith("._native") for name in sys.modules if
 
 
 def part_of(module):
-    names = [*module.split("."), "__init__"]
+    names = [*module.removesuffix(".__version__").split("."), "__init__"]
     return "ring.embedded" if names[1:3] == ["ring", "embedded"] else names[1]
 
 
@@ -72,11 +73,18 @@ def copy_of_sources(folder):
     return source
 
 
-def built_wheel(folder, **environment):
+def built_wheel(folder):
     source = copy_of_sources(folder)
     build = "from setuptools import build_meta; build_meta.build_wheel('..')"
-    subprocess.run([sys.executable, "-c", build], cwd=source, env=os.environ | environment, check=True)
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True)
     return next(folder.glob("*.whl"))
+
+
+def manylinux_wheel(folder):
+    """As docs/deployment.md makes it."""
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    subprocess.run(["auditwheel", "repair", "-w", folder, built_wheel(folder)], env={"PATH": path}, check=True)
+    return next(folder.glob("*manylinux*.whl"))
 
 
 def git_url(folder):
@@ -106,6 +114,12 @@ def test_every_public_name_exists_and_is_in_the_manual():
     assert all(getattr(rb, name) and f"`{name}`" in listing for name in rb.__all__)
 
 
+def test_the_version_is_the_same_everywhere():
+    assert run("--version").stdout == f"ringbatch {rb.__version__}\n"
+    assert re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.M)[1] == rb.__version__
+    assert all(rb.__version__ in (ROOT / "ros" / name).read_text() for name in ("setup.py", "package.xml"))
+
+
 @pytest.mark.slow
 def test_a_wheel_has_the_package_alone_and_its_types(tmp_path):
     names = zipfile.ZipFile(built_wheel(tmp_path)).namelist()
@@ -113,11 +127,10 @@ def test_a_wheel_has_the_package_alone_and_its_types(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("compiler", ["cc", "no-such-compiler"])
-@pytest.mark.parametrize("form", ["wheel", "git"])
+@pytest.mark.parametrize(("form", "compiler"), [("git", "cc"), ("git", "false"), ("manylinux", "false")])
 def test_it_installs_and_runs_outside_the_checkout(tmp_path, form, compiler):
     need(shutil.which("cc"), "a C compiler")
-    package = built_wheel(tmp_path, CC=compiler) if form == "wheel" else git_url(tmp_path)
+    package = manylinux_wheel(tmp_path) if form == "manylinux" else git_url(tmp_path)
     venv.create(tmp_path / "venv")
     (packages,) = (tmp_path / "venv").glob("lib/*/site-packages")
     # It borrows this Python's dependencies. Their .pth files, which lead to the checkout, are not read.
@@ -135,4 +148,6 @@ def test_it_installs_and_runs_outside_the_checkout(tmp_path, form, compiler):
     shutil.copy(ROOT / "producers/raw_pipe.c", tmp_path)
     include, modules = python("-c", FIRST_USE).splitlines()[-1].rsplit(maxsplit=1)
     assert include == str(packages / "ringbatch/include")
-    assert int(modules) == (len(list(ROOT.glob("ringbatch/*/native"))) if compiler == "cc" else 0)
+    assert int(modules) == (
+        len(list(ROOT.glob("ringbatch/*/native"))) if compiler == "cc" or form == "manylinux" else 0
+    )

@@ -2,11 +2,12 @@
 
 import logging
 import warnings
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
+from ringbatch import __version__
 from ringbatch.cli.bench import bench
 from ringbatch.cli.cluster import cluster
 from ringbatch.cli.demo import demo
@@ -45,6 +46,19 @@ app = typer.Typer(
 COMMANDS = demo, init, serve, reload, cluster, publish, status, top, snapshot, record, replay, keygen, doctor, bench
 for command in COMMANDS:
     app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print("ringbatch", __version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

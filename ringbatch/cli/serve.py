@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,7 @@ import typer
 from rich.filesize import decimal
 
 import ringbatch as rb
+from ringbatch import compiled
 from ringbatch.cli.options import Daemon
 from ringbatch.cli.terminal import interrupt_on_signals, plain
 from ringbatch.daemon import systemd
@@ -159,4 +161,6 @@ def _announce(status: dict[str, Any]) -> None:
             print(kind, plain(endpoint))
     if status["metrics"]:
         print("metrics", plain(status["metrics"]))
+    if compiled.MISSING:
+        print(f"warning: ringbatch's C modules were not built, so {compiled.COST}. {compiled.REMEDY}", file=sys.stderr)
     print(f"ringbatch {status['name']} ready", flush=True)

@@ -109,7 +109,10 @@ class Consumer:
     @property
     def device(self) -> torch.device:
         """Where batches are. Unless it was chosen, this waits for the daemon: call `connect` to set a limit."""
-        return self._device or (self._link.views or self._connected(deadline.NEVER, None)).device
+        if self._device:
+            return self._device
+        views = self._link.views or self._connected(deadline.NEVER, None)
+        return self._link.device or views.device
 
     def connect(self, timeout: float | None = None) -> Spec:
         """Waits for the daemon, and returns the stream's spec. `get` does this by itself."""
@@ -319,7 +322,7 @@ class Consumer:
         return views.fences.deferred(release, views)
 
     def _batch(self, views: Views, grant: Grant, out: list[torch.Tensor] | None) -> Batch:
-        link, device = self._link, (views is self._link.views and self._device) or views.device
+        link, device = self._link, (views is self._link.views and (self._device or self._link.device)) or views.device
         self._demand = grant.demand
         batch = build_batch(views, grant, link.releaser(grant.lease), partial(self._deferred, views), device, out)
         if grant.past_hold and not self._warned and out is None and device == views.device:

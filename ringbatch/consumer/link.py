@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+import torch
+
 from ringbatch.consumer.bell import Bell
 from ringbatch.frames.matching import Clock
 from ringbatch.ring.events import Answer
@@ -13,6 +15,7 @@ from ringbatch.ring.settings import ReadOptions
 class Link(ABC):
     # The memory of the ring that it is, or was last, attached to. None until it finds one.
     views: Views | None = None
+    device: torch.device | None = None  # Where batches belong by default, if that is not where the views are.
     hold = 0
     life = 0  # How many rings it has been attached to.
     can_restart = True  # Whether frames may follow an end.

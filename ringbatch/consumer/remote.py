@@ -16,14 +16,15 @@ from typing import Any
 from ringbatch import checks, deadline, forks
 from ringbatch.consumer.bell import Bell
 from ringbatch.consumer.link import Link
-from ringbatch.errors import ConfigError
+from ringbatch.errors import ConfigError, quoted
 from ringbatch.frames.matching import Clock
 from ringbatch.frames.spec import Spec
 from ringbatch.protocol import messages
 from ringbatch.protocol.channel import Disconnected
 from ringbatch.protocol.dialer import PATIENCE, Dialer
-from ringbatch.protocol.messages import Ask, Consume, Leave, NoClock, ReadClock, Resync, Watch, Welcome
+from ringbatch.protocol.messages import Ask, Consume, Leave, NoClock, ReadClock, Resync, RingOnGpu, Watch, Welcome
 from ringbatch.ring.events import Answer, Complaint, End, Grant, TimedOut
+from ringbatch.ring.memory.gpu import resolve_device, visible_gpu
 from ringbatch.ring.memory.host import Descriptors
 from ringbatch.ring.memory.views import Views
 from ringbatch.ring.settings import ReadOptions
@@ -61,7 +62,7 @@ class RemoteLink(Link):
         super().__init__()
         self._name, self._dialer = name, Dialer(name)
         self._stream = checks.name("stream", stream)
-        self._on_host = on_host
+        self._on_host, self._sees_gpu = on_host, b""
         self._pipe: _LeasePipe | None = None
         self._asked = self._older = False
         self._identity = uuid.uuid4().hex
@@ -74,9 +75,13 @@ class RemoteLink(Link):
         self._older = True  # Than any daemon that it finds from here on.
 
     def attach(self, until: float) -> bool:
-        if not self._pipe and (reply := self._dialer.greet(self._hello(), until)):
+        while not self._pipe and (reply := self._dialer.greet(self._hello(), until)):
             try:
-                self._map(messages.parsed(reply, Welcome, "a welcome"))
+                if "ring_on_gpu" in reply:
+                    self._dialer.hang_up()
+                    self._look_for_gpu(messages.parsed(reply, RingOnGpu, "a GPU").ring_on_gpu)
+                else:
+                    self._map(messages.parsed(reply, Welcome, "a welcome"))
             except BaseException:
                 self._dialer.hang_up()
                 raise
@@ -167,7 +172,19 @@ class RemoteLink(Link):
     def _hello(self) -> Consume:
         program = os.fsencode(os.path.basename(sys.argv[0] if sys.argv else "")).decode(errors="replace")
         options = dataclasses.asdict(self._options)
-        return Consume(self._stream, options, program, self._older, self._on_host, identity=self._identity)
+        hello = Consume(self._stream, options, program, self._older, self._on_host)
+        hello.identity, hello.sees_gpu = self._identity, self._sees_gpu
+        return hello
+
+    def _look_for_gpu(self, uuid: bytes) -> None:
+        if visible_gpu(uuid):
+            self._sees_gpu = uuid
+            return
+        self._on_host, self.device = True, resolve_device("auto")
+        self.complaints.append(
+            f"stream {quoted(self._stream)} is on a GPU that this process can't see, so its batches are copies that "
+            "come through host memory. For views, add that GPU to CUDA_VISIBLE_DEVICES."
+        )
 
     def _map(self, welcome: Welcome) -> None:
         channel, spec = self._dialer.channel, Spec.parse(welcome.spec)

@@ -33,6 +33,7 @@ from ringbatch.protocol.messages import (
     Greeting,
     Refusal,
     Reload,
+    RingOnGpu,
     Status,
     check_version,
     parsed,
@@ -175,6 +176,9 @@ class _Caller(Peer):
         if is_one_of_the_last(self.channel.socket.fileno()):
             raise ResourceError(OUT_OF_DESCRIPTORS)
         if isinstance(hello, Consume):
+            gpu = served.stream.store.gpu_uuid
+            if gpu and not hello.on_host and hello.sees_gpu not in (None, gpu):
+                return self.send(RingOnGpu(gpu))
             ConsumerPeer(self.channel, served, hello, self._pid)
         elif isinstance(hello, ReadInput):
             served.send_input(self.channel.socket, hello)

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ringbatch import compiled
 from ringbatch.frames.arrays import Array
 
 
@@ -19,15 +20,14 @@ def _fence_by_lock() -> None:
     lock.acquire()
 
 
-try:
-    from ringbatch.frames import _native
+def _copy_bytes(target: Any, source: Any) -> None:
+    np.frombuffer(target, np.uint8)[:] = np.frombuffer(source, np.uint8)
 
-    stream_bytes, fence = _native.copy, _native.fence
-except ImportError:  # Installed without a compiler.
-    stream_bytes, fence = None, _fence_by_lock  # type: ignore[assignment]
 
-HAS_STREAMING_COPY = stream_bytes is not None
-STREAMS_SLOWLY = HAS_STREAMING_COPY and _native.streams_slowly()
+# Both arguments of `stream_bytes` are contiguous, and of equal length.
+stream_bytes: Callable[[Any, Any], None] = compiled.frames.copy if compiled.frames else _copy_bytes
+fence: Callable[[], None] = compiled.frames.fence if compiled.frames else _fence_by_lock
+_THREADS_ARE_FASTER = not compiled.frames or compiled.frames.streams_slowly()
 Copy: TypeAlias = Callable[[NDArray[Any], Array], None]
 
 # A ring below this size stays in the cache, where its consumers find it.
@@ -64,6 +64,6 @@ def copy_in_parallel(target: NDArray[Any], source: Array) -> None:
 
 def copy_for(ring_bytes: int, has_threads: bool) -> Copy:
     """The fastest way into a ring of this size."""
-    if HAS_STREAMING_COPY and ring_bytes > CACHE_BYTES and not (has_threads and STREAMS_SLOWLY):
+    if ring_bytes > CACHE_BYTES and not (has_threads and _THREADS_ARE_FASTER):
         return copy_past_cache
     return copy_in_parallel if has_threads else copy_into

@@ -22,7 +22,7 @@ int clock_gettime(int, struct timespec *);
 enum { RB_WALL_CLOCK_ = 0, RB_STEADY_CLOCK_ = 1, RB_COARSE_CLOCK_ = 6 };
 /* The words of the state. */
 enum { RB_WRITTEN_ = 0, RB_WRITING_ = 1, RB_ASLEEP_ = 16, RB_WAKE_SEQ_ = 17 };
-enum { RB_SHIFTS_ = 64, RB_LIMITS_ = 128, RB_STATE_BYTES_ = 4096 };
+enum { RB_SHIFTS_ = 64, RB_LIMITS_ = 128 };
 enum { RB_READ_ = 32, RB_RECEIVED_, RB_PUBLISHED_, RB_ENDED_, RB_FAILED_, RB_OPEN_ };
 /* The flags of a note. */
 enum { RB_REDELIVERED_ = 1, RB_IN_RING_ = 2 };

@@ -189,7 +189,7 @@ static inline rb_result rb_map_lane_(rb_producer *p, rb_reader_ layout) {
     size_t notes_bytes = rb_get_size_(layout, "notes_bytes"), total = 0;
     if (!p->depth || notes_bytes < 2 * RB_MAX_META_BYTES + 8192) return rb_garbled_(p);
     if (p->descriptor_count < 2 + p->field_count * (has_ring ? 2 : 1)) return rb_garbled_(p);
-    bool mapped = rb_map_(&p->state, p->descriptors[0], RB_STATE_BYTES_, false) &&
+    bool mapped = rb_map_(&p->state, p->descriptors[0], (size_t)sysconf(_SC_PAGESIZE), false) &&
                   rb_map_(&p->notes, p->descriptors[1], notes_bytes, false);
     for (size_t at = 0; mapped && at < p->field_count; at++, rb_value_(&list)) {
         rb_field_ *field = &p->fields[at];

@@ -4,6 +4,7 @@ Producer and daemon each keep their own position in the queues, and move it alik
 there is no lock that a killed process could leave held. docs/c.md has the protocol.
 """
 
+import mmap
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +23,7 @@ ASLEEP = 16  # The daemon sets it, and then looks for notes once more. The produ
 WAKE_SEQ = 17  # A frame with a lower seq needs no `Wake`: the daemon will look by itself within about 2 ms.
 READ, RECEIVED, PUBLISHED, ENDED, FAILED, OPEN = range(32, 38)
 SHIFTS, LIMITS = 64, 128  # One for each field.
-STATE_BYTES = 4096
+STATE_BYTES = mmap.PAGESIZE  # The words take 4096 bytes of it.
 
 # Seq, stamp, bytes of details, frames and flags. A note of no frames ends the stream.
 NOTE = struct.Struct("<qqIHH")

@@ -64,6 +64,7 @@ class Consume(_Map):
     protocol: int = LOCAL_PROTOCOL
     batches_in_ring: int = 0  # If not 0, `batch_size` is lowered until this many fit.
     identity: str = ""  # The same at each ring that it reads.
+    sees_gpu: bytes | None = None  # If the ring is on any other GPU, the reply is `RingOnGpu`. None takes any.
 
 
 Greeting: TypeAlias = Status | Reload | Produce | Consume
@@ -108,6 +109,12 @@ class Welcome(Struct):
     lane: LaneLayout | None = None
     memory: dict[str, Any] | None = None
     decodes: bool = False  # Whether it has what it needs to decode packets.
+
+
+class RingOnGpu(Struct):
+    """The consumer has no place yet. It greets again, once it knows whether it can see this GPU."""
+
+    ring_on_gpu: bytes
 
 
 class Refusal(Struct):

@@ -1,17 +1,12 @@
 """The C kernel, where it was built. No torch."""
 
-import contextlib
-
+from ringbatch import compiled
 from ringbatch.frames.arrays import Array
 from ringbatch.transform.image import Image
 from ringbatch.transform.plan import Plan
 
 # The instructions that this CPU can run it with, the fastest first. Empty if there was no compiler.
-KERNELS: list[str] = []
-with contextlib.suppress(ImportError):
-    from ringbatch.transform import _native
-
-    KERNELS = _native.kernels()
+KERNELS: list[str] = compiled.transform.kernels() if compiled.transform else []
 
 # A slot was last touched a lap ago, so a plain store would first read it from memory. Smaller frames make rings that
 # fit in the cache, where their consumers then find them.
@@ -20,4 +15,4 @@ _STREAMING_BYTES = 128 << 10
 
 def convert(image: Image, out: Array, plan: Plan, kernel: int = 0) -> None:
     """The planes and `out` are NumPy arrays. `kernel` is a place in `KERNELS`."""
-    _native.convert(plan.packed, tuple(image.components), out, kernel, out.nbytes >= _STREAMING_BYTES)
+    compiled.transform.convert(plan.packed, tuple(image.components), out, kernel, out.nbytes >= _STREAMING_BYTES)

@@ -15,7 +15,7 @@ from ringbatch.transform.colors import FORMATS, MATRICES
 Box = tuple[int, int, int, int]
 
 _OTHER_NAMES = {"gray": "grey", "rgba": "rgb", "bgra": "bgr"}
-# Producers of version 0.1.0 refuse a table that has any other key.
+# Producers of the first release refuse a table that has any other key.
 FIRST_KEYS = "color", "layout", "to", "resize", "antialias", "fill", "scale", "mean", "std", "max_bytes"
 
 

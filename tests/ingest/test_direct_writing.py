@@ -15,6 +15,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import ringbatch as rb
+from ringbatch import compiled
 from ringbatch.frames import copying
 from ringbatch.producer.burst import Burst
 from ringbatch.producer.lane_link import LaneLink
@@ -194,15 +195,14 @@ def test_a_tensor_on_the_rings_gpu_never_visits_the_host(cleanup, areas):
     assert areas == [ON_GPU, 0] * 10
 
 
-@pytest.mark.skipif(not copying.HAS_STREAMING_COPY and not os.environ.get("CI"), reason="no compiler was found")
 @pytest.mark.parametrize("source", [np.arange(70_001), np.arange(140_002)[::2], np.arange(70_001).astype(">i8")])
 def test_the_streaming_copy_takes_any_source_and_any_alignment(source):
     memory = np.zeros(70_003, np.int64)
     copying.copy_for(1 << 30, False)(memory[1:-1], source)
-    assert copying.HAS_STREAMING_COPY and memory.tolist() == [0, *source.tolist(), 0]
+    assert memory.tolist() == [0, *source.tolist(), 0]
 
 
-@pytest.mark.skipif(not copying.HAS_STREAMING_COPY, reason="no compiler was found")
+@pytest.mark.skipif(compiled.MISSING, reason="no compiler was found")
 def test_an_embedded_ring_copies_on_threads_where_the_processor_streams_slowly():
     is_skylake = re.search(r"cpu family\s*: 6\nmodel\s*: 85\n", Path("/proc/cpuinfo").read_text())
     assert copying.copy_for(1 << 30, True) is (copying.copy_in_parallel if is_skylake else copying.copy_past_cache)

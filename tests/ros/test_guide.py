@@ -9,9 +9,9 @@ from tests.support.helpers import ROOT, blocks
 MILLISECOND = 1_000_000
 
 
-def test_the_guides_model_gets_each_cloud_with_its_image_motion_and_calibration(tmp_path, cleanup):
+def test_the_guides_model_gets_each_cloud_with_its_image_motion_and_calibration(tmp_path, cleanup, device):
     guide, seen = ROOT / "docs/ros.md", []
-    (tmp_path / "robot.toml").write_text('device = "cpu"\n' + blocks(guide, "toml")[0])
+    (tmp_path / "robot.toml").write_text(f'device = "{device}"\n' + blocks(guide, "toml")[0])
     cleanup.enter_context(rb.Server(tmp_path / "robot.toml"))
     sensor, reader = blocks(guide, "py")
     camera = [(np.full((48, 64, 3), n, np.uint8), (5 + 50 * n) * MILLISECOND) for n in range(6)]
@@ -22,10 +22,12 @@ def test_the_guides_model_gets_each_cloud_with_its_image_motion_and_calibration(
             lidar.push(torch.ones(n, 4), stamp=100 * n * MILLISECOND)
         lidar.end()
 
-    def model(points, image, motion, matrix):
-        seen.append((len(points), round(float(image.max()) * 255), len(motion), matrix))
+    class Model(torch.nn.Conv2d):
+        def forward(self, points, image, motion, matrix):
+            seen.append((len(points), round(float(image.max()) * 255), len(motion), matrix))
+            return super().forward(image)
 
-    exec(reader, names := {"model": model})
+    exec(reader, names := {"model": Model(3, 1, 1)})
     for consumer in names["consumers"].values():
         consumer.close()
     assert seen == [(1, 2, 11, [500, 0, 32]), (2, 4, 10, [500, 0, 32])]

@@ -1,13 +1,13 @@
 """What the commands say and do for streams that convert."""
 
+import importlib.util
+
 import numpy as np
 import pytest
 
 import ringbatch as rb
 from ringbatch.cli.contact_sheet import contact_sheet
 from ringbatch.cli.diagnosis import machine
-from ringbatch.frames import copying
-from ringbatch.transform import host_kernel
 from tests.support.helpers import PATIENCE, run
 from tests.transform.test_converter import noise
 
@@ -38,13 +38,11 @@ def test_doctor_counts_originals(tmp_path):
     assert memory.verdict == "fail" and "2.0 TB" in memory.detail and "convert.max_bytes" in memory.remedy
 
 
-def test_doctor_says_what_missing_c_modules_cost(monkeypatch):
-    for built in True, False:
-        monkeypatch.setattr(copying, "HAS_STREAMING_COPY", built)
-        monkeypatch.setattr(host_kernel, "KERNELS", ["neon"] * built)
-        copy, conversion = machine.check_c_modules()
-        assert copy.verdict == conversion.verdict == ("ok" if built else "warn")
-    assert "slowly" in copy.detail and "torch" in conversion.detail and "compiler" in conversion.remedy
+def test_doctor_and_serve_say_whether_the_c_modules_are_missing(serve):
+    daemon, finding = serve("--stream", "a:int8[]"), machine.check_c_modules()
+    daemon.terminate()
+    missing = not importlib.util.find_spec("ringbatch.frames._native")
+    assert ("Install a C compiler" in daemon.stderr.read()) == missing == (finding.verdict == "warn")
 
 
 def test_a_snapshot_undoes_the_recipe_of_the_field_that_it_draws():

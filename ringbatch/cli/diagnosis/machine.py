@@ -10,10 +10,10 @@ from pathlib import Path
 import zmq
 from rich.filesize import decimal
 
+from ringbatch import compiled
 from ringbatch.cli.diagnosis.finding import Finding
 from ringbatch.daemon.config import Config
 from ringbatch.errors import Error
-from ringbatch.frames import copying
 from ringbatch.protocol import address
 from ringbatch.ring.memory.host import available_bytes
 from ringbatch.transform import host_kernel
@@ -33,22 +33,14 @@ def check_machine(config_file: Path | None) -> Iterator[Finding]:
         yield Finding(
             "warn", "ZeroMQ", "it was built without CURVE", "pip install --force-reinstall --only-binary :all: pyzmq"
         )
-    yield from check_c_modules()
+    yield check_c_modules()
     yield _memory(config_file)
 
 
-def check_c_modules() -> Iterator[Finding]:
-    remedy = "Install a C compiler and Python's headers, such as gcc and python3-dev, and then install ringbatch again."
-    if copying.HAS_STREAMING_COPY:
-        yield Finding("ok", "C copy", "it was built")
-    else:
-        cost = "it was not built, so large frames are copied into host rings more slowly, through the CPU's cache"
-        yield Finding("warn", "C copy", cost, remedy)
-    if host_kernel.KERNELS:
-        yield Finding("ok", "C conversion", f"it was built, and uses {host_kernel.KERNELS[0]}")
-    else:
-        cost = "it was not built, so converting an image on the host loads torch and takes several times as long"
-        yield Finding("warn", "C conversion", cost, remedy)
+def check_c_modules() -> Finding:
+    if compiled.MISSING:
+        return Finding("warn", "C modules", f"they were not built, so {compiled.COST}", compiled.REMEDY)
+    return Finding("ok", "C modules", f"they were built, and conversion uses {host_kernel.KERNELS[0]}")
 
 
 def _socket_folder() -> Finding:

@@ -2,12 +2,8 @@
 
 import weakref
 
+from ringbatch.compiled import consumer as _native
 from ringbatch.ring.memory.host import HostMirror
-
-try:
-    from ringbatch.consumer import _native
-except ImportError:
-    _native = None  # type: ignore[assignment]
 
 _WRITE = (
     "ringbatch: this process wrote to a batch that is a read-only view of the ring, and has to end. "

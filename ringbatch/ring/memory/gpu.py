@@ -52,11 +52,14 @@ def side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)
 
 
-def gpu_with_uuid(uuid: bytes) -> "Gpu":
+def visible_gpu(uuid: bytes) -> "Gpu | None":
     """Processes number GPUs differently, by their CUDA_VISIBLE_DEVICES."""
-    for index in range(visible_gpus()):
-        if gpu_at(index).uuid == uuid:
-            return gpu_at(index)
+    return next((gpu for gpu in map(gpu_at, range(visible_gpus())) if gpu.uuid == uuid), None)
+
+
+def gpu_with_uuid(uuid: bytes) -> "Gpu":
+    if gpu := visible_gpu(uuid):
+        return gpu
     raise ResourceError(
         f"the ring is on GPU {uuid.hex()}, which torch can't see in this process. "
         "Check CUDA_VISIBLE_DEVICES, or serve the stream with --device cpu."

@@ -76,6 +76,10 @@ class Mapping:
         self._finalizer = weakref.finalize(self, self._unmap)
         self._finalizer.atexit = False
 
+    def abandon(self) -> None:
+        """For a range with a hole in it, which another thread may have taken by now. It is never unmapped."""
+        self._finalizer.detach()
+
 
 def mapping_of(array: Any) -> Mapping | None:
     while isinstance(array, np.ndarray):
@@ -152,21 +156,32 @@ def _close_all(fds: tuple[int, ...]) -> None:
 class LentPages:
     """Some of a mirror's bytes at addresses of their own. After `take_back`, a write there no longer reaches it."""
 
+    # Moving the page tables is ten times as fast as filling new ones, but needs Linux 5.13.
+    _can_move = True
+
     def __init__(self, mirror: HostMirror, fd: int, offset: int, nbytes: int) -> None:
+        self._mirror, self._fd = mirror, fd
         start, stop = offset - offset % mmap.PAGESIZE, round_up(offset + nbytes, mmap.PAGESIZE)
-        self._mirror, self._fd, self._addresses = mirror, fd, Mapping(stop - start)
+        while not self._place(start, stop):
+            self._addresses.abandon()  # A kernel unmaps the target of a move before it refuses that.
+            LentPages._can_move = False
         self.bytes = np.asarray(self._addresses)[offset - start :]
+
+    def _place(self, start: int, stop: int) -> bool:
+        mirror, self._addresses = self._mirror, Mapping(stop - start)
         halves = (start, min(stop, mirror.size)), (mirror.size, stop)
         # Where each half lies here, where it lies in the mirror, and its length.
         self._parts = [(self._addresses.start + low - start, low, high - low) for low, high in halves if low < high]
         self._moved: dict[int, bool] = {}
         for address, low, size in self._parts:
-            # Moving the page tables is ten times as fast as filling new ones, but needs Linux 5.13.
-            self._moved[address] = _libc.mremap(mirror.address + low, size, size, _MOVE_PAGES, address) != -1
-            if not self._moved[address]:
-                _map(
-                    address, size, _READ_WRITE, mmap.MAP_SHARED | _MAP_FIXED | mmap.MAP_POPULATE, fd, low % mirror.size
-                )
+            if not self._can_move:
+                flags = mmap.MAP_SHARED | _MAP_FIXED | mmap.MAP_POPULATE
+                _map(address, size, _READ_WRITE, flags, self._fd, low % mirror.size)
+            elif _libc.mremap(mirror.address + low, size, size, _MOVE_PAGES, address) == -1:
+                return False
+            else:
+                self._moved[address] = True
+        return True
 
     def take_back(self) -> None:
         while self._parts:

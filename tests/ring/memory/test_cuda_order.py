@@ -90,12 +90,18 @@ def test_where_memory_cannot_be_shared_only_a_daemon_fails_and_names_the_way_out
         Rig(cleanup, "lane", "cuda", SPEC)
 
 
-def test_a_gpu_that_the_consumer_cannot_see_is_named(driver, cleanup, monkeypatch):
+def train_as_one_of_a_group(pipe, name):
+    with pytest.warns(RuntimeWarning, match="CUDA_VISIBLE_DEVICES"), rb.Consumer(name, "s", 2, group="g") as consumer:
+        batch = consumer.get(PATIENCE)
+        pipe.send((str(consumer.device), str(batch.tensor.device), numbers(batch.tensor)))
+
+
+@pytest.mark.parametrize(("visible", "device"), [("1", "cuda:0"), ("", "cpu")])
+def test_a_rank_that_sees_only_its_own_gpu_gets_copies_there(driver, cleanup, spawn, monkeypatch, visible, device):
     rig = Rig(cleanup, "lane", "cuda", SPEC)
-    monkeypatch.setattr("ringbatch.ring.memory.gpu.visible_gpus", lambda: 0)
-    with pytest.raises(rb.ResourceError, match="CUDA_VISIBLE_DEVICES"):
-        rig.consumer(1)
-    wait_until(lambda: not rig.status()["consumers"])
+    rig.extend(numbered(0, 2))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert spawn(train_as_one_of_a_group, rig.name).hear() == (device, device, [0, 1])
 
 
 def test_every_handle_and_mapping_is_given_back(driver):
