@@ -213,5 +213,5 @@ def test_processes_that_number_gpus_differently_agree_on_one_pytorch_1707(driver
     for visible in ("0,1", "1,0", "1", "0"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         seen[visible] = spawn(roles.name_the_gpu, "robot").hear()
-    assert "Check CUDA_VISIBLE_DEVICES" in seen.pop("0")
-    assert seen == {visible: (index, [0, 1, 2, 3]) for visible, index in (("0,1", 1), ("1,0", 0), ("1", 0))}
+    indices = {"0,1": 1, "1,0": 0, "1": 0, "0": 0}  # The last can't see the ring, and gets copies.
+    assert seen == {visible: (index, [0, 1, 2, 3]) for visible, index in indices.items()}

@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import signal
 import struct
 import threading
 from dataclasses import dataclass, replace
@@ -65,6 +66,8 @@ def compiled(architecture: int) -> bytes:
         return _fetched(nvrtc, code, program)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+        for stop in signal.SIGINT, signal.SIGTERM:  # NVRTC leaves SA_RESTART on them, so they would end no wait.
+            signal.siginterrupt(stop, True)
 
 
 def packed_job(image: Image, out: torch.Tensor, plan: Plan) -> bytes:

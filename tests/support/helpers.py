@@ -58,6 +58,7 @@ def slow(*values):
 
 
 def run_child(environment, function, pipe, arguments):
+    os.environ.clear()  # The fork server has the variables of whichever test started it.
     os.environ.update(environment)
     function(pipe, *arguments)
 

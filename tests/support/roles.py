@@ -75,9 +75,5 @@ def half_fill_a_loan(pipe, address, shape=(3, 5, 7)):
 
 
 def name_the_gpu(pipe, name):
-    try:
-        consumer = rb.Consumer(name, "s", 4)
-        tensor = consumer.get().tensor
-        pipe.send((tensor.device.index, numbers(tensor)))
-    except rb.ResourceError as error:
-        pipe.send(str(error))
+    tensor = rb.Consumer(name, "s", 4).get().tensor
+    pipe.send((tensor.device.index, numbers(tensor)))

@@ -1,11 +1,15 @@
 """The CUDA kernel: its source and its launch on the host, its compilation, and on a real GPU its values."""
 
 import ctypes
+import os
 import shutil
+import signal
 import subprocess
+import threading
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -17,7 +21,7 @@ from ringbatch.transform.converter import Converter
 from ringbatch.transform.image import Image
 from ringbatch.transform.recipe import Recipe
 from tests.rehearsal.knobs import REHEARSING
-from tests.support.helpers import ROOT
+from tests.support.helpers import ROOT, wait_until
 from tests.support.isolation import need
 from tests.transform.pictures import random_conversion
 
@@ -108,3 +112,23 @@ def test_it_follows_the_work_on_the_callers_stream():
         torch.cuda._sleep(100_000_000)
         converter.convert(image.fill_(9)[0], out)
         assert out.unique().tolist() == [9]
+
+
+def wait_after_compiling(pipe):
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    rb.Ring("uint8[3,8,8]", device="cuda", convert={"resize": "letterbox"})
+    try:
+        pipe.send("waiting")
+        threading.Event().wait()
+    except KeyboardInterrupt:
+        pipe.send("interrupted")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_still_ends_a_wait_after_the_kernel_is_compiled(spawn, stop):
+    child = spawn(wait_after_compiling)
+    assert child.hear() == "waiting"
+    wait_until(lambda: psutil.Process(child.process.pid).status() == "sleeping")
+    os.kill(child.process.pid, stop)
+    assert child.hear() == "interrupted"

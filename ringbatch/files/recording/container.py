@@ -1,7 +1,6 @@
 """Writes an MCAP file. The library's writer can't compress on another thread, nor say where a message went."""
 
 import contextlib
-import importlib.metadata
 import os
 import queue
 import struct
@@ -12,6 +11,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from ringbatch import __version__
 from ringbatch.errors import ConfigError, ResourceError, import_extra
 from ringbatch.files.bags import mcap_records as mcap
 
@@ -66,7 +66,7 @@ class Container:
             raise ConfigError(f"{path} exists already. Choose another name, or replace it with --force.") from None
         except OSError as error:
             raise ResourceError(f"can't write {path}: {error.strerror}.") from error
-        head = mcap.MAGIC + self._packed(self._records.Header(profile, f"{NAME} {importlib.metadata.version(NAME)}"))
+        head = mcap.MAGIC + self._packed(self._records.Header(profile, f"{NAME} {__version__}"))
         metadata = self._packed(self._records.Metadata(NAME, dict(about)))
         self._metadata_index = self._records.MetadataIndex(offset=len(head), length=len(metadata), name=NAME)
         self._attempt(lambda: self._put(head, metadata))
