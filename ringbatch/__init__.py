@@ -18,6 +18,7 @@ from ringbatch.files.reading import read
 from ringbatch.files.ros import from_ros
 from ringbatch.producer.producer import Producer
 from ringbatch.protocol.dialer import status
+from ringbatch.version import __version__
 
 if TYPE_CHECKING:
     from ringbatch.cluster.cluster import Cluster
@@ -30,8 +31,6 @@ if TYPE_CHECKING:
     from ringbatch.files.recording.dataset import Recording
     from ringbatch.files.recording.incident import record_last
     from ringbatch.ring.embedded import Ring
-
-__version__ = "0.2.0"
 
 # These load torch or the daemon, which a sensor's process has no use for.
 _ON_FIRST_USE = {
@@ -67,6 +66,7 @@ __all__ = [
     "Server",
     "Sync",
     "Timeout",
+    "__version__",
     "from_ros",
     "get_include",
     "peek",

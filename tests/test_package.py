@@ -17,7 +17,7 @@ from tests.support.isolation import need
 
 # A part imports only from parts on earlier lines.
 LAYERS = """
-url_secrets compiled
+url_secrets compiled version
 errors forks graph_capture
 checks
 deadline frames
@@ -53,7 +53,7 @@ print(rb.get_include(), sum(name.endswith("._native") for name in sys.modules if
 
 
 def part_of(module):
-    names = [*module.removesuffix(".__version__").split("."), "__init__"]
+    names = [*module.split("."), "__init__"]
     return "ring.embedded" if names[1:3] == ["ring", "embedded"] else names[1]
 
 

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from ringbatch import __version__
 from ringbatch.cli.bench import bench
 from ringbatch.cli.cluster import cluster
 from ringbatch.cli.demo import demo
@@ -22,6 +21,7 @@ from ringbatch.cli.status import status
 from ringbatch.cli.terminal import plain, print_error, without_typed_secrets
 from ringbatch.cli.top import top
 from ringbatch.errors import Error
+from ringbatch.version import __version__
 
 
 class _Commands(TyperGroup):

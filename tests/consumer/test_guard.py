@@ -46,8 +46,9 @@ torch.func.grad(lambda w, a: (w * a.mul_(2)).sum())(x * 1, x); torch.func.jvp(to
 jagged(x).add_(1); jagged(x).values().zero_(); jagged(x).unbind()[1].zero_(); jagged(x).unsqueeze(-1).mul_(2)
 jagged(x).detach().zero_(); functional.relu(jagged(x), inplace=True); jagged(x).copy_(jagged(x) * 2)
 torch.nested.as_nested_tensor(x, layout=torch.jagged).add_(1)
-torch.jit.trace(lambda a: a[0].zero_(), x)
 """
+TRACES = hasattr(torch.jit, "trace")  # torch 2.16 lacks it.
+WRITES += "torch.jit.trace(lambda a: a[0].zero_(), x)" * TRACES
 
 
 @pytest.mark.parametrize("write", [write.strip() for line in WRITES.strip().splitlines() for write in line.split(";")])
@@ -229,6 +230,7 @@ def sliced(x):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not TRACES, reason="this torch can't trace")
 @pytest.mark.parametrize("model", [torch.nn.Conv2d(3, 4, 3), torch.nn.Flatten(), torch.nn.Identity(), sliced])
 def test_a_traced_model_passes_its_check_and_has_the_graph_of_a_plain_tensor(model):
     traced, plain = (torch.jit.trace(model, x) for x in (view_on("cpu"), FRAMES))

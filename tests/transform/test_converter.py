@@ -115,7 +115,7 @@ def test_a_mistake_in_the_recipe_is_named(spec, recipe, cause):
 def test_a_conversion_that_is_slow_or_fails_holds_up_no_other_stream(monkeypatch):
     started, go_on = threading.Event(), threading.Event()
 
-    def stall(*_):
+    def stall(*_, **__):
         started.set()
         go_on.wait(PATIENCE)
         raise MemoryError

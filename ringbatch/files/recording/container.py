@@ -11,9 +11,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ringbatch import __version__
 from ringbatch.errors import ConfigError, ResourceError, import_extra
 from ringbatch.files.bags import mcap_records as mcap
+from ringbatch.version import __version__
 
 NAME = "ringbatch"
 INDEX_NAME, INDEX_TYPE = "ringbatch.index", "application/octet-stream"
