@@ -143,7 +143,7 @@ def test_objects_keep_their_attributes_and_status_its_keys():
 
 
 class ReleasedProducer:
-    """The messages of that release's `rb.Producer` over ZeroMQ, and what it needs of the replies."""
+    """The messages of release 4840ae4's `rb.Producer` over ZeroMQ, and what it needs of the replies."""
 
     def __init__(self, cleanup, endpoint, stream):
         self.socket = cleanup.enter_context(cleanup.enter_context(zmq.Context()).socket(zmq.DEALER))
@@ -156,14 +156,14 @@ class ReleasedProducer:
     def hear(self):
         return msgpack.unpackb(self.socket.recv())
 
-    def greet(self, finished=False):
-        who = {"source": "old", "session": "a1", "seq": 0, "finished": finished}
+    def greet(self, finished=False, **revision):
+        who = {"source": "old", "session": "a1", "seq": 0, "finished": finished, **revision}
         self.say({"protocol": 1, "op": "produce", "stream": self.stream, **who})
         return self.hear()
 
     def confirm(self, progress):
         self.say({"op": "hurry"})
-        wait_until(lambda: self.hear() == progress)
+        wait_until(lambda: self.hear()[:3] == progress)
 
 
 def test_the_released_producer_is_understood_over_zeromq(cleanup):
@@ -172,8 +172,8 @@ def test_the_released_producer_is_understood_over_zeromq(cleanup):
     old = ReleasedProducer(cleanup, server.listen[0], "s")
     old.say({"op": "hurry"})
     assert old.hear() == "unknown"
-    welcome = old.greet()
-    expected = {"spec": "x=int8[n<=3];y=int8[]", "convert": None, "overflow": "block", "progress": [0, 0, -1]}
+    welcome = old.greet(revision=1)
+    expected = {"spec": "x=int8[n<=3];y=int8[]", "convert": None, "overflow": "block", "progress": [0, 0, -1, 0, -1]}
     assert {key: welcome[key] for key in expected} == expected and not {"error", "goto"} & set(welcome)
     assert welcome["depth"] >= 2 and welcome["life"]
     fields = [
@@ -190,7 +190,7 @@ def test_the_released_producer_is_understood_over_zeromq(cleanup):
     assert [row.tolist() for row in batch["x"]] == [[1], [2, 3]] and batch["y"].tolist() == [7, 8]
     assert (batch.stamps.tolist(), batch.meta, batch.redelivered) == ([5, 6], [{1: 2}] * 2, True)
     old.stream = "other"
-    assert old.greet() == {"error": "ConfigError", "message": 'there is no stream "other" here, only "s".'}
+    assert old.greet(revision=1) == {"error": "ConfigError", "message": 'there is no stream "other" here, only "s".'}
 
 
 @pytest.mark.parametrize("finished", [False, True])
@@ -198,14 +198,20 @@ def test_the_released_producer_can_read_a_converting_streams_welcome(cleanup, fi
     streams = {"s": {"spec": "uint8[3,2,2]", "convert": {"color": "bgr", "resize": "stretch"}}}
     server = cleanup.enter_context(rb.Server({"streams": streams, "device": "cpu", "listen": "*"}))
     old = ReleasedProducer(cleanup, server.listen[0], "s")
-    recipe = old.greet(finished)["convert"]  # It refuses any key that it doesn't know.
-    assert set(recipe) <= {"color", "layout", "to", "resize", "antialias", "fill", "scale", "mean", "std", "max_bytes"}
-    assert (recipe["color"], recipe["resize"]) == ("bgr", "stretch")
+    recipe = old.greet(finished, revision=1)["convert"]  # It refuses any key that it doesn't know.
+    assert recipe == {"color": "bgr", "resize": "stretch"}
     image = np.full((4, 4, 3), (1, 2, 3), np.uint8)
     sent = image[:2, :2, ::-1].transpose(2, 0, 1) if finished else image
     old.say({"op": "frames", "source": "old", "seq": 0, "name": "", "shape": sent.shape, "dtype": "uint8"}, sent.copy())
     old.confirm([1, 1, -1])
     assert rb.peek("robot", "s").tensor[0, :, 0, 0].tolist() == [3, 2, 1]
+
+
+def test_a_producer_of_the_first_release_is_told_to_upgrade(cleanup):
+    server = cleanup.enter_context(rb.Server({"streams": {"s": "int8[]"}, "device": "cpu", "listen": "*"}))
+    reply = ReleasedProducer(cleanup, server.listen[0], "s").greet()
+    assert reply["error"] == "ConfigError"
+    assert all(words in reply["message"] for words in ("first release", rb.__version__, "Upgrade"))
 
 
 RELEASED_PRODUCER = """
@@ -223,7 +229,7 @@ for stream, shape in ("plain", (3,)), ("converted", (6, 8, 3)):
 
 @pytest.mark.slow
 def test_the_released_code_itself_can_send_to_this_daemon(cleanup, tmp_path):
-    archive = subprocess.run(["git", "-C", ROOT, "archive", "c27bcbf", "ringbatch"], capture_output=True)
+    archive = subprocess.run(["git", "-C", ROOT, "archive", "4840ae4", "ringbatch"], capture_output=True)
     if archive.returncode:
         pytest.skip("this copy has no git history")
     (released := tmp_path / "released").mkdir()

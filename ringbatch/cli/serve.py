@@ -38,7 +38,7 @@ def serve(
     hold: Annotated[int | None, typer.Option(help="Further frames held as views.", show_default="capacity")] = None,
     device: Annotated[str | None, typer.Option(help="auto, cpu, cuda, cuda:N or pinned.", show_default="auto")] = None,
     overflow: Annotated[str | None, typer.Option(help="overwrite or block.", show_default="overwrite")] = None,
-    consumers: Annotated[int | None, typer.Option(help="How many block waits for at first.", show_default="1")] = None,
+    consumers: Annotated[int | None, typer.Option(help="How many consumers block waits for.", show_default="1")] = None,
     listen: Annotated[list[str] | None, typer.Option(help="A ZeroMQ endpoint for rb.Producer. Repeatable.")] = None,
     pull: Annotated[list[str] | None, typer.Option(help="A ZeroMQ endpoint for PUSH senders. Repeatable.")] = None,
     subscribe: Annotated[list[str] | None, typer.Option(help="A PUB socket to connect to. Repeatable.")] = None,

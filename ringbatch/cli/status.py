@@ -32,6 +32,11 @@ def blockers(stream: dict[str, Any]) -> list[str]:
         f"whose last batch was {consumer['idle']:.1f} s ago"
         for consumer in stream["consumers"]
         if consumer["blocking"]
+    ] + [
+        f"{'full, and waiting for' if place['blocking'] else 'lacks'} consumer {plain(place['program'])}"
+        f"{' of group ' + plain(place['group']) if place['group'] else ''}, pid {place['pid']}, "
+        f"which left {place['idle']:.1f} s ago"
+        for place in stream["empty_places"]
     ]
 
 

@@ -25,7 +25,7 @@ class Coordinator:
         self._listen: list[str] = []
         self._has_served = False
 
-    def ring_for(self, name: str, identity: str | None) -> ServedStream:
+    def stream(self, name: str) -> ServedStream:
         return find(dict[str, ServedStream](), name)  # Its error says where to go instead.
 
     def prepare(self, config: Config) -> None:

@@ -40,9 +40,10 @@ class _Told(NamedTuple):
 
     life: int = 1
     lease: int = 0
-    missed: int = 0  # In this life of the ring,
+    missed: int = 0  # In this life of the stream,
     missed_before: int = 0  # and in earlier ones.
     restarted: bool = False
+    segment: int = 0
 
 
 class Consumer:
@@ -91,6 +92,7 @@ class Consumer:
         self._views: Views | None = None
         self._unreleased: set[weakref.ref[Release]] = set()  # Its views of a GPU, in hand or behind a fence.
         self._demand = 0
+        self._left_gpus: set[Any] = set()  # Their fences.
         self._bell: Bell | None = None
         self._sampler: Sampler | None = None
         on_host = self._device is not None and self._device.type == "cpu"
@@ -218,15 +220,19 @@ class Consumer:
                 views = self._attach(until, timeout)
                 targets = None if out is None else checked_out(out, shown_spec(views.spec), self.batch_size)
                 self._past_end = self._past_end and not deadline.passed(self._restart_by)
+                segment = link.segment
                 answer = link.take(self._poll_gpu(views, until) if views.fences else until, self._past_end)
                 told = self._told
                 if told.life != link.life:
                     told = _Told(link.life, 0, 0, told.missed_before + told.missed, True)
                 if isinstance(answer, Grant):
                     undo.append(self._told)
-                    batch = self._batch(views, answer, targets)
-                    batch.missed, batch.restarted = answer.missed - told.missed, told.restarted
-                    self._told = _Told(told.life, answer.lease, answer.missed, told.missed_before)
+                    batch = self._batch(views if link.segment == segment else self._current_views(), answer, targets)
+                    batch.missed = answer.missed - told.missed
+                    batch.restarted = told.restarted or link.segment > (
+                        told.segment if told.lease else link.first_segment
+                    )
+                    self._told = _Told(told.life, answer.lease, answer.missed, told.missed_before, False, link.segment)
                     self._restart_by, self._past_end = 0.0, False
                     return batch
                 if isinstance(answer, End):
@@ -292,8 +298,17 @@ class Consumer:
             raise ClosedError("this consumer is closed.")
         if not attached or not self._link.views:
             raise Timeout(f"no answer within {timeout} s from {self._link}. Is `ringbatch serve` running?")
-        self._views = self._link.views.from_gpu(self._device) or self._link.views
-        return self._views
+        return self._current_views()
+
+    def _current_views(self) -> Views:
+        assert self._link.views
+        views = self._link.views.from_gpu(self._device) or self._link.views
+        if views is not self._views:
+            self._left_gpus = {*self._left_gpus, self._views and self._views.fences} - {views.fences, None}
+            self._views = views
+        for left in self._left_gpus:  # Batches from before a reload may still be dropped there.
+            left.advance()
+        return views
 
     def _gpu_is_behind(self) -> bool:
         """A loop can queue work far ahead of the GPU. It has to wait before that uses up its share of `hold`."""
@@ -324,7 +339,8 @@ class Consumer:
     def _batch(self, views: Views, grant: Grant, out: list[torch.Tensor] | None) -> Batch:
         link, device = self._link, (views is self._link.views and (self._device or self._link.device)) or views.device
         self._demand = grant.demand
-        batch = build_batch(views, grant, link.releaser(grant.lease), partial(self._deferred, views), device, out)
+        release, defer = link.releaser(grant.lease), partial(self._deferred, views)
+        batch = build_batch(views, link.segments if len(link.segments) > 1 else {}, grant, release, defer, device, out)
         if grant.past_hold and not self._warned and out is None and device == views.device:
             self._warned = True
             warnings.warn(

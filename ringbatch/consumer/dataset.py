@@ -31,6 +31,11 @@ class Dataset(IterableDataset[Batch]):
         # A DataLoader doesn't outlive a worker, and a worker that waited for another's batch could deadlock it.
         self._options = {"group": f"dataset-{uuid.uuid4().hex}", "redeliver": False, **options}
         self._epochs = History()
+        keep_prefetched(_history_of)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        keep_prefetched(_history_of)
 
     def __iter__(self) -> Iterator[Batch]:
         history, worker = self._epochs, get_worker_info()
@@ -90,4 +95,5 @@ class _EpochConsumer(Consumer):
         return end.repeated and end.frames == self.old_end
 
 
-keep_prefetched(lambda dataset: getattr(dataset, "_epochs", None) if isinstance(dataset, Dataset) else None)
+def _history_of(dataset: object) -> History | None:
+    return getattr(dataset, "_epochs", None) if isinstance(dataset, Dataset) else None

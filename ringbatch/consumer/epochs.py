@@ -2,7 +2,7 @@
 
 When a loop is left early, the workers are told to take no more, and the loader is read to its end. The next epoch
 begins with what that gave. Only the loader's iterator knows what the user was given, and torch tells a dataset nothing
-of it, so `DataLoader.__iter__` is wrapped. Loaders of other datasets pass straight through.
+of it, so making an `rb.Dataset` wraps `DataLoader.__iter__`. Loaders of other datasets pass straight through.
 """
 
 import ctypes
@@ -150,6 +150,7 @@ _persistent: weakref.WeakKeyDictionary[DataLoader[Any], tuple[Signals, weakref.r
 _persistent = weakref.WeakKeyDictionary()
 
 
+@functools.cache
 def keep_prefetched(history_of: Callable[[object], History | None]) -> None:
     """From now on, for every loader whose dataset has a history."""
     plain = DataLoader.__iter__

@@ -13,15 +13,17 @@ from ringbatch.ring.settings import ReadOptions
 
 
 class Link(ABC):
-    # The memory of the ring that it is, or was last, attached to. None until it finds one.
+    # The memory of the segment that it reads, or read last. None until it finds one.
     views: Views | None = None
     device: torch.device | None = None  # Where batches belong by default, if that is not where the views are.
     hold = 0
-    life = 0  # How many rings it has been attached to.
+    life = 0  # How many streams it has been attached to.
+    segment = first_segment = 0  # The number of the one that `views` has, and of the newest when it attached.
     can_restart = True  # Whether frames may follow an end.
 
     def __init__(self) -> None:
         self.complaints: list[str] = []  # For the consumer to pass on.
+        self.segments: dict[int, Views] = {}  # With any others that the last grant names.
 
     @abstractmethod
     def open(self, options: ReadOptions) -> None:

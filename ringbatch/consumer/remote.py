@@ -5,11 +5,9 @@ any of them lives: so closing the consumer ends none of them, and the death of i
 """
 
 import contextlib
-import dataclasses
 import functools
+import logging
 import os
-import sys
-import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -20,9 +18,20 @@ from ringbatch.errors import ConfigError, quoted
 from ringbatch.frames.matching import Clock
 from ringbatch.frames.spec import Spec
 from ringbatch.protocol import messages
-from ringbatch.protocol.channel import Disconnected
+from ringbatch.protocol.channel import Channel, Disconnected
 from ringbatch.protocol.dialer import PATIENCE, Dialer
-from ringbatch.protocol.messages import Ask, Consume, Leave, NoClock, ReadClock, Resync, RingOnGpu, Watch, Welcome
+from ringbatch.protocol.messages import (
+    Ask,
+    Consume,
+    Leave,
+    MapSegment,
+    Memory,
+    NoClock,
+    ReadClock,
+    Resync,
+    Watch,
+    Welcome,
+)
 from ringbatch.ring.events import Answer, Complaint, End, Grant, TimedOut
 from ringbatch.ring.memory.gpu import resolve_device, visible_gpu
 from ringbatch.ring.memory.host import Descriptors
@@ -30,6 +39,8 @@ from ringbatch.ring.memory.views import Views
 from ringbatch.ring.settings import ReadOptions
 from ringbatch.transform.conversion import converting, stored_spec
 from ringbatch.transform.originals import shown_spec
+
+log = logging.getLogger("ringbatch")
 
 _FIRST_GREETING = 5.0
 _REDIAL = 0.1
@@ -62,10 +73,9 @@ class RemoteLink(Link):
         super().__init__()
         self._name, self._dialer = name, Dialer(name)
         self._stream = checks.name("stream", stream)
-        self._on_host, self._sees_gpu = on_host, b""
+        self._on_host = on_host
         self._pipe: _LeasePipe | None = None
-        self._asked = self._older = False
-        self._identity = uuid.uuid4().hex
+        self._asked = self._older = self._mapping = False
         self._answer: Answer | None = None  # That came while it waited for something else.
 
     def open(self, options: ReadOptions) -> None:
@@ -75,25 +85,30 @@ class RemoteLink(Link):
         self._older = True  # Than any daemon that it finds from here on.
 
     def attach(self, until: float) -> bool:
-        while not self._pipe and (reply := self._dialer.greet(self._hello(), until)):
-            try:
-                if "ring_on_gpu" in reply:
+        while not (self._pipe and self.segments):
+            if not self._pipe:
+                if not (reply := self._dialer.greet(self._hello(), until)):
+                    return False
+                try:
+                    self._welcomed(messages.parsed(reply, Welcome, "a welcome"))
+                except BaseException:
                     self._dialer.hang_up()
-                    self._look_for_gpu(messages.parsed(reply, RingOnGpu, "a GPU").ring_on_gpu)
-                else:
-                    self._map(messages.parsed(reply, Welcome, "a welcome"))
-            except BaseException:
-                self._dialer.hang_up()
-                raise
-        return bool(self._pipe)
+                    raise
+            if not self._exchange(None, max(until, deadline.after(PATIENCE)), lambda _: self.segments) and self._pipe:
+                return False
+        return True
 
     def take(self, until: float, past_end: bool) -> Answer:
         # The daemon keeps the time, so a request that runs out leaves no batch behind to grow stale.
         # If the last wait was cut short, its answer is still to come.
         request = None if self._asked else Ask(deadline.left(until), past_end)
         self._asked = True
-        self._exchange(request, until + PATIENCE, lambda _: self._answer)
-        answer, self._answer, self._asked = self._answer, None, self._asked and not self._answer
+        if not self._exchange(request, until + PATIENCE, lambda _: not self._asked or self._has_answer()):
+            return TimedOut()
+        answer, self._answer, self._asked = self._answer, None, False
+        if isinstance(answer, Grant) and (len(self.segments) > 1 or answer.runs[0].segment != self.segment):
+            segments = {number: self.segments[number] for number in answer.segments}
+            self.segments, self.segment, self.views = segments, max(segments), segments[max(segments)]
         return answer or TimedOut()
 
     def releaser(self, lease: int) -> Callable[[], object]:
@@ -101,7 +116,7 @@ class RemoteLink(Link):
         return self._pipe.releaser(lease)
 
     def resync(self, delivered: int) -> None:
-        channel, self._asked, self._answer = self._dialer.channel, False, None
+        channel, self._asked, self._answer, self._mapping = self._dialer.channel, False, None, False
         if self._pipe and channel:
             channel.skip_to(message := Resync(delivered, os.urandom(16)))
             with contextlib.suppress(Disconnected):
@@ -111,7 +126,7 @@ class RemoteLink(Link):
             self._dialer.hang_up()
 
     def clock(self, source: str) -> Clock | None:
-        if not self._pipe or self._asked:
+        if not self._pipe or not self.segments or self._asked:
             return None
         reply = self._exchange(
             ReadClock(source), deadline.after(PATIENCE), lambda got: isinstance(got, Clock | NoClock)
@@ -128,7 +143,7 @@ class RemoteLink(Link):
         bell.ring_with(channel.socket)
         if channel.inbox:
             bell.ring()
-        if self._pipe and not self._asked:
+        if self._pipe and self.segments and not self._asked:
             with contextlib.suppress(Disconnected):  # Which rings the bell too.
                 channel.send(Watch())
 
@@ -156,45 +171,67 @@ class RemoteLink(Link):
         try:
             if request:
                 channel.send(request)
-            while message := channel.receive(until):
+            while True:
+                if not self._mapping and (wanted := self._wanted_memory()):
+                    self._mapping = True
+                    channel.send(wanted)
+                if not (message := channel.receive(until)):
+                    return None
                 if isinstance(message, Grant | End | TimedOut):
                     self._answer = message
+                elif isinstance(message, Memory):
+                    self._map(message, channel)
                 elif isinstance(message, Complaint):
                     self.complaints.append(message.text)
                 if awaited(message):
                     return message
         except Disconnected:
             if not self._dialer.interrupted:
-                self._pipe, self._asked = None, False
-                self._dialer.redial(self._hello())
+                log.warning("lost %s, or it has replaced this stream; waiting for it to come back.", self)
+                self._pipe, self._asked, self._answer = None, False, None
+                self._dialer.hang_up()
+                self._dialer.dial(self._hello())
         return None
 
     def _hello(self) -> Consume:
-        program = os.fsencode(os.path.basename(sys.argv[0] if sys.argv else "")).decode(errors="replace")
-        options = dataclasses.asdict(self._options)
-        hello = Consume(self._stream, options, program, self._older, self._on_host)
-        hello.identity, hello.sees_gpu = self._identity, self._sees_gpu
-        return hello
+        return messages.consume(self._stream, self._options, self._older)
 
-    def _look_for_gpu(self, uuid: bytes) -> None:
-        if visible_gpu(uuid):
-            self._sees_gpu = uuid
-            return
-        self._on_host, self.device = True, resolve_device("auto")
-        self.complaints.append(
-            f"stream {quoted(self._stream)} is on a GPU that this process can't see, so its batches are copies that "
-            "come through host memory. For views, add that GPU to CUDA_VISIBLE_DEVICES."
-        )
-
-    def _map(self, welcome: Welcome) -> None:
+    def _welcomed(self, welcome: Welcome) -> None:
         channel, spec = self._dialer.channel, Spec.parse(welcome.spec)
-        assert channel and welcome.memory
+        assert channel
         if self.views and spec.fields != (before := shown_spec(self.views.spec)).fields:
             raise ConfigError(f"{self} came back with {spec}, where it had {before}. Make a new consumer.")
-        if (stored := stored_spec(converting(spec, welcome.convert))).fields != spec.fields:
-            spec = stored
         pipe = _LeasePipe([channel.fds.pop(), channel.fds.pop()])
-        views = Views.imported(spec, welcome.memory, channel.fds)
-        channel.drop_fds()
         channel.expect(messages.ToConsumer)
-        self.views, self.hold, self.life, self._pipe = views, welcome.hold, self.life + 1, pipe
+        self._spec, self.segments, self._mapping, self.life, self._pipe = spec, {}, False, self.life + 1, pipe
+
+    def _has_answer(self) -> bool:
+        return bool(self._answer) and not self._wanted_memory()
+
+    def _wanted_memory(self) -> MapSegment | None:
+        for run in self._answer.runs if isinstance(self._answer, Grant) else ():
+            if run.segment not in self.segments:
+                return MapSegment(run.segment, self._on_host)
+        return None if self.segments else MapSegment(None, self._on_host)
+
+    def _map(self, memory: Memory, channel: Channel) -> None:
+        fds, self._mapping = Descriptors(channel.fds), False
+        if memory.gpu and not visible_gpu(memory.gpu):
+            self._on_host, self.device = True, resolve_device("auto")
+            self.complaints.append(
+                f"stream {quoted(self._stream)} is on a GPU that this process can't see, so its batches are copies "
+                "that come through host memory. For views, add that GPU to CUDA_VISIBLE_DEVICES."
+            )
+            if isinstance(self._answer, Grant):  # It comes again, downloaded.
+                lease, self._answer = self._answer.lease, None
+                channel.send(MapSegment(memory.segment, True))
+                self.resync(lease - 1)
+            return
+        stored = stored_spec(converting(self._spec, memory.convert))
+        spec = self._spec if stored.fields == self._spec.fields else stored
+        # Any descriptors before its own belong to a message that an interrupt has skipped.
+        blocks = list(zip(fds[-len(memory.sizes) :], memory.sizes, strict=True))
+        views, self.hold = Views.imported(spec, memory.gpu, memory.pinned, blocks), memory.hold
+        if not self.segments:
+            self.segment, self.first_segment, self.views = memory.segment, memory.segment, views
+        self.segments[memory.segment] = views

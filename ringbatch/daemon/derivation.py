@@ -1,21 +1,19 @@
 """`from`: a consumer of one stream, inside the daemon, that is the sender of another."""
 
+import dataclasses
 import math
 import os
 import time
-import uuid
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import accumulate
 
-from ringbatch.daemon.consumer_peer import numbers
 from ringbatch.daemon.served_stream import ServedStream
 from ringbatch.errors import Error
 from ringbatch.frames.check import Offer
 from ringbatch.frames.chunk import Chunk, end_mark, lengths_of
-from ringbatch.ingest.queue import Sender
+from ringbatch.ingest.sender import Sender
 from ringbatch.ring.events import End, Event, Grant
-from ringbatch.ring.reader import Reader
 from ringbatch.ring.settings import ReadOptions
 from ringbatch.transform.originals import shown_label
 
@@ -23,89 +21,92 @@ from ringbatch.transform.originals import shown_label
 class Derivation(Sender):
     """Its frames are read where they lie, under a lease, so the parent's ring is their only copy on the way."""
 
-    def __init__(
-        self,
-        parent: ServedStream,
-        child: ServedStream,
-        start: "str | Derivation",
-        drained: Callable[[str], None],
-        identity: str | None = None,
-    ) -> None:
-        """`start` is a consumer's, or one whose place this takes.
-
-        At a retired parent's end, `drained` gets the `identity` with which to go on at the parent's next ring.
-        """
+    def __init__(self, parent: ServedStream, child: ServedStream, start: str, before: "Derivation | None") -> None:
+        """It begins once the one `before` has given the child the rest of the frames of its own parent."""
         super().__init__()
-        self.parent, self.child, self._drained = parent, child, drained
-        self.identity: str = (identity or uuid.uuid4().hex) if isinstance(start, str) else start.identity
-        self.who = {"id": next(numbers), "pid": os.getpid(), "program": f"stream {child.name}"}
-        # A few frames at a time, so that it takes little of the parent's `hold`.
-        self._depth = max(1, min(child.queue.depth, parent.settings.capacity // 2))
+        self.parent, self.child = parent, child
+        self._before = before
+        self._after: Derivation | None = None
         self._leases: deque[list[int]] = deque()  # Each lease, and how many of its frames are not yet settled.
-        self._asking = self._closed = self._ended = False
-        self._reader: Reader
-        if isinstance(start, str):
-            options = ReadOptions.checked(max(1, self._depth // 2), max_wait=0, start=start, copy=True)
-            self._reader = parent.attach(self, options, 0)
-        else:
-            self._reader, self._asking, self._ended, start._closed = start._reader, start._asking, start._ended, True
-            parent.consumers[self._reader] = self
-        parent.followers[self._reader] = self._ask
-        parent.loop.soon(self._ask)
+        self._asking = self._closed = self._ended = self.is_finishing = False
+        self._until = math.inf  # The parent's frame at which it stops.
+        options = ReadOptions.checked(max_wait=0, start=start, copy=True)
+        self._reader = parent.audience.attach(self._deliver, options, os.getpid(), f"stream {child.name}", False)
+        self.follow_change()
+        if before and not before._closed:
+            before._after = self
 
-    def deliver(self, event: Event) -> None:
-        parent = self.parent
-        if isinstance(event, Grant):
-            self._ended = False
-            self._leases.append([event.lease, self._add(event)])
-        elif isinstance(event, End):
-            last = parent.queue.retired and event.frames == parent.ledger.window.head
-            if not self._ended and (not last or parent.ended_itself):
-                self.child.queue.add_end(self, end_mark("", 0))
-            self._ended = True
-        else:
-            return
-        self._asking = False
-        self.child.queue.wake()
-        parent.loop.soon(self._ask)
+    def follow_change(self) -> None:
+        self._check, rule = self.child.queue.check, self._reader.rule
+        # A few frames at a time, so that it takes little of the parent's `hold`.
+        self._depth = max(1, min(self.child.queue.depth, self.parent.settings.capacity // 2))
+        rule.options = dataclasses.replace(rule.options, batch_size=max(1, self._depth // 2))
+        self.parent.loop.soon(self._ask)
+
+    def finish(self, is_parent_removed: bool) -> None:
+        """The child has another parent now, or none. It still gets the frames that this one has had until now."""
+        if not self.is_finishing and not is_parent_removed:
+            self._until = self.parent.ledger.window.head
+        self.is_finishing = True
+        self.parent.loop.soon(self._ask)
+
+    def give_up(self) -> int:
+        """The child is removed. Returns how many of the parent's frames it won't get, which count as its gaps."""
+        lost = self._before.give_up() if self._before else 0
+        if not self._closed:
+            lost += self.child.queue.tracker.lose_all(self.parent.ledger.window.records(self._reader.rule.position))
+            self._close()
+        return lost
 
     def settled(self, piece: Chunk, failed: bool) -> None:
         _count_off(self._leases, piece.count)  # The queue joins small frames, also those of different leases.
         self._ask()
 
-    def close(self) -> None:
-        """It reads no more. Frames that it has read keep their leases until the child takes them, or hangs up."""
-        if not self._closed:
-            self._closed = True
-            if move := self.parent.detach(self._reader, finished=True):
-                move.hurry()
-
-    def give_up_unread(self) -> None:
-        """For when no other derivation can take its place."""
-        self.child.lost += self.child.count_as_gaps(self.parent.ledger.window, self._reader.rule.position)
-        self.close()
-
     def hang_up(self) -> None:
         _count_off(reversed(self._leases), self.child.queue.withdraw(self))
         self._ask()
 
+    def _deliver(self, event: Event) -> None:
+        if isinstance(event, Grant):
+            self._leases.append([event.lease, self._add(event)])
+        elif not isinstance(event, End):
+            return
+        elif event.removed:
+            self._until = event.frames
+        elif not self._ended:
+            self.child.queue.add_end(self, end_mark("", 0))
+        self._asking, self._ended = False, isinstance(event, End)
+        self.child.queue.wake()
+        self.parent.loop.soon(self._ask)
+
+    def _close(self) -> None:
+        """Frames that it has read keep their leases until the child takes them, or hangs up."""
+        self._closed = True
+        self.parent.audience.detach(self._reader, finished=True)
+        if self._after:
+            self.parent.loop.soon(self._after._ask)
+
     def _ask(self) -> None:
-        parent = self.parent
+        ledger, audience = self.parent.ledger, self.parent.audience
         while self._leases and not self._leases[0][1]:
-            parent.ledger.leases.release(self._reader.holder, self._leases.popleft()[0])
-            parent.wake_waiters()
-        if self._ended and not self.chunks and not self._closed and parent.is_drained_by(self._reader):
-            self.close()
-            self._drained(self.identity)
-        if not self._asking and not self._closed and self.in_flight < self._depth:
+            ledger.leases.release(self._reader.holder, self._leases.popleft()[0])
+            audience.deliver(())
+        if self._closed or (self._before and not self._before._closed):
+            return
+        self._before = None
+        if self._reader.rule.position >= self._until:
+            if not self.chunks:
+                self._close()
+        elif not self._asking and self.in_flight < self._depth:
             self._asking = True
-            parent.deliver(parent.ledger.ask(self._reader, math.inf, time.monotonic(), past_end=self._ended))
+            audience.deliver(ledger.ask(self._reader, math.inf, time.monotonic(), past_end=self._ended))
 
     def _add(self, grant: Grant) -> int:
         """Returns how many of its frames have joined the queue."""
-        store, queue, fields = self.parent.stream.store, self.child.queue, self.parent.settings.spec.fields
+        queue, fields = self.child.queue, self.parent.settings.spec.fields
         records, row, added = deque(grant.records), 0, 0
         for run in grant.runs:
+            store = self.parent.stream.segments[run.segment].store
             arrays, first = store.rows(run.spare, run.offsets, run.sizes), 0
             bounds = tuple(rows and [0, *accumulate(rows[row : row + run.frames])] for rows in grant.lengths)
             whole = Chunk(run.frames, arrays, bounds, records[0].label)
@@ -117,7 +118,7 @@ class Derivation(Sender):
                     for field, array, rows in zip(fields, part.arrays, part.bounds, strict=False)
                 ]
                 try:
-                    chunk = queue.check.admit(offers, label)
+                    chunk = self._check.admit(offers, label)
                 except Error as error:
                     queue.refusals.add(error)
                 else:

@@ -47,13 +47,18 @@ class _Track:
 
 
 class History:
-    def __init__(self, seconds: float, cap: int) -> None:
-        self.cap, self.size = cap, 0
-        self._span = int(min(seconds, 1e9) * 1e9)
+    def __init__(self) -> None:
+        self.cap = self.size = self._span = 0
         # One for each source of video, and one for all that stands alone.
         self._tracks: dict[str | None, _Track] = {}
         self._first: int | None = None
         self._capped_at = self._sweep_at = 0
+
+    def resize(self, seconds: float, cap: int, now: int) -> None:
+        """It keeps what it has, as far as that fits."""
+        self._first = self._first and self.whole_since(now)
+        self._span, self.cap = int(min(seconds, 1e9) * 1e9), cap
+        self._fit()
 
     def add(self, kept: Kept) -> None:
         source, now = kept.video_source, kept.arrival
@@ -74,9 +79,7 @@ class History:
             self._sweep_at = now + _SWEEP
             for each in list(self._tracks):
                 self._expire(each, now - self._span)
-        while self.size > self.cap:
-            oldest = min(self._tracks, key=lambda each: self._tracks[each].keys[0])
-            self._capped_at = max(self._capped_at, self._cut(oldest))
+        self._fit()
 
     def whole_since(self, now: int) -> int:
         return max(self._first or now, self._capped_at, now - self._span)
@@ -91,6 +94,11 @@ class History:
         """Piece by piece, so that the loop gets its turns while another thread does this."""
         while self._tracks:
             self._cut(next(iter(self._tracks)))
+
+    def _fit(self) -> None:
+        while self.size > self.cap:
+            oldest = min(self._tracks, key=lambda each: self._tracks[each].keys[0])
+            self._capped_at = max(self._capped_at, self._cut(oldest))
 
     def _expire(self, source: str | None, cutoff: int) -> None:
         kept, keys = self._tracks[source].kept, self._tracks[source].keys

@@ -1,13 +1,15 @@
 """Copies a stream's input once, for its history and for recorders."""
 
 import functools
+import socket
 import threading
 import time
 
 import numpy as np
 
-from ringbatch.daemon.history import History, Kept
-from ringbatch.daemon.input_peer import InputPeer, Stretch
+from ringbatch.daemon.config import StreamSettings
+from ringbatch.daemon.history import DEFAULT_BYTES, History, Kept, span_of
+from ringbatch.daemon.input_peer import InputPeer
 from ringbatch.errors import ResourceError
 from ringbatch.frames.arrays import Array, dtype_name
 from ringbatch.frames.chunk import Chunk
@@ -15,6 +17,8 @@ from ringbatch.frames.copying import copy_past_cache
 from ringbatch.frames.packet import Packet
 from ringbatch.graph_capture import relaxed_if_torch_uses_cuda
 from ringbatch.ingest.queue import SMALL_BYTES, IngestQueue
+from ringbatch.protocol.input_messages import InputWelcome, ReadInput
+from ringbatch.transform.conversion import table_of
 from ringbatch.transform.decoding.target import decoding_spec
 from ringbatch.transform.image import Image
 
@@ -23,46 +27,62 @@ MAX_RECORDERS = 8
 # About what Python's heap spends on keeping a chunk or a packet, and on each of a chunk's arrays.
 _ITEM_BYTES = 400
 _ARRAY_BYTES = 200
+# Input is noted just before the ring takes its frame.
+_NOTED_BEFORE = 0.005
 
 
 class InputLog:
-    def __init__(self, queue: IngestQueue, history: History | None) -> None:
-        self.history = history
-        self._queue, self._fields = queue, len(queue.check.spec.fields)
-        self._peers: dict[InputPeer, Stretch] = {}
+    def __init__(self, queue: IngestQueue, settings: StreamSettings) -> None:
+        self._queue, self._spec, self._fields = queue, settings.spec, len(settings.spec.fields)
+        self.history: History | None = None
+        self._peers: set[InputPeer] = set()
         self.compressed = False  # Whether a packet has ever come. Until then, a stream that could take one looks out.
+        self.change(settings)
+
+    def change(self, settings: StreamSettings) -> None:
+        if settings.spec != self._spec:  # A recording has one recipe.
+            self._spec = settings.spec
+            self.finish()
+        if settings.history:
+            self.history = self.history or History()
+            self.history.resize(settings.history, settings.history_bytes or DEFAULT_BYTES, time.monotonic_ns())
+        else:
+            self._clear_history()
         self._listen()
 
-    def check_room(self) -> None:
+    def send_to(self, connection: socket.socket, request: ReadInput) -> None:
+        """Hands a recorder's socket to a thread, which closes it."""
         if len(self._peers) >= MAX_RECORDERS:
             raise ResourceError(f"the stream has {MAX_RECORDERS} recorders of its input already, which is the limit.")
-
-    def join(self, peer: InputPeer) -> None:
-        settings = self._queue.stream.settings
-        # A "block" stream waits for the recorder's consumer, which is then at most each of its rings behind.
-        room = settings.capacity * sum(self._queue.check.sent_bytes) * (settings.overflow == "block")
-        stretch = self._peers[peer] = Stretch(room, not peer.stretches, functools.partial(self._leave, peer))
-        peer.stretches.append(stretch)
+        history, window, now = self.history, self._queue.stream.ledger.window, time.monotonic_ns()
+        if (since := request.since) is None:
+            since = int((window.arrival(window.tail) - _NOTED_BEFORE) * 1e9) if window.head > window.tail else now
+        snapshot = history.snapshot() if history else {}
+        past, packets_only = span_of(snapshot, since, request.follow), request.packets_only and not history
+        peer = InputPeer(connection, self._spec, past, set(snapshot), request.follow, packets_only)
+        whole_since, capped = (history.whole_since(now), history.is_capped(now)) if history else (now, False)
+        about = str(self._spec), table_of(self._spec), whole_since, capped, self.compressed, self._queue.id
+        peer.start(InputWelcome(*about), lambda: self._queue.loop.post(functools.partial(self._leave, peer)))
+        self._peers.add(peer)
         self._listen()
-
-    def follow(self, old: "InputLog") -> None:
-        """The recorders of a ring that this one replaces go on here, so a reload leaves no hole in their input."""
-        for peer in old._peers:
-            self.join(peer)
 
     def finish(self) -> None:
         """No more input comes. Recorders still get what is waiting for them."""
         while self._peers:
-            self._peers.popitem()[1].close()
+            self._peers.pop().finish()
 
     def close(self) -> None:
         self.finish()
+        self._clear_history()
+
+    def _clear_history(self) -> None:
         history, self.history = self.history, None
         if history:
             threading.Thread(target=history.clear, name="ringbatch history", daemon=True).start()
 
     def _leave(self, peer: InputPeer) -> None:
-        del self._peers[peer]
+        self._peers.discard(peer)
+        peer.close()
         self._listen()
 
     def _listen(self) -> None:
@@ -76,8 +96,6 @@ class InputLog:
             self.compressed = True
             self._listen()
         peers = [peer for peer in self._peers if peer.wants(item)] if self._peers else ()
-        if type(item) is Packet and item.repeated:
-            peers = [peer for peer in peers if self._peers[peer].is_first]
         if not peers and not self.history:
             return
         label = item.label
@@ -96,7 +114,12 @@ class InputLog:
         if self.history:
             self.history.add(kept)
         for peer in peers:
-            peer.offer(kept, self._peers[peer])
+            peer.offer(kept, self._room())
+
+    def _room(self) -> int:
+        """A "block" stream waits for a recorder's consumer, which is then at most the ring's frames behind."""
+        window, blocks = self._queue.stream.ledger.window, self._queue.stream.settings.overflow == "block"
+        return max(window.capacity, window.head - window.tail) * sum(self._queue.check.sent_bytes) * blocks
 
 
 def _copy(array: Array) -> Array:

@@ -10,27 +10,13 @@ from typing import Any
 from ringbatch.daemon.history import DEFAULT_BYTES, Kept
 from ringbatch.frames.chunk import Chunk
 from ringbatch.frames.packet import Packet
+from ringbatch.frames.spec import Spec
 from ringbatch.protocol.input_messages import PAGE_LENGTH, InputWelcome, Page, Part, Piece
 from ringbatch.protocol.messages import encode
+from ringbatch.transform.conversion import Conversion, table_of
 from ringbatch.transform.image import Image
 
 _PAGE_BYTES = 1 << 20
-
-
-class Stretch:
-    """What one ring has for a recorder. A replaced ring may still be taking frames when the next one begins to."""
-
-    def __init__(self, room: int, is_first: bool, leave: Callable[[], None]) -> None:
-        self.room, self.is_first = room, is_first
-        self.waiting: deque[Kept] = deque()
-        self.leave: Callable[[], None] | None = leave
-
-    @property
-    def is_open(self) -> bool:
-        return self.leave is not None
-
-    def close(self) -> None:
-        self.leave = None  # Which would keep the ring alive.
 
 
 class InputPeer:
@@ -39,35 +25,43 @@ class InputPeer:
     def __init__(
         self,
         connection: socket.socket,
+        spec: Spec,
         past: Iterator[Kept],
         videos: set[str | None],
         follows: bool,
         packets_only: bool,
     ) -> None:
-        self._socket, self._past, self._follows = connection, past, follows
+        self._socket, self._spec, self._past, self._follows = connection, spec, past, follows
         self._compressed = set[str]() if packets_only else None  # From these it takes all.
         self._unbroken = videos  # The sources whose next packet it can decode.
         self._broken: set[str | None] = set()
         self._awaited: frozenset[str] = frozenset()
-        self.stretches: deque[Stretch] = deque()  # The loop adds them, and the thread takes all but the last.
+        self._waiting: deque[Kept] = deque()
+        self._finished = False
         self._offered = self._missed = 0  # Only the loop changes these,
         self._taken = 0  # and only the thread this.
 
-    def start(self, welcome: InputWelcome, on_the_loop: Callable[[Callable[[], None]], None]) -> None:
-        threading.Thread(target=self._run, args=(welcome, on_the_loop), name="ringbatch recorder", daemon=True).start()
+    def start(self, welcome: InputWelcome, on_gone: Callable[[], None]) -> None:
+        threading.Thread(target=self._run, args=(welcome, on_gone), name="ringbatch recorder", daemon=True).start()
+
+    def finish(self) -> None:
+        self._finished = True
+
+    def close(self) -> None:
+        self._socket.close()
 
     def wants(self, item: Chunk | Packet) -> bool:
         if self._compressed is not None and isinstance(item, Packet):
             self._compressed.add(item.label.source)
         return self._follows and (self._compressed is None or item.label.source in self._compressed)
 
-    def offer(self, kept: Kept, stretch: Stretch) -> None:
+    def offer(self, kept: Kept, room: int) -> None:
         source, item = kept.video_source, kept.item
-        fits = self._offered - self._taken < DEFAULT_BYTES + sum(each.room for each in tuple(self.stretches))
+        fits = self._offered - self._taken < DEFAULT_BYTES + room
         if fits and (kept.key or source in self._unbroken):
             self._unbroken.add(source)
             self._offered += kept.size
-            stretch.waiting.append(kept)
+            self._waiting.append(kept)
             if source in self._awaited:
                 self._awaited -= {source}
             return
@@ -78,46 +72,30 @@ class InputPeer:
             self._broken.add(source)
             self._missed += item.shown if isinstance(item, Packet) else item.count
 
-    def _run(self, welcome: InputWelcome, on_the_loop: Callable[[Callable[[], None]], None]) -> None:
+    def _run(self, welcome: InputWelcome, on_gone: Callable[[], None]) -> None:
         try:
             with contextlib.suppress(OSError), self._socket.makefile("wb") as output:
                 self._socket.setblocking(True)
                 self._socket.sendall(encode(welcome))
                 in_past = True
-                while self._socket.recv(1) and (in_past or not self._has_ended()):
+                while self._socket.recv(1) and (in_past or not self._finished or self._waiting):
                     awaited = list(self._awaited)  # A source leaves it only once its key frame is waiting.
                     page = _page_of(self._past if in_past else self._new())
                     in_past &= bool(page)
-                    described = [_described(kept) for kept in page]
-                    more = bool(self.stretches[0].waiting) or not self.stretches[0].is_open
+                    described = [_described(kept, self._spec) for kept in page]
+                    more = bool(self._waiting) or self._finished
                     head = encode(Page([piece for piece, _ in described], more, self._missed, awaited))
                     output.write(PAGE_LENGTH.pack(len(head)) + head)
                     output.writelines(buffer for _, buffers in described for buffer in buffers)
                     output.flush()
         finally:
-            on_the_loop(self._leave)
-
-    def _has_ended(self) -> bool:
-        # A ring hands on to the next before its own stretch closes, so the count comes last.
-        return not self.stretches[0].is_open and not self.stretches[0].waiting and len(self.stretches) == 1
+            on_gone()
 
     def _new(self) -> Iterator[Kept]:
-        while True:
-            stretch = self.stretches[0]
-            was_open = stretch.is_open
-            while stretch.waiting:
-                kept = stretch.waiting.popleft()
-                self._taken += kept.size
-                yield kept
-            if was_open or len(self.stretches) == 1:
-                return
-            self.stretches.popleft()
-
-    def _leave(self) -> None:
-        for stretch in self.stretches:
-            if stretch.leave:
-                stretch.leave()
-        self._socket.close()
+        while self._waiting:
+            kept = self._waiting.popleft()
+            self._taken += kept.size
+            yield kept
 
 
 def _page_of(source: Iterator[Kept]) -> list[Kept]:
@@ -128,7 +106,7 @@ def _page_of(source: Iterator[Kept]) -> list[Kept]:
     return page
 
 
-def _described(kept: Kept) -> tuple[Piece, list[Any]]:
+def _described(kept: Kept, spec: Spec) -> tuple[Piece, list[Any]]:
     item = kept.item
     if isinstance(item, Packet):
         parts = [Part("uint8", [len(item.data)])]
@@ -142,4 +120,7 @@ def _described(kept: Kept) -> tuple[Piece, list[Any]]:
         else:
             parts.append(Part(array.dtype.name, list(array.shape)))
             buffers.append(array)
-    return Piece(kept.arrival, item.label, parts, item.count, item.bounds, not item.transform), buffers
+    piece = Piece(kept.arrival, item.label, parts, item.count, item.bounds, not item.transform)
+    if isinstance(item.transform, Conversion) and item.transform.spec != spec:
+        piece.convert = table_of(item.transform.spec)
+    return piece, buffers

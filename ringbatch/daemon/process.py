@@ -9,12 +9,8 @@ import sys
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
-_dedicated = False
-
 
 def dedicate() -> None:
-    global _dedicated
-    _dedicated = True
     # libzmq allocates each message. Left alone, glibc returns large ones to the kernel, and the next faults in anew.
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
@@ -27,12 +23,3 @@ def dedicate() -> None:
     # Peers and fields take a few descriptors each, and the usual soft limit is 1024.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
-def collect_garbage() -> None:
-    """Also among what `dedicate` froze, which has the first rings in it."""
-    if _dedicated:
-        gc.unfreeze()
-    gc.collect()
-    if _dedicated:
-        gc.freeze()

@@ -1,18 +1,16 @@
 """A daemon's streams and endpoints, and how they change from one config to the next."""
 
 import contextlib
-import functools
 import logging
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from ringbatch.daemon.config import Config
+from ringbatch.daemon.config import Config, StreamSettings
 from ringbatch.daemon.derivation import Derivation
-from ringbatch.daemon.old_rings import OldRings
 from ringbatch.daemon.report import describe
-from ringbatch.daemon.served_stream import ServedStream
+from ringbatch.daemon.served_stream import ServedStream, new_segment
 from ringbatch.errors import Error, ResourceError, needing_descriptors
 from ringbatch.ingest.cameras.camera import Camera, check_can_open
 from ringbatch.ingest.decoding.processes import DecoderProcesses
@@ -25,9 +23,13 @@ from ringbatch.ingest.refusals import Refusals
 from ringbatch.ingest.router import Router
 from ringbatch.ingest.subscriber import Subscriber
 from ringbatch.ingest.zmq_auth import ZmqAuth
+from ringbatch.ring.stream import Segment
 from ringbatch.transform.workers import worker_pool
 
 log = logging.getLogger("ringbatch")
+
+# Each stream of a config, with its new memory if it needs any.
+Prepared: TypeAlias = dict[str, tuple[ServedStream, Segment | None]]
 
 
 class Endpoint(Protocol):
@@ -56,68 +58,67 @@ class Registry:
         self._decoders = DecoderProcesses(loop, refusals)
         self._config: Config | None = None
         self.streams: dict[str, ServedStream] = {}
-        self._retired = weakref.WeakSet[ServedStream]()
-        self._old_rings = OldRings(loop)
+        self._removed = weakref.WeakSet[ServedStream]()
         self._derivations: dict[str, Derivation] = {}
         self._endpoints: dict[_Wanted, Endpoint] = {}
         self._cameras: dict[str, Camera] = {}
 
-    def prepare(self, config: Config) -> dict[str, ServedStream]:
-        """The streams of a config. This makes the rings that are new, which takes long, so it is not for the loop."""
+    def prepare(self, config: Config) -> Prepared:
+        """Makes the memory that a config needs, which takes long, so this is not for the loop."""
         for name, camera in config.cameras.items():
             check_can_open(name, camera)
-        streams: dict[str, ServedStream] = {}
+        prepared: Prepared = {}
         try:
             for name, settings in config.streams.items():
-                old = self.streams.get(name)
-                keeps = old and old.settings == settings
-                streams[name] = old if old and keeps else ServedStream(name, settings, self._loop, self._pool)
+                served = self.streams.get(name)
+                served = served if served and served.settings.spec.fields == settings.spec.fields else None
+                segment = new_segment(settings, served)
+                prepared[name] = served or self._new_stream(name, settings, segment), segment
         except BaseException:
-            self._discard(streams)
+            self._discard(prepared)
             raise
-        return streams
+        return prepared
 
-    def apply(self, config: Config, streams: dict[str, ServedStream]) -> dict[str, list[str]]:
+    def apply(self, config: Config, prepared: Prepared) -> dict[str, list[str]]:
         """Changes all or, if it raises, nothing. Returns what was added, changed and removed, and any frames lost."""
-        before, old_streams = dict(self._endpoints), self.streams
+        before, old, streams = dict(self._endpoints), self.streams, {name: prepared[name][0] for name in prepared}
+        changed = [name for name in streams if name in old and old[name].settings != config.streams[name]]
         try:
+            for name, served in streams.items():
+                served.check_change(config.streams[name])
             self._open_endpoints(config, streams)
         except BaseException:
-            self._discard(streams)
+            self._discard(prepared)
             raise
         self._config, self.streams = config, streams
-        for name, served in streams.items():
-            served.queue.decoders = served.queue.decoders or PushedPackets(served.queue, self._decoders)
-            if old_streams.get(name, served) is not served:
-                served.follow(old_streams[name])
-        self._change_derivations(old_streams)
+        for name in changed:
+            if streams[name] is old[name]:
+                streams[name].change(config.streams[name], prepared[name][1])
+            else:  # What the old stream loses is counted where `status` still shows it.
+                streams[name].queue.tracker = old[name].queue.tracker
+        lost = self._change_derivations(old)
         cameras = self._change_cameras(config)
-        gone = [served for name, served in old_streams.items() if served is not streams.get(name)]
-        self._retired.update(gone)
-        for served in self._retired:
-            served.has_successor = served.name in streams
-        for served in gone:
-            served.retire(streams.get(served.name), self._old_rings.add)
         for wanted, names in _endpoints_of(config):
             self._endpoints[wanted].auth.change_access(config.access)
             self._endpoints[wanted].serve({name: streams[name].queue for name in names})
-            if wanted not in before or any(streams[name] is not old_streams.get(name) for name in names):
+            if wanted not in before or any(name in changed or name not in old for name in names):
                 _warn_if_shared(config, wanted, names)
-        lost = [f"{served.lost} unread frames of stream {served.name}" for served in gone if served.lost]
+        for name, served in old.items():
+            if served is not streams.get(name):
+                self._removed.add(served)
+                lost[name] += served.remove()
         return {
-            "added": [f"stream {name}" for name in streams if name not in old_streams]
+            "added": [f"stream {name}" for name in streams if name not in old]
             + _names(self._endpoints, before)
             + cameras["added"],
-            "changed": [f"stream {served.name}" for served in gone if served.name in streams] + cameras["changed"],
-            "removed": [f"stream {name}" for name in old_streams if name not in streams]
+            "changed": [f"stream {name}" for name in changed] + cameras["changed"],
+            "removed": [f"stream {name}" for name in old if name not in streams]
             + _names(before, self._endpoints)
             + cameras["removed"],
-        } | ({"lost": lost} if lost else {})
+        } | ({"lost": [f"{lost[name]} unread frames of stream {name}" for name in +lost]} if +lost else {})
 
-    def ring_for(self, name: str, identity: str | None) -> ServedStream:
-        """The next ring of the consumer with that identity. If it is several reloads behind, that is a retired one."""
-        waiting = (served for served in self._retired if served.name == name and served.arrival_of(identity))
-        return next(waiting, None) or find(self.streams, name)
+    def stream(self, name: str) -> ServedStream:
+        return find(self.streams, name)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -136,48 +137,59 @@ class Registry:
         while self._endpoints:
             self._endpoints.popitem()[1].close()
         self._decoders.close()
+        for derivation in self._derivations.values():
+            derivation.give_up()
+        for camera in self._cameras.values():
+            camera.close()
+        for served in (*self.streams.values(), *self._removed):
+            served.close()
         self._pool.shutdown()
-        for served in self.streams.values():
-            served.queue.close()
         self.streams, self._derivations, self._cameras = {}, {}, {}
 
+    def _new_stream(self, name: str, settings: StreamSettings, segment: Segment | None) -> ServedStream:
+        assert segment
+        served = ServedStream(name, settings, segment, self._loop, self._pool)
+        served.queue.decoders = PushedPackets(served.queue, self._decoders)
+        return served
+
     def _change_cameras(self, config: Config) -> dict[str, list[str]]:
-        """One that has the same settings and the same rings is left as it is."""
-        old, cameras = self._cameras, dict[str, Camera]()
+        old, cameras, changed = self._cameras, dict[str, Camera](), []
         for name, settings in config.cameras.items():
-            queues = [self.streams[stream].queue for stream in settings.streams]
-            same = name in old and old[name].settings == settings and old[name].queues == queues
-            cameras[name] = old[name] if same else Camera(name, settings, queues, self._decoders)
+            queues, camera = [self.streams[stream].queue for stream in settings.streams], old.get(name)
+            if camera and (camera.settings != settings or camera.queues != queues):
+                changed.append(f"camera {name}")
+                if camera.settings.connection == settings.connection:
+                    camera.change(settings, queues)
+                else:
+                    camera = None
+            cameras[name] = camera or Camera(name, settings, queues, self._decoders)
         for name, camera in old.items():
             if camera is not cameras.get(name):
                 camera.close()
         self._cameras = cameras
         return {
             "added": [f"camera {name}" for name in cameras if name not in old],
-            "changed": [f"camera {name}" for name in cameras if old.get(name, cameras[name]) is not cameras[name]],
+            "changed": changed,
             "removed": [f"camera {name}" for name in old if name not in cameras],
         }
 
-    def _change_derivations(self, old_streams: dict[str, ServedStream]) -> None:
-        """One whose parent is replaced reads the old ring to its end first."""
-        before, self._derivations = self._derivations, {}
+    def _change_derivations(self, old_streams: dict[str, ServedStream]) -> Counter[str]:
+        """Returns how many frames each derived stream that is removed has left unread in its parent."""
+        lost, derivations = Counter[str](), self._derivations
+        for name, old in list(derivations.items()):
+            if old.child is not self.streams.get(name):
+                lost[name] = derivations.pop(name).give_up()
         for name, child in self.streams.items():
-            if child.settings.parent:
-                parent, old = self.streams[child.settings.parent], before.get(name)
-                if old and old.child is child:
-                    self._derivations[name] = before.pop(name)
-                elif old and _has_the_same_frames(old.parent, parent):
-                    self._derive(name, before.pop(name))
-                else:
-                    self._derive(name, "now" if parent is old_streams.get(parent.name) else "oldest")
-        for old in before.values():
-            old.give_up_unread()
-
-    def _derive(self, name: str, start: str | Derivation, identity: str | None = None) -> None:
-        child = self.streams[name]
-        parent = self.ring_for(child.settings.parent or "", identity) if isinstance(start, str) else start.parent
-        drained = functools.partial(self._derive, name, "oldest")
-        self._derivations[name] = Derivation(parent, child, start, drained, identity)
+            last, parent = derivations.get(name), self.streams.get(child.settings.parent or "")
+            if last and last.parent is parent and not last.is_finishing:
+                last.follow_change()
+                continue
+            if last:
+                last.finish(is_parent_removed=last.parent is not self.streams.get(last.parent.name))
+            if parent:
+                start = "now" if parent is old_streams.get(parent.name) else "oldest"
+                derivations[name] = Derivation(parent, child, start, last)
+        return lost
 
     def _open_endpoints(self, config: Config, streams: dict[str, ServedStream]) -> None:
         """An address that changes hands must be closed before it can be opened. That comes last, and can be undone."""
@@ -216,11 +228,12 @@ class Registry:
                 auth.close()
                 raise
 
-    def _discard(self, streams: dict[str, ServedStream]) -> None:
-        for name, served in streams.items():
-            if served is not self.streams.get(name):
-                served.queue.close()
-                self._loop.post(functools.partial(self._old_rings.add, served.stream.store))
+    def _discard(self, prepared: Prepared) -> None:
+        for served, segment in prepared.values():
+            if served is not self.streams.get(served.name):
+                served.stream.all_segments()
+            if segment:
+                self._pool.submit(segment.close)
 
     @contextlib.contextmanager
     def _noting_errors(self) -> Iterator[None]:
@@ -240,10 +253,6 @@ def _endpoints_of(config: Config) -> Iterator[tuple[_Wanted, list[str]]]:
     for *identity, names in described:
         seen[tuple(identity)] += 1
         yield _Wanted(*identity, seen[tuple(identity)]), names  # type: ignore[call-arg]
-
-
-def _has_the_same_frames(old: ServedStream, new: ServedStream) -> bool:
-    return old.name == new.name and old.settings.spec.fields == new.settings.spec.fields
 
 
 def _names(endpoints: dict[_Wanted, Endpoint], others: dict[_Wanted, Endpoint]) -> list[str]:

@@ -15,27 +15,24 @@ from ringbatch.transform.conversion import table_of
 def describe(served: ServedStream) -> dict[str, Any]:
     settings, store, ledger, now = served.stream.settings, served.stream.store, served.ledger, time.monotonic()
     window, blockers = ledger.window, ledger.blockers()
-    consumers = [
-        {**recipient.who, **_consumer(served, reader, now), "blocking": reader in blockers}
-        for reader, recipient in served.consumers.items()
-        if not reader.rule.options.visits
-    ]
+    consumers = [{**_consumer(served, reader, now), "blocking": reader in blockers} for reader in ledger.readers]
+    empty_places = [{**_consumer(served, place, now), "blocking": place in blockers} for place in ledger.places.kept]
     stored = window.head - window.tail
     return {
         "spec": str(settings.spec),
-        "convert": table_of(settings.spec),
+        "convert": table_of(settings.spec, whole=True),
         "from": served.settings.parent,
         "device": "pinned" if store.pinned else store.device,
         "overflow": settings.overflow,
         "capacity": settings.capacity,
         "hold": settings.hold,
-        "memory_bytes": sum(block.size for block in store.ring),
+        "memory_bytes": sum(block.size for segment in served.stream.segments.values() for block in segment.store.ring),
         "bookkeeping_bytes": settings.capacity * RECORD_BYTES,
         "compressed": served.input.compressed,
         "history": _history(served),
         "frames": window.head,
         "stored": stored,
-        "unread": min(stored, max((consumer["behind"] for consumer in consumers), default=stored)),
+        "unread": min(stored, max((consumer["behind"] for consumer in consumers + empty_places), default=stored)),
         "held": ledger.leases.held,
         "age": now - window.arrival(window.head - 1) if stored else None,
         "gaps": served.queue.tracker.gaps,
@@ -49,6 +46,7 @@ def describe(served: ServedStream) -> dict[str, Any]:
         ],
         "producers": [feed.describe() for feed in served.queue.producers.values() if isinstance(feed, Feed)],
         "consumers": consumers,
+        "empty_places": empty_places,
     }
 
 
@@ -73,6 +71,9 @@ def _consumer(served: ServedStream, reader: Reader, now: float) -> dict[str, Any
     window, rule = served.ledger.window, reader.rule
     oldest = max(rule.position, window.tail)
     return {
+        "id": reader.who.id,
+        "pid": reader.who.pid,
+        "program": reader.who.program,
         "batch_size": rule.options.batch_size,
         "group": rule.options.group,
         "received": reader.received,

@@ -11,7 +11,6 @@ from typing import Any, Protocol, TypeAlias
 from ringbatch import forks
 from ringbatch.daemon.config import Config
 from ringbatch.daemon.metrics import Metrics
-from ringbatch.daemon.process import collect_garbage
 from ringbatch.daemon.served_stream import ServedStream
 from ringbatch.daemon.unix_listener import Claim, UnixListener
 from ringbatch.errors import ClosedError, ConfigError, Error, ResourceError, needing_descriptors, quoted
@@ -24,7 +23,7 @@ log = logging.getLogger("ringbatch")
 class Contents(Protocol):
     """As `Registry`."""
 
-    def ring_for(self, name: str, identity: str | None) -> ServedStream: ...
+    def stream(self, name: str) -> ServedStream: ...
 
     def prepare(self, config: Config) -> Any: ...
 
@@ -62,8 +61,8 @@ class Service:
         self._thread.start()
         forks.disown_in_children(self)
 
-    def ring_for(self, stream: str, identity: str | None) -> ServedStream:
-        return self.contents.ring_for(stream, identity)
+    def stream(self, name: str) -> ServedStream:
+        return self.contents.stream(name)
 
     def wait(self, timeout: float | None) -> bool:
         stopped = bool(wait([self._stopped], timeout).done)
@@ -90,7 +89,6 @@ class Service:
                 self._stopping = True
                 self.loop.post(lambda: None)
                 self._thread.join()
-                collect_garbage()  # Peers and streams refer to each other, and rings are too large to leave about.
 
     def disown(self) -> None:
         self._stopping, self._changing = True, threading.Lock()

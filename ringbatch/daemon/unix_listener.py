@@ -33,7 +33,6 @@ from ringbatch.protocol.messages import (
     Greeting,
     Refusal,
     Reload,
-    RingOnGpu,
     Status,
     check_version,
     parsed,
@@ -75,7 +74,7 @@ class Host(Protocol):
     loop: Loop
     refusals: Refusals
 
-    def ring_for(self, stream: str, identity: str | None) -> ServedStream: ...
+    def stream(self, name: str) -> ServedStream: ...
 
     def describe(self) -> dict[str, Any]: ...
 
@@ -172,16 +171,13 @@ class _Caller(Peer):
         del self._listener.callers[self]
         if isinstance(hello, Reload):
             return threading.Thread(target=self._reload, name="ringbatch reload", daemon=True).start()
-        served = self._host.ring_for(hello.stream, hello.identity if isinstance(hello, Consume) else None)
+        served = self._host.stream(hello.stream)
         if is_one_of_the_last(self.channel.socket.fileno()):
             raise ResourceError(OUT_OF_DESCRIPTORS)
         if isinstance(hello, Consume):
-            gpu = served.stream.store.gpu_uuid
-            if gpu and not hello.on_host and hello.sees_gpu not in (None, gpu):
-                return self.send(RingOnGpu(gpu))
-            ConsumerPeer(self.channel, served, hello, self._pid)
+            ConsumerPeer(self.channel, served, hello, self._pid, self._host.stream)
         elif isinstance(hello, ReadInput):
-            served.send_input(self.channel.socket, hello)
+            served.input.send_to(self.channel.socket, hello)
             self.loop.unwatch(self.channel.socket.fileno())
             self._listener.recorders.add(self.channel)
         else:

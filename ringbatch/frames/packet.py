@@ -25,7 +25,6 @@ class Packet(Struct, gc=False):
     label: Label
     key: bool = True  # Whether decoding can begin here.
     shown: bool = True  # If not, it gives no frame, as when `fps` thins a camera. Later packets may still need it.
-    repeated: bool = False  # Whether the ring before this one has had it already.
 
 
 class Encoded(Chunk, gc=False, kw_only=True):

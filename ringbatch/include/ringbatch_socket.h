@@ -166,11 +166,13 @@ static inline rb_result rb_learn_fields_(rb_producer *p, rb_token_ spec, rb_read
     for (size_t at = 0; rest && at < count; at++, rb_value_(&list)) {
         rb_field_ *field = &p->fields[at];
         size_t slot_bytes = rb_get_size_(list, "slot_bytes");
-        if (p->spec && slot_bytes != field->slot_bytes)
+        /* Frames that it has checked already must still fit. */
+        if (p->spec && (slot_bytes < field->slot_bytes || p->converts != (slot_bytes != 0)))
             return rb_fail_(p, RB_REFUSED, "daemon \"%s\" came back with another convert setting. Open a new producer.",
                             p->daemon);
+        field->slot_bytes = slot_bytes;
         if (p->spec) continue;
-        field->slot_bytes = slot_bytes, field->ragged = rb_get_(list, "ragged").number;
+        field->ragged = rb_get_(list, "ragged").number;
         field->row_bytes = rb_get_size_(list, "row_bytes"), field->most_rows = rb_get_size_(list, "most_rows");
         p->ragged = p->ragged || field->ragged, p->converts = p->fields[0].slot_bytes;
         bool sane = field->row_bytes && field->most_rows && field->most_rows < SIZE_MAX / field->row_bytes;

@@ -1,5 +1,6 @@
 """An `rb.Producer` as the daemon knows it, over however many connections it takes."""
 
+import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -8,16 +9,22 @@ from ringbatch.frames import labels
 from ringbatch.frames.check import FrameCheck
 from ringbatch.frames.chunk import Chunk, end_mark
 from ringbatch.frames.packet import PACKETS_IN_FLIGHT, Encoded
-from ringbatch.ingest.queue import IngestQueue, Sender
+from ringbatch.ingest.queue import IngestQueue
+from ringbatch.ingest.sender import Sender
 from ringbatch.protocol.messages import Produce, Progress
 
 # Each may have a lane's worth of frames waiting in the daemon's memory.
 MAX_PRODUCERS = 1024
+# Between two connections a producer looks like one that has left. If it was told to come again, it has this long.
+_RETURN = 2.0
 
 
 class Connection(Protocol):
     def report(self) -> None:
         """The feed's progress has changed."""
+
+    def dismiss_if_outdated(self) -> bool:
+        """Tells the producer to connect again, if its welcome no longer holds. What it sends until then is taken."""
 
     def hang_up(self) -> None: ...
 
@@ -35,8 +42,9 @@ class Feed(Sender):
         self.listeners: dict[Connection, None] = {}  # Also those that have closed, but whose frames are still here.
         self._sent_packets = False
         self._key = hello.source, hello.session
-        self.ended = queue.returning.pop(self._key, False)
-        queue.producers[self._key] = self
+        self._dismissed = set[Connection]()
+        self._is_returning, self._depth = False, 0
+        queue.join(self._key, self)
 
     @classmethod
     def of(cls, queue: IngestQueue, hello: Produce, transport: str, pid: int | None) -> "Feed":
@@ -52,34 +60,42 @@ class Feed(Sender):
     def progress(self) -> Progress:
         return Progress(self.session.next_seq, self.published, self.ended_seq, self.session.failed, self.end_received)
 
-    @property
-    def is_ending(self) -> bool:
-        """Whether its end has come, and still waits behind its frames."""
-        return self.end_received >= self.session.next_seq and (not self.ended or bool(self.chunks))
-
-    @property
-    def has_ended(self) -> bool:
-        return self.is_ending or (self.ended and not self.in_flight)
-
     def describe(self) -> dict[str, Any]:
         return {"source": self.source, **self._who, "frames": self._frames}
 
     def connect(self, connection: Connection) -> None:
         self.connections[connection] = self.listeners[connection] = None
+        self._depth = max(self._depth, self.queue.depth)
+        for old in list(self._dismissed):
+            old.hang_up()
+        self.stop_waiting()
 
     def disconnect(self, connection: Connection) -> None:
         """What the producer had handed over still goes into the ring."""
         self.connections.pop(connection, None)
+        if connection in self._dismissed:
+            self._dismissed.remove(connection)
+            self._is_returning = True
+            self.queue.loop.at(time.monotonic() + _RETURN, self.stop_waiting)
         self._leave_if_done()
 
+    def stop_waiting(self) -> None:
+        self._is_returning = False
+        self.queue.loop.cancel(self.stop_waiting)
+        self._leave_if_done()
+
+    def follow_change(self) -> None:
+        self._dismissed.update([connection for connection in self.connections if connection.dismiss_if_outdated()])
+
     def add(self, chunk: Chunk) -> int:
-        depth = max(self.queue.depth, PACKETS_IN_FLIGHT) if type(chunk) is Encoded else self.queue.depth
+        depth = max(self._depth, PACKETS_IN_FLIGHT) if type(chunk) is Encoded else self._depth
         # Frames that a producer gave up on with its last connection may still be waiting beside those of the next.
         repeated = max(0, self.session.next_seq - (chunk.label.seq or 0))
         if not 0 < chunk.count <= min(depth, 2 * depth - self.in_flight + repeated):
             raise FrameError(f"a producer may have 1 to {depth} frames in flight, but sent {chunk.count} more.")
         if type(chunk) is Encoded:
             self._sent_packets = True
+            self.queue.life.sending.add(self)
         elif self._sent_packets and self.queue.decoders and self.queue.decoders.holds_packets(self._key):
             if (fresh := self.queue.tracker.fresh(chunk, self.session)).count:
                 self._drain_decoder(lambda: self.queue.enqueue(self, fresh))
@@ -100,6 +116,7 @@ class Feed(Sender):
 
     def settled(self, piece: Chunk, failed: bool) -> None:
         if piece.count:
+            self.queue.life.sending.add(self)
             self.published = (piece.label.seq or 0) + piece.count
             self._frames += 0 if failed else piece.count
             self.session.failed += piece.count if failed else 0
@@ -111,20 +128,13 @@ class Feed(Sender):
     def hang_up(self) -> None:
         for connection in list(self.connections):
             connection.hang_up()
-
-    def leave_to_be_resent(self) -> None:
-        """Forgets the frames that wait for room. The producer still has them, and sends them to the next ring."""
-        if not self._sent_packets and (first := next((chunk for chunk in self.chunks if chunk.count), None)):
-            self.queue.tracker.rewind(self.source, self.session, (first.label.seq or 0) + self.start)
-            self.in_flight -= sum(chunk.count for chunk in self.chunks) - self.start
-            self.chunks.clear()
-            self.start = 0
-            self.queue.turns.pop(self, None)
+        self.listeners = {}
+        self.stop_waiting()
 
     def _leave_if_done(self) -> None:
         if not self.chunks and not self.in_flight:
             self.listeners = self.connections.copy()
-            gone = not self.connections and self.queue.producers.get(self._key) is self
+            gone = not self.connections and not self._is_returning and self.queue.producers.get(self._key) is self
             if gone and not self._drain_decoder(self._leave_if_done):
                 self.queue.leave(self._key)
 

@@ -69,6 +69,8 @@ class LanePeer(Peer):
         self._areas = {0: self._lane.own}
         self._read, self._awaited, self._broken = 0, math.inf, False
         self._read_at = 0.0
+        self._finished = hello.finished
+        self._welcomed_with = self._terms()
         self._feed = Feed.of(queue, hello, "lane", pid)
         self._feed.connect(self)
         super().__init__(channel, queue.loop, queue.refusals, FromLane)
@@ -117,9 +119,9 @@ class LanePeer(Peer):
             self.send(Wake())
 
     def drop(self) -> None:
-        if self.channel.socket.fileno() < 0:
+        if self not in self._feed.connections:
             return
-        if self._slots and self._slots.close_to_writer():
+        if self._slots and self._slots.close_to_writer() and self.channel.socket.fileno() >= 0:
             self._end_slots_on_hang_up(self._slots)
         super().drop()
         self._read_notes()
@@ -131,6 +133,20 @@ class LanePeer(Peer):
         self._feed.disconnect(self)
 
     hang_up = drop
+
+    def dismiss_if_outdated(self) -> bool:
+        if self._terms() == self._welcomed_with:
+            return False
+        if self._slots:
+            self._slots.tend()
+        self.dismiss()
+        return True
+
+    def _terms(self) -> object:
+        """The welcome has also given the producer the ring to write into, or named its GPU."""
+        stream = self._queue.stream
+        is_direct = stream.store.ahead and not self._queue.check.transform
+        return self._queue.terms(self._finished), stream.newest.number if is_direct else stream.store.gpu_uuid
 
     def _take_news(self, may_nap: bool) -> None:
         words, session, now = self._state.words, self._feed.session, time.monotonic()
@@ -206,6 +222,8 @@ class LanePeer(Peer):
             raise ValueError(f"it has seq {seq} and {count} frames")
         if not count:
             return feed.end(seq)
+        if not area.mirrors:
+            raise ValueError("it names slots that are closed")
         label = Label(feed.source, seq, stamps, None, bool(flags & lane.REDELIVERED))
         if details.encoding is not None:
             arrays, chunk = self._packet(area, count, label, details)

@@ -10,7 +10,8 @@ from ringbatch.frames.chunk import Chunk
 from ringbatch.frames.packet import PACKETS_IN_FLIGHT
 from ringbatch.ingest.feed import plain_check
 from ringbatch.ingest.loop import Task
-from ringbatch.ingest.queue import IngestQueue, Sender, find
+from ringbatch.ingest.queue import IngestQueue, find
+from ringbatch.ingest.sender import Sender
 from ringbatch.ingest.zmq_auth import ZmqAuth
 from ringbatch.ingest.zmq_input import ZmqInput, stream_name
 from ringbatch.protocol import header
@@ -44,12 +45,12 @@ class Pull(ZmqInput):
 
     def serve(self, queues: Mapping[str, IngestQueue]) -> None:
         super().serve(queues)
-        self._senders = {queue: sender for queue, sender in self._senders.items() if not queue.retired}
+        self._senders = {queue: sender for queue, sender in self._senders.items() if queue in queues.values()}
         self.loop.soon(self.read)
 
     def read(self) -> None:
         self._waiting = {
-            queue: sender for queue, sender in self._waiting.items() if sender.is_behind and not queue.retired
+            queue: sender for queue, sender in self._waiting.items() if sender.is_behind and not queue.life.is_removed
         }
         if self._waiting and not self.socket.closed:
             self.socket.getsockopt(zmq.EVENTS)  # Quietens the descriptor, which would else wake the loop for ever.

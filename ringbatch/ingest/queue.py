@@ -5,9 +5,11 @@ import math
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, Future
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from ringbatch.errors import ConfigError, ResourceError, quoted
 from ringbatch.frames.check import FrameCheck
@@ -15,17 +17,21 @@ from ringbatch.frames.chunk import Chunk, joined
 from ringbatch.frames.packet import Encoded, Packet
 from ringbatch.frames.spec import Spec
 from ringbatch.ingest.decoding.processes import missing_module
-from ringbatch.ingest.loop import Loop
+from ringbatch.ingest.fills import Fills
+from ringbatch.ingest.loop import Loop, Task
 from ringbatch.ingest.refusals import Refusals
+from ringbatch.ingest.sender import Decoders, Sender, Slots
 from ringbatch.ingest.seq_tracker import SeqTracker, Session
 from ringbatch.protocol.credit import frames_in_flight
 from ringbatch.protocol.messages import Welcome
 from ringbatch.ring.ledger import Events
+from ringbatch.ring.life import Life, State
 from ringbatch.ring.memory.store import FILLS_AT_ONCE
 from ringbatch.ring.placement import Ticket
 from ringbatch.ring.stream import Stream
-from ringbatch.transform.conversion import table_of
+from ringbatch.transform.conversion import Conversion, carried_over, input_of, table_of
 from ringbatch.transform.image import on_host
+from ringbatch.transform.image_check import check_for
 from ringbatch.transform.workers import PARALLEL_FILLS
 
 # Up to this size, copying a frame once more costs less than taking it through the ledger alone.
@@ -34,57 +40,7 @@ _SHORT_PIECE = 256 << 10
 _TURN = 0.001
 # A sender has the ring to itself when no other has written for this long.
 _ALONE = 2.0
-# After a reload, a producer has this long to come back before the stream can end without it.
-_RETURN = 2.0
 _Stream = TypeVar("_Stream")
-
-
-class Sender:
-    """Whatever has frames for a queue. Its own frames keep their order, and it takes turns with other senders."""
-
-    decodes = False  # Whether its frames are decoded from packets. It then gives those to the queue's taps itself.
-
-    def __init__(self) -> None:
-        self.chunks: deque[Chunk] = deque()
-        self.start = 0  # Of the first chunk, the first frame that has no ticket.
-        self.in_flight = 0  # Frames that are not yet settled.
-        self.filling = 0  # Pieces that have a ticket.
-        self.ended = False
-
-    def settled(self, piece: Chunk, failed: bool) -> None:
-        """The queue is done with these frames, or with an end mark."""
-
-    def hang_up(self) -> None:
-        """The stream takes nothing more."""
-
-    def begin_fill(self, ticket: Ticket) -> "Future[None]":
-        """Only one that `decodes` fills its own tickets. It completes the future on the loop's thread."""
-        raise NotImplementedError
-
-
-class Decoders(Protocol):
-    """Where packets go. A sender's packet is settled once its decoder has had it. The keys are those of producers."""
-
-    @property
-    def is_busy(self) -> bool: ...
-
-    def add(self, sender: Sender, chunk: Encoded, session: Session) -> None: ...
-
-    def holds_packets(self, key: tuple[str, str]) -> bool: ...
-
-    def drain(self, key: tuple[str, str], then: Callable[[], None]) -> None: ...
-
-    def close(self) -> None: ...
-
-
-class Slots(Protocol):
-    """Room in the ring that one sender has been given ahead of time."""
-
-    sender: Sender
-
-    def room_for(self, chunk: Chunk, start: int) -> Ticket | None: ...
-
-    def give_way(self, now: float) -> bool: ...
 
 
 class IngestQueue:
@@ -92,47 +48,58 @@ class IngestQueue:
         self,
         name: str,
         stream: Stream,
-        check: FrameCheck,
         loop: Loop,
         pool: Executor,
+        refusals: Refusals,
         deliver: Callable[[Events], None],
+        review: Task,
     ) -> None:
-        self.name, self.stream, self.loop, self.pool, self._deliver = name, stream, loop, pool, deliver
-        self.check = check
-        self.finished_check = FrameCheck(name, Spec(check.spec.fields))  # For frames as the ring holds them.
-        self.depth = frames_in_flight(sum(check.sent_bytes), stream.settings.capacity)
-        # A producer refills one part of its lane while the daemon empties another.
-        stream.longest_piece = min(stream.longest_piece, max(self.depth // 2, _SHORT_PIECE // check.spec.max_bytes, 1))
-        self.refusals = Refusals()
+        """`review` is called when something has happened that may move the stream's life on."""
+        self.name, self.stream, self.loop, self._deliver, self.review = name, stream, loop, deliver, review
+        self.life, self.id = Life(), uuid.uuid4().hex
+        self.refusals = refusals
         self.tracker = SeqTracker()
-        self.producers: dict[tuple[str, str], Sender] = {}  # By source and session. The stream ends when they all have.
-        self.returning: dict[tuple[str, str], bool] = {}  # Those of the ring before, and whether each had ended.
+        self.producers: dict[tuple[str, str], Sender] = {}  # By source and session.
         self.slots: Slots | None = None
         self.napping: dict[Callable[[bool], None], None] = {}  # Each reads a lane whose frames may wake nobody.
         self.decoders: Decoders | None = None
-        self.derived_from: str | None = None
         # They see the stream's input as it came. A chunk's arrays are valid only during the call.
         self.taps: list[Callable[[Chunk | Packet], None]] = []
         self.keeps_input = False  # Whether a tap copies them.
-        self.retired = self.end_asked = self._settling = False
-        self.is_being_replaced = False  # Senders leave one by one then, which must not end the stream.
-        self.life = uuid.uuid4().hex
-        self._joins = not check.spec.ragged and check.spec.max_bytes <= SMALL_BYTES
         self.turns: dict[Sender, None] = {}  # Those that have chunks, the next to be served first.
-        # Pieces that workers have, in the order of their tickets.
-        self._filling: deque[tuple[Sender, Ticket | None, Chunk, Future[Any]]] = deque()
-        self._gpu_writer = stream.store.gpu_writer
-        self._most_filling = FILLS_AT_ONCE if self._gpu_writer else PARALLEL_FILLS + 1
-        self._for_gpu: list[tuple[Callable[..., None], Future[None]]] = []
+        self.fills = Fills(loop, pool, self._settle_filled)
+        self._settling = False
         self._writer: Sender | None = None
         self._written_at = self._written_by_other_at = -math.inf
 
+    def follow_change(self, derived_from: str | None) -> None:
+        """Takes on the stream's settings and its newest segment. Frames that are waiting go there too."""
+        stream, spec = self.stream, self.stream.settings.spec
+        self.check, self.derived_from = check_for(self.name, spec, converts=True), derived_from
+        self.finished_check = FrameCheck(self.name, Spec(spec.fields))  # For frames as the ring holds them.
+        self.depth = frames_in_flight(sum(self.check.sent_bytes), stream.settings.capacity)
+        # A producer refills one part of its lane while the daemon empties another.
+        stream.longest_piece = min(stream.longest_piece, max(self.depth // 2, _SHORT_PIECE // spec.max_bytes, 1))
+        self._joins = not spec.ragged and spec.max_bytes <= SMALL_BYTES
+        self._gpu_writer = stream.store.gpu_writer
+        self._most_filling = FILLS_AT_ONCE if self._gpu_writer else PARALLEL_FILLS + 1
+        if self.slots and self.slots.segment != stream.newest.number:
+            self.slots.retire()
+        for producer in list(self.producers.values()):
+            producer.follow_change()
+        if self.decoders:
+            self.decoders.follow_change()
+        self.wake()
+
     def welcome(self) -> Welcome:
         settings = self.stream.settings
-        spec = settings.spec
-        welcome = Welcome(str(spec), table_of(spec), settings.overflow, settings.hold, self.depth, self.life)
-        welcome.decodes = not missing_module()
-        return welcome
+        spec, decodes = settings.spec, not missing_module()
+        return Welcome(str(spec), table_of(spec), settings.overflow, settings.hold, self.depth, self.id, decodes)
+
+    def terms(self, finished: bool) -> object:
+        """What a producer has taken from its welcome. If a reload changes this, it must connect again."""
+        settings, table = self.stream.settings, table_of(self.stream.settings.spec)
+        return table if finished else input_of(settings.spec, table), settings.overflow, self.depth, self.derived_from
 
     def add(self, sender: Sender, chunk: Chunk, session: Session) -> int:
         """Returns how many of the frames are new. They wait for a `pump`."""
@@ -170,7 +137,7 @@ class IngestQueue:
         """Writes a piece for each sender in turn, for about a millisecond."""
         turns, skipped, now = self.turns, 0, time.monotonic()
         stop = math.inf if self._gpu_writer else now + _TURN  # A GPU's fills are few, and take the loop no time.
-        while skipped < len(turns) and len(self._filling) < self._most_filling:
+        while skipped < len(turns) and len(self.fills.pending) < self._most_filling:
             sender = next(iter(turns))
             if now > stop:
                 return self.loop.soon(self.pump)
@@ -184,10 +151,9 @@ class IngestQueue:
                 turns[sender] = None
             now = time.monotonic()
 
-    def fill_on_gpu(self, fill: Callable[..., None], future: "Future[None]") -> None:
-        """The fills of one turn of the loop go to the GPU's writer together. `future` is completed on the loop."""
-        self._for_gpu.append((fill, future))
-        self.loop.soon(self._hand_to_gpu)
+    def abort(self, ticket: Ticket) -> None:
+        self.stream.ledger.abort(ticket)
+        self._deliver(())
 
     def wake(self) -> None:
         """Follows any change to the ledger that may have made room."""
@@ -209,51 +175,34 @@ class IngestQueue:
 
     def is_alone(self, sender: Sender) -> bool:
         last = self._written_by_other_at if sender is self._writer else self._written_at
-        return not self._filling and not self.retired and time.monotonic() - last > _ALONE
+        return not self.fills.pending and not self.life.is_removed and time.monotonic() - last > _ALONE
+
+    def join(self, key: tuple[str, str], producer: Sender) -> None:
+        """The stream doesn't end until this one has ended or left."""
+        self.producers[key] = producer
+        self.life.sending.add(producer)
 
     def leave(self, key: tuple[str, str]) -> None:
-        del self.producers[key]
+        self.life.sending.discard(self.producers.pop(key))
         if not self.producers:
             self._written_at = self._written_by_other_at = -math.inf
         self._writer = None
-        self.end_if_agreed()
+        self.review()
 
-    def retire(self) -> None:
-        """Turns the senders away. What they have handed over still goes in, and `end_once_drained` must follow."""
-        self.retired = self.is_being_replaced = True
+    def hang_up(self) -> None:
+        """Turns the producers away. What they have handed over still goes in."""
         for producer in list(self.producers.values()):
             producer.hang_up()  # Which takes what is left in its lane.
 
-    def end_once_drained(self) -> None:
-        self.is_being_replaced, self.end_asked = False, True
-        self.end_if_agreed()
-
-    def expect(self, producers: dict[tuple[str, str], bool], end_asked: bool) -> None:
-        """Goes on from a ring that it replaces, so that a reload neither ends the stream nor forgets an end."""
-        self.returning, self.end_asked = producers, end_asked
-        self.loop.no_later_than(time.monotonic() + _RETURN, self._expect_nobody)
-
-    def _expect_nobody(self) -> None:
-        if not self.retired:
-            self.returning.clear()
-            self.end_if_agreed()
-
-    def close(self) -> int:
-        """Lets go of all that refers back to it, so that its memory is freed. Returns how many frames were waiting."""
-        waiting = sum(sender.in_flight for sender in self.turns)
+    def give_up(self) -> None:
+        """All frames that have no ticket count as gaps."""
+        self.hang_up()
         for sender in list(self.turns):
             sender.hang_up()
             self.withdraw(sender)
-        self.turns.clear()
-        self.loop.cancel(self._expect_nobody)
+        self.slots = self._writer = None
         if self.decoders:
             self.decoders.close()
-        self.producers.clear()
-        self.taps.clear()
-        self.napping.clear()
-        self.slots = self._writer = self.decoders = None
-        self._deliver = lambda events: None
-        return waiting
 
     def _write(self, sender: Sender, now: float) -> bool:
         chunks, stream, slots = sender.chunks, self.stream, self.slots
@@ -264,9 +213,11 @@ class IngestQueue:
             _join_leading_frames(chunks)
         within = slots.room_for(chunks[0], sender.start) if slots and slots.sender is sender else None
         work: Any = None
-        ticket, failure = None, None
+        chunk, ticket, failure = chunks[0], None, None
         try:
-            if not (place := stream.reserve(chunks[0], sender.start, now, within)):
+            if type(chunk.transform) is Conversion and chunk.transform is not self.check.transform:
+                chunk = replace(chunk, transform=carried_over(chunk.transform.spec, self.check.spec))
+            if not (place := stream.reserve(chunk, sender.start, now, within)):
                 if (relief := stream.ledger.leases.relief) > now:
                     self.loop.no_later_than(relief, self.pump)
                 return False
@@ -274,13 +225,14 @@ class IngestQueue:
             if sender.decodes:
                 work = sender.begin_fill(ticket)
             elif self._gpu_writer:
-                self.fill_on_gpu(functools.partial(self._fill_from_gpu_writer, ticket, piece), work := Future())
+                fill = functools.partial(self._fill_from_gpu_writer, ticket, piece)
+                work = self.fills.on_gpu(self._gpu_writer, fill, Future())
             elif piece.transform:
                 work = functools.partial(stream.fill, ticket, piece)
             elif not (within and piece.in_ring):
                 stream.fill(ticket, piece)
         except Exception as error:  # Such as a GPU with no memory left.
-            piece, failure = piece if ticket else chunks[0].part(sender.start, sender.start + 1), error
+            piece, failure = piece if ticket else chunk.part(sender.start, sender.start + 1), error
         sender.start += piece.count
         if sender.start == chunks[0].count:
             sender.start = 0
@@ -288,46 +240,27 @@ class IngestQueue:
         if sender is not self._writer:
             self._writer, self._written_by_other_at = sender, self._written_at
         self._written_at = now
-        if work or self._filling:
-            self._fill_on_a_worker(sender, ticket, piece, work, failure)
+        if work or self.fills.pending:
+            self.fills.add(sender, ticket, piece, work, failure)
         else:
             self._settle(sender, ticket, piece, failure)
         return True
-
-    def _hand_to_gpu(self) -> None:
-        assert self._gpu_writer
-        (fills, futures), post = zip(*self._for_gpu, strict=True), self.loop.post
-        self._for_gpu.clear()
-        self._gpu_writer.submit(fills, lambda failures: post(functools.partial(_complete, futures, failures)))
 
     def _fill_from_gpu_writer(self, ticket: Ticket, piece: Chunk, uploads: Any) -> None:
         self.stream.fill(ticket, piece, uploads)
         if self.keeps_input:  # Else the loop would have to wait for the download.
             piece.arrays = [on_host(array) for array in piece.arrays]
 
-    def _fill_on_a_worker(
-        self, sender: Sender, ticket: Ticket | None, piece: Chunk, work: Any, failure: Exception | None
-    ) -> None:
-        job: Future[Any] = work if isinstance(work, Future) else self.pool.submit(work) if work else Future()
-        if not work:
-            job.set_exception(failure) if failure else job.set_result(None)
-        sender.filling += 1
-        self._filling.append((sender, ticket, piece, job))
-        wake = self.loop.soon if job is work else self.loop.post  # Only the pool ends a fill on another thread.
-        job.add_done_callback(lambda _: wake(self._settle_filled))
-
     def _settle_filled(self) -> None:
-        while self._filling and self._filling[0][3].done():
-            sender, ticket, piece, job = self._filling.popleft()
-            sender.filling -= 1
-            self._settle(sender, ticket, piece, job.exception())
+        for fill in self.fills.finished():
+            self._settle(*fill)
         self.pump()
 
     def _settle(self, sender: Sender, ticket: Ticket | None, piece: Chunk, failure: BaseException | None) -> None:
         ledger, source = self.stream.ledger, piece.label.source
         if failure:
             if ticket:
-                ledger.abort(ticket)
+                self.abort(ticket)
             self.tracker.lose(source, piece.count)
             self.refusals.add(ResourceError(f"can't write {piece.count} frames of {quoted(source)}: {failure!r}"))
         elif ticket:
@@ -339,36 +272,20 @@ class IngestQueue:
             finally:
                 self._settling = False
         sender.in_flight -= piece.count
-        sender.ended = False
         sender.settled(piece, bool(failure))
-        if self.end_asked:
-            self.end_if_agreed()
+        if self.life.state is not State.OPEN:
+            self.review()
 
     def _take_end(self, sender: Sender) -> bool:
         if sender.filling:
             return False
-        mark, sender.ended, self.end_asked = sender.chunks.popleft(), True, True
+        mark = sender.chunks.popleft()
         if not sender.chunks:
             del self.turns[sender]
-        self.end_if_agreed()
+        self.life.end(sender)
+        self.review()
         sender.settled(mark, False)
         return True
-
-    def end_if_agreed(self) -> None:
-        if not self.end_asked or self._filling or self.is_being_replaced:
-            return
-        if self.retired:
-            agreed = not self.has_frames_waiting()
-        else:
-            agreed = all(producer.ended for producer in self.producers.values()) and all(self.returning.values())
-        if agreed:
-            self.end_asked = self.retired
-            self._deliver(self.stream.ledger.end(time.monotonic()))
-
-
-def _complete(futures: Sequence["Future[None]"], failures: list[Exception | None]) -> None:
-    for future, failure in zip(futures, failures, strict=True):
-        future.set_exception(failure) if failure else future.set_result(None)
 
 
 def _join_leading_frames(chunks: deque[Chunk]) -> None:

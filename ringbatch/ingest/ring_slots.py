@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from ringbatch.frames.chunk import Chunk
 from ringbatch.ingest.feed import Feed
-from ringbatch.ingest.queue import Sender
+from ringbatch.ingest.sender import Sender
 from ringbatch.protocol.lane import IN_RING, LIMITS, OPEN, SHIFTS, WRITING, Area, Lane, LaneState
 from ringbatch.ring.placement import Ticket
 
@@ -20,6 +20,7 @@ _GRACE = 0.05
 class RingSlots:
     def __init__(self, feed: Feed, lane: Lane, state: LaneState, read_notes: Callable[[], None]) -> None:
         self.sender: Sender = feed
+        self.segment = feed.queue.stream.newest.number
         self._feed, self._queue, self._ledger = feed, feed.queue, feed.queue.stream.ledger
         self._lane, self._state, self._words, self._read_notes = lane, state, state.words, read_notes
         self._fields = feed.queue.check.spec.fields
@@ -36,7 +37,9 @@ class RingSlots:
             self._grow()
         elif self.ticket:
             self._release_if_unused()
-        if not self.ticket and not self._gone and not self._queue.slots and self._queue.is_alone(self._feed):
+        if not self.ticket and (self._gone or self.segment != self._queue.stream.newest.number):
+            self.area.mirrors = []
+        elif not self.ticket and not self._queue.slots and self._queue.is_alone(self._feed):
             self._begin()
 
     def room_for(self, chunk: Chunk, start: int) -> Ticket | None:
@@ -67,6 +70,12 @@ class RingSlots:
         self._close()
         self._in_step = False
 
+    def retire(self) -> None:
+        """They lie in an old segment now. Nobody waits for a frame that is being written there."""
+        self.fall_out_of_step()
+        self._leave_queue()
+        self.tend()
+
     def close_to_writer(self) -> bool:
         """True if the producer is still writing to the slots."""
         self._close()
@@ -83,6 +92,8 @@ class RingSlots:
         if self._words[WRITING] or not (ticket := self._ledger.reserve_ahead(None, self._sizes)):
             return
         feed = self._feed
+        for chunk in feed.chunks:  # They lie in a lane, or in the slots of an earlier connection.
+            chunk.in_ring = False
         waiting = [chunk.part(0 if at else feed.start, chunk.count) for at, chunk in enumerate(feed.chunks)]
         for field, start in enumerate(ticket.starts):
             position = self._lane.positions[field] - sum(c.arrays[field].nbytes for c in waiting if c.count)
@@ -107,5 +118,10 @@ class RingSlots:
         if self.ticket and not self.writer_may_live and (self._gone or not self._words[WRITING]):
             self._read_notes()
             if self.ticket and self._feed.published >= self.needed_until:
-                self._ledger.abort(self.ticket)
-                self.ticket, self._queue.slots, self._in_step = None, None, False
+                ticket, self.ticket, self._in_step = self.ticket, None, False
+                self._leave_queue()
+                self._queue.abort(ticket)
+
+    def _leave_queue(self) -> None:
+        if self._queue.slots is self:
+            self._queue.slots = None

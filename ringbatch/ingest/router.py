@@ -13,8 +13,8 @@ from ringbatch.ingest.zmq_auth import ZmqAuth
 from ringbatch.ingest.zmq_input import ZmqInput, stream_name
 from ringbatch.protocol import header, messages
 from ringbatch.protocol.credit import MAX_QUEUED_FRAMES
-from ringbatch.protocol.messages import EndAt, Goodbye, Hurry, Produce, Progress, Refusal
-from ringbatch.transform.recipe import FIRST_KEYS
+from ringbatch.protocol.messages import EndAt, Goodbye, Hurry, Produce, Refusal
+from ringbatch.version import __version__
 
 # A ROUTER learns that a peer has gone only by sending to it. These messages are also a producer's sign of life.
 _ROLL_CALL = 1.0
@@ -27,18 +27,14 @@ _MORE_NOW = int(zmq.SNDMORE | zmq.NOBLOCK)
 
 class _Connection:
     def __init__(self, router: "Router", peer: bytes, queue: IngestQueue, hello: Produce) -> None:
-        self._router, self._peer, self._revision = router, peer, hello.revision
-        self.check = check_of(queue, hello)
+        self._router, self._peer, self._finished = router, peer, hello.finished
+        self.check, self._welcomed_with = check_of(queue, hello), queue.terms(hello.finished)
         self.feed = Feed.of(queue, hello, "zmq", None)
         self.feed.connect(self)
-        self._told, self._awaited = self.progress, 0
-
-    @property
-    def progress(self) -> tuple[int, ...]:
-        return self.feed.progress if self._revision else self.feed.progress[:3]
+        self._told, self._awaited = self.feed.progress, 0
 
     def report(self) -> None:
-        told = Progress(*self._told).published
+        told = self._told.published
         if self.feed.published - told >= self.feed.queue.depth // 4 or told < self._awaited:
             self.acknowledge()
         else:
@@ -49,14 +45,22 @@ class _Connection:
         self.acknowledge()
 
     def acknowledge(self) -> None:
-        if self in self.feed.connections and self._told != (progress := self.progress):
+        if self in self.feed.connections and self._told != (progress := self.feed.progress):
             self._told = progress
             self._router.reply(self._peer, progress)
 
+    def dismiss_if_outdated(self) -> bool:
+        if is_outdated := self.feed.queue.terms(self._finished) != self._welcomed_with:
+            self._dismiss()
+        return is_outdated
+
     def hang_up(self) -> None:
+        self._dismiss()
+        self._router.forget(self._peer)
+
+    def _dismiss(self) -> None:
         self.acknowledge()
         self._router.reply(self._peer, messages.UNKNOWN)
-        self._router.forget(self._peer)
 
 
 class Router(ZmqInput):
@@ -120,7 +124,8 @@ class Router(ZmqInput):
 
     def _control(self, peer: bytes, known: _Connection, message: EndAt | Hurry | Goodbye) -> None:
         if isinstance(message, Goodbye):
-            return self.forget(peer)
+            self.forget(peer)
+            return known.feed.stop_waiting()
         if isinstance(message, EndAt):
             known.feed.end(message.seq)
             self.loop.soon(known.feed.queue.pump)
@@ -129,18 +134,20 @@ class Router(ZmqInput):
     def _greet(self, peer: bytes, queue: IngestQueue, fields: dict[Any, Any]) -> None:
         messages.check_version(fields.get("protocol"), messages.ZMQ_PROTOCOL)
         hello = messages.parsed(fields, Produce, "a producer's greeting")
+        if not hello.revision:
+            raise ConfigError(
+                f"this producer is of ringbatch's first release, and the daemon is {__version__}. Upgrade it."
+            )
         self.forget(peer)
         connection = self._connections[peer] = _Connection(self, peer, queue, hello)
         welcome = queue.welcome()
-        welcome.progress = connection.progress
-        if welcome.convert and not hello.revision:
-            welcome.convert = {key: value for key, value in welcome.convert.items() if key in FIRST_KEYS}
+        welcome.progress = connection.feed.progress
         self.reply(peer, welcome)
         self.loop.no_later_than(time.monotonic() + _ROLL_CALL, self._roll_call)
 
     def _roll_call(self) -> None:
         for peer, connection in list(self._connections.items()):
-            if not self.reply(peer, connection.progress):
+            if not self.reply(peer, connection.feed.progress):
                 self.forget(peer)
         if self._connections:
             self.loop.no_later_than(time.monotonic() + _ROLL_CALL, self._roll_call)

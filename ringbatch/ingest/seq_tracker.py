@@ -1,9 +1,10 @@
 """Counts what each source of a stream has sent, by its `seq`: frames, the gaps between them, and duplicates."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ringbatch.frames.chunk import Chunk, Label
+from ringbatch.frames.chunk import Chunk, Label, Record
 from ringbatch.ring.window import MAX_SOURCES
 
 # Past this many, the session that has been silent longest is forgotten, and its duplicates would pass.
@@ -76,11 +77,12 @@ class SeqTracker:
         """For a packet that has a seq, but stands for no frame."""
         self._counts(source).frames -= 1
 
-    def rewind(self, source: str, session: Session, seq: int) -> None:
-        """The frames from this seq on will come again."""
-        counts = self._counts(source)
-        counts.frames = max(0, counts.frames - (session.next_seq - seq))
-        counts.next_seq = session.next_seq = seq
+    def lose_all(self, records: Iterable[Record]) -> int:
+        """Frames of a ring that no consumer of this stream will get. Returns how many."""
+        gaps = self.gaps
+        for record in records:
+            self.lose(record.label.source, record.frames)
+        return self.gaps - gaps
 
     def _add_gap(self, counts: Counts, frames: int) -> None:
         counts.gaps, self.gaps = min(counts.gaps + frames, _MAX_COUNT), min(self.gaps + frames, _MAX_COUNT)

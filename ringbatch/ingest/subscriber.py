@@ -15,8 +15,9 @@ from ringbatch.frames.packet import PACKETS_IN_FLIGHT, Encoded
 from ringbatch.ingest import formats
 from ringbatch.ingest.feed import plain_check
 from ringbatch.ingest.inputs import Input
-from ringbatch.ingest.queue import IngestQueue, Sender, find
+from ringbatch.ingest.queue import IngestQueue, find
 from ringbatch.ingest.refusals import Refusals
+from ringbatch.ingest.sender import Sender
 from ringbatch.ingest.zmq_auth import REVOKED, ZmqAuth
 from ringbatch.ingest.zmq_input import largest_frame, receive, stream_name
 from ringbatch.protocol import header, keys
@@ -36,7 +37,6 @@ class _Outlet(Sender):
         self._room = threading.Condition()
         self._posted = 0  # Frames that have left the thread, and are not yet settled.
         self._closed = False
-        self._successor: _Outlet | None = None
 
     def put(self, chunk: Chunk, session: str | None, waits: bool) -> None:
         queue = self._queue
@@ -56,18 +56,9 @@ class _Outlet(Sender):
             self._closed = True
             self._room.notify()
 
-    def give_way_to(self, successor: "_Outlet | None") -> None:
-        """Chunks that are still on their way from the thread go to the new ring, if they suit it."""
-        if successor and successor._queue.stream.settings.spec == self._queue.stream.settings.spec:
-            self._successor = successor
-        self.hang_up()
-
     def _add(self, chunk: Chunk, session: str | None) -> None:
         queue, label = self._queue, chunk.label
-        if successor := self._successor:
-            successor._free(-chunk.count)  # They take its room now.
-            successor._add(chunk, session)
-        elif queue.retired:
+        if queue.life.is_removed:
             self._count_as_gap(chunk, session)
         else:
             self._free(chunk.count - queue.add(self, chunk, queue.tracker.session(label.source, session, label.seq)))
@@ -115,7 +106,7 @@ class Subscriber:
         self._routes = {name: (queue, outlets[queue]) for name, queue in queues.items()}
         self._outlets = outlets
         for queue in old.keys() - outlets.keys():
-            old[queue].give_way_to(outlets[queues[queue.name]] if queue.name in queues else None)
+            old[queue].hang_up()
 
     def close(self) -> None:
         self._closing.set()

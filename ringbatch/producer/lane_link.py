@@ -163,10 +163,14 @@ class LaneLink(Link):
         return hello
 
     def _hang_up(self) -> None:
-        if channel := self._dialer.channel:
+        self._close(self._dialer.channel)
+        self._dialer.channel = None
+
+    def _close(self, channel: Channel | None) -> None:
+        if channel:
             with contextlib.suppress(OSError):
                 channel.socket.shutdown(socket.SHUT_RDWR)  # The lookout has a descriptor of its own.
-        self._dialer.hang_up()
+            channel.close()
         self._state = self._ring = self._gpu_lane = None
 
     def _refresh(self) -> None:
@@ -189,7 +193,12 @@ class LaneLink(Link):
             self._refresh()
         except Disconnected:
             self._lost()
-            self._hang_up()
+            self._dialer.channel = None
+            try:  # First, so that a daemon which has asked for this never takes the producer for gone.
+                if not self.closing:
+                    self._dialer.dial(self._hello())
+            finally:
+                self._close(channel)
 
     def _copy(self, area: Area, targets: list[Array], sources: list[Array]) -> None:
         if area.flag == ON_GPU:

@@ -16,17 +16,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from ringbatch.errors import ConfigError
+from ringbatch.errors import ConfigError, FrameError
 from ringbatch.frames.arrays import Array
-from ringbatch.frames.check import FrameCheck
-from ringbatch.frames.chunk import Chunk, Label, end_mark
+from ringbatch.frames.check import FrameCheck, Offer
+from ringbatch.frames.chunk import Chunk, Label, end_mark, lengths_of
 from ringbatch.frames.copying import copy_into
 from ringbatch.frames.packet import PACKETS_IN_FLIGHT, Encoded
 from ringbatch.frames.spec import CARRIERS, Spec
 from ringbatch.producer.burst import Burst
 from ringbatch.protocol.lane import Area, Lane
 from ringbatch.protocol.messages import Produce, Progress, Welcome
-from ringbatch.transform.conversion import converting
+from ringbatch.transform.conversion import for_senders
+from ringbatch.transform.decoding.target import check_takes_packets
 from ringbatch.transform.image_check import check_for
 
 log = logging.getLogger("ringbatch")
@@ -285,10 +286,9 @@ class Link(ABC):
         return Produce(self.stream, self.source, self._session, self._progress.published, self._finished, revision=1)
 
     def _welcomed(self, welcome: Welcome) -> FrameCheck:
-        spec = converting(Spec.parse(welcome.spec), None if self._finished else welcome.convert)
-        if self.check and spec != self.check.spec:
-            came = spec if str(spec) != str(self.check.spec) else "another convert setting"
-            raise ConfigError(f"{self} came back with {came}, where it had {self.check.spec}. Make a new producer.")
+        spec = for_senders(Spec.parse(welcome.spec), None if self._finished else welcome.convert)
+        if self.check and spec.fields != self.check.spec.fields:
+            raise ConfigError(f"{self} came back with {spec}, where it had {self.check.spec}. Make a new producer.")
         progress = Progress(*welcome.progress[: len(Progress._fields)])
         if welcome.life != self._life:  # The last daemon may have passed these on, and this one can't tell.
             for chunk in self.owed:
@@ -297,8 +297,23 @@ class Link(ABC):
         self._acknowledged(progress)
         self.blocking, self._info_sent, self._dialled_at = welcome.overflow == "block", None, time.monotonic()
         self.daemon_decodes, self.convert = welcome.decodes, welcome.convert
-        self.check, self._first_packet = check_for(self.stream, spec), None
+        if not self.check or spec != self.check.spec:
+            self._change_check(check_for(self.stream, spec), progress.received)
+        assert self.check
+        self._first_packet = None
         return self.check
+
+    def _change_check(self, check: FrameCheck, received: int) -> None:
+        """After a reload has changed `convert`. The daemon keeps frames that it has, whatever their form."""
+        owed, dropped = deque[Chunk](), self.dropped
+        for chunk in self.owed:
+            try:
+                owed.append(checked_again(chunk, self.check, check))
+            except FrameError as error:
+                if lost := min(chunk.count, max(0, _stop(chunk) - received)):
+                    log.warning("%d frames that were waiting are dropped: %s", lost, error)
+                    dropped += lost
+        self.owed, self.dropped, self.check = owed, dropped, check
 
     def _lost(self) -> None:
         self._refresh()
@@ -319,6 +334,17 @@ class Link(ABC):
         owed = deque(chunk for chunk in waiting if resend or not chunk.count)
         dropped, none = self.dropped + (0 if resend else sum(chunk.count for chunk in waiting)), deque[Any]()
         self.owed, self.flying, self.in_flight, self.dropped, self.lane = owed, none, 0, dropped, None
+
+
+def checked_again(chunk: Chunk, old: FrameCheck | None, new: FrameCheck) -> Chunk:
+    """Raises `FrameError` unless a chunk that passed one check passes the other."""
+    if type(chunk) is Encoded:
+        check_takes_packets(new, chunk.label.source, chunk.encoding, len(chunk.data))
+    elif old and chunk.count:
+        parts = enumerate(zip(chunk.arrays, chunk.bounds, strict=True))
+        offers = [Offer(old.dtype_of(at, array), array, rows and lengths_of(rows)) for at, (array, rows) in parts]
+        return new.admit(offers, chunk.label, stacked=True)
+    return chunk
 
 
 def _stop(chunk: Chunk) -> int:

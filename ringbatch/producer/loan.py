@@ -71,6 +71,7 @@ class Loan:
         forms = self._request.forms(link.check, self._label)
         while not link.room() and not late:
             late = loop.wait_for_room(until, timeout)
+            forms = self._request.forms(link.check, self._label)  # A reload may have changed the check.
         if link.blocking and not link.room():
             raise loop.timeout(timeout)
         loop.loan = self

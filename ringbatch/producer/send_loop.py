@@ -13,7 +13,7 @@ from ringbatch import deadline, forks
 from ringbatch.errors import ClosedError, ConfigError, Error, FrameError, Timeout
 from ringbatch.frames.chunk import Chunk, Label
 from ringbatch.producer.backlog import Admit, Backlog
-from ringbatch.producer.link import Link
+from ringbatch.producer.link import Link, checked_again
 from ringbatch.turn import Turn
 
 # A wait is cut into slices of this length, so that `close` from another thread is noticed.
@@ -94,10 +94,12 @@ class SendLoop:
             link.end()
 
     def send(self, chunks: list[Chunk], until: float, timeout: float | None) -> None:
-        link, before = self.link, self.link.seq
+        link, before, first_check = self.link, self.link.seq, self.link.check
         for chunk in chunks:
-            start, late = 0, False
+            start, late, check = 0, False, first_check
             while start < chunk.count:
+                if link.check is not check and link.check:  # A reload has come while it waited.
+                    chunk, check = checked_again(chunk, check, link.check), link.check
                 if sent := link.send(chunk, start):
                     start, late = start + sent, False
                 elif not late:

@@ -43,6 +43,7 @@ class Channel:
         self.takes_fds = takes_fds
         self.fds: list[int] = []
         self.unsent = bytearray()
+        self._unsent_fds: list[int] = []
         self.inbox: deque[Any] = deque()
         self._max_message = max_message
         self._poll = select.poll()
@@ -71,14 +72,16 @@ class Channel:
         self._decode = decoder_of(kinds).decode
 
     def send(self, message: Any, fds: Sequence[int] = ()) -> None:
-        """What doesn't fit stays in `unsent`, for `flush`. `fds` go only if some of it fits."""
+        """What doesn't fit stays in `unsent`, for `flush`. `fds` come no later than their message."""
         self.unsent += encode(message)
-        self.flush(fds)
+        self._unsent_fds += map(os.dup, fds)
+        self.flush()
 
-    def flush(self, fds: Sequence[int] = ()) -> bool:
+    def flush(self) -> bool:
         try:
-            if fds:
-                del self.unsent[: socket.send_fds(self.socket, [self.unsent], fds, _NO_SIGNAL)]
+            if self._unsent_fds and self.unsent:
+                del self.unsent[: socket.send_fds(self.socket, [self.unsent], self._unsent_fds, _NO_SIGNAL)]
+                _close_all(self._unsent_fds)
             elif self.unsent:
                 del self.unsent[: self.socket.send(self.unsent, _NO_SIGNAL)]
         except BlockingIOError:
@@ -144,17 +147,17 @@ class Channel:
 
     def drop_fds(self) -> None:
         self.takes_fds = False
-        while self.fds:
-            os.close(self.fds.pop())
+        _close_all(self.fds)
 
     def close(self) -> None:
         self.drop_fds()
+        _close_all(self._unsent_fds)
         self.socket.close()
 
     disown = close
 
     def __del__(self) -> None:
-        if hasattr(self, "fds"):  # Ctrl-C may have cut `__init__` short.
+        if hasattr(self, "_unsent_fds"):  # Ctrl-C may have cut `__init__` short.
             self.close()
 
     def _start_afresh(self, unread: bytes | bytearray) -> bytearray:
@@ -171,3 +174,8 @@ class Channel:
         if flags & socket.MSG_CTRUNC:
             raise ResourceError("this process has too many open files to map a ring. Close some, or raise `ulimit -n`.")
         return data
+
+
+def _close_all(fds: list[int]) -> None:
+    while fds:
+        os.close(fds.pop())

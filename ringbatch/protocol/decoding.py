@@ -30,6 +30,7 @@ class Beat(_Message):
 class StreamLayout(Struct):
     """Its descriptors are those of each field's scratch memory, and then those of the ring, if it has sizes."""
 
+    outlet: int  # What other messages call the stream.
     name: str
     spec: str
     convert: dict[str, Any] | None
@@ -39,8 +40,9 @@ class StreamLayout(Struct):
 
 
 class Open(_Message):
-    """A job's first message. Without a camera, it is then sent `Coded` packets."""
+    """A job's first message, which comes again after a reload. Without a camera, the job is sent `Coded` packets."""
 
+    edition: int
     source: str
     streams: list[StreamLayout]
     camera: dict[str, Any] | None = None
@@ -61,7 +63,13 @@ class Fill(_Message):
 
 
 class Skip(_Message):
-    """Answers `Ready`, for a stream that has no place for the frame."""
+    """Answers `Ready`, for a stream that has refused the frame, or has no place for it."""
+
+    stream: int
+
+
+class Replan(_Message):
+    """Answers `Ready`, for a stream whose plan a later `Open` has made void."""
 
     stream: int
 
@@ -76,8 +84,15 @@ class Ready(_Message):
     """A picture waits for its places: a plan for each stream, or the stream's refusal. The first of a run lists it."""
 
     number: int
-    plans: list[Plan | str]
+    edition: int
+    plans: dict[int, Plan | str]
     run: list[int]
+
+
+class Replanned(_Message):
+    stream: int
+    edition: int
+    plan: Plan | str
 
 
 class Filled(_Message):
@@ -95,6 +110,7 @@ class Read(_Message):
     """A camera has sent a packet. Its encoding is empty if packets can't travel in its codec."""
 
     number: int
+    edition: int
     encoding: str
     data: bytes
     stamp: int
@@ -110,5 +126,5 @@ class Down(_Message):
     cause: str
 
 
-ToJob: TypeAlias = Open | Coded | Drain | Fill | Skip
-FromJob: TypeAlias = Ready | Filled | Loss | Done | Read | Down
+ToJob: TypeAlias = Open | Coded | Drain | Fill | Skip | Replan
+FromJob: TypeAlias = Ready | Replanned | Filled | Loss | Done | Read | Down

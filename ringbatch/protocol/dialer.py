@@ -1,6 +1,5 @@
 """Reaches a daemon over its Unix socket, whenever it is there."""
 
-import logging
 import time
 from typing import Any
 
@@ -9,8 +8,6 @@ from ringbatch.errors import Error, ResourceError, quoted
 from ringbatch.protocol import address
 from ringbatch.protocol.channel import Channel, Disconnected
 from ringbatch.protocol.messages import Greeting, Reload, Status, raise_if_refusal
-
-log = logging.getLogger("ringbatch")
 
 _REDIAL = 0.05
 # How long a daemon that is there gets to answer, even when the caller has no time left.
@@ -53,12 +50,6 @@ class Dialer:
                 break
             time.sleep(deadline.left(until, _REDIAL))
         return None
-
-    def redial(self, hello: Greeting) -> None:
-        """For a reader that has lost its ring. After a reload, the next ring waits only a moment for it."""
-        log.warning("lost %s, or it has replaced this stream; waiting for it to come back.", self)
-        self.hang_up()
-        self.dial(hello)
 
     def hang_up(self) -> None:
         channel, self.channel = self.channel, None

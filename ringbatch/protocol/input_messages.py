@@ -33,7 +33,7 @@ class InputWelcome(Struct):
     whole_since: int  # The history lacks nothing that came from then on.
     capped: bool  # Whether `history_bytes` is why it has no more.
     decodes: bool  # Whether some of the stream's frames come compressed.
-    life: str  # New with each ring.
+    life: str  # As in `Welcome`.
 
 
 class Part(Struct, array_like=True):
@@ -56,6 +56,7 @@ class Piece(Struct, array_like=True):
     encoding: str | None = None
     key: bool = True
     shown: bool = True
+    convert: dict[str, Any] | None = None  # The table by which it was converted, if a reload has changed that since.
 
 
 class Page(Struct):

@@ -3,6 +3,9 @@
 A connection begins with a greeting, which is a map, so that any version can read it and name a mismatch.
 """
 
+import dataclasses
+import os
+import sys
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import msgspec
@@ -12,13 +15,15 @@ from ringbatch import errors
 from ringbatch.frames.labels import MAX_SEQ
 from ringbatch.frames.matching import Clock
 from ringbatch.ring.events import Complaint, End, Grant, Ready, TimedOut
+from ringbatch.ring.settings import ReadOptions
+from ringbatch.version import __version__
 
 # Producers of every release speak this to a `listen` socket. Keys may be added, and nothing else may change.
 ZMQ_PROTOCOL = 1
 # Compiled programs rely on this one. See docs/c.md.
 LANE_PROTOCOL = 1
 # All else on the Unix socket. Both ends must be the same version.
-LOCAL_PROTOCOL = 2
+LOCAL_PROTOCOL = 3
 
 Seq: TypeAlias = Annotated[int, Meta(ge=0, le=MAX_SEQ)]
 Size: TypeAlias = Annotated[int, Meta(ge=0)]
@@ -52,7 +57,7 @@ class Produce(_Map):
     finished: bool = False  # Whether its frames are as the ring holds them, and skip the stream's transform.
     protocol: int = LOCAL_PROTOCOL
     lane: int = 0
-    revision: int = 0  # From 1 on, it can read all of `Progress` and any key of `Welcome.convert`.
+    revision: int = 0  # It is 1, except from producers of the first release, which are refused.
 
 
 class Consume(_Map):
@@ -60,11 +65,8 @@ class Consume(_Map):
     options: dict[str, Any]
     program: str = ""
     older: bool = False  # Whether it was waiting before this daemon began.
-    on_host: bool = False
     protocol: int = LOCAL_PROTOCOL
-    batches_in_ring: int = 0  # If not 0, `batch_size` is lowered until this many fit.
-    identity: str = ""  # The same at each ring that it reads.
-    sees_gpu: bytes | None = None  # If the ring is on any other GPU, the reply is `RingOnGpu`. None takes any.
+    batches_in_ring: int = 0  # For a recorder, whose `batch_size` is lowered until this many fit.
 
 
 Greeting: TypeAlias = Status | Reload | Produce | Consume
@@ -104,17 +106,10 @@ class Welcome(Struct):
     overflow: str
     hold: int
     depth: int
-    life: str  # New with each ring.
+    life: str  # It is new with each daemon, and where a reload has added the stream or changed its spec.
+    decodes: bool = False  # Whether it has what it needs to decode packets.
     progress: tuple[int, ...] = ()  # A `Progress`.
     lane: LaneLayout | None = None
-    memory: dict[str, Any] | None = None
-    decodes: bool = False  # Whether it has what it needs to decode packets.
-
-
-class RingOnGpu(Struct):
-    """The consumer has no place yet. It greets again, once it knows whether it can see this GPU."""
-
-    ring_on_gpu: bytes
 
 
 class Refusal(Struct):
@@ -221,6 +216,28 @@ class NoClock(_Array, tag="no_clock"):
     pass
 
 
+class MapSegment(_Array, tag="map_segment"):
+    """Asks for the `Memory` of a segment that a grant names, or else of the newest.
+
+    With `on_host`, the daemon downloads the batches of any segment on a GPU from now on.
+    """
+
+    segment: int | None
+    on_host: bool
+
+
+class Memory(_Array):
+    """With a descriptor for each size: those of the ring's fields, and then those of the spare's."""
+
+    segment: int
+    recipe: int  # The segment from which on the stream has had this one.
+    convert: dict[str, Any] | None
+    hold: int
+    gpu: bytes | None  # Its UUID.
+    pinned: bool
+    sizes: list[int]
+
+
 class Resync(_Array):
     """After an interrupt. The daemon forgets any request, and sends this back: the consumer skips all before that."""
 
@@ -233,8 +250,13 @@ class Leave(_Array):
     finished: bool
 
 
-FromConsumer: TypeAlias = Ask | Watch | ReadClock | Resync | Leave
-ToConsumer: TypeAlias = Grant | End | TimedOut | Ready | Complaint | Clock | NoClock | Resync
+FromConsumer: TypeAlias = Ask | Watch | MapSegment | ReadClock | Resync | Leave
+ToConsumer: TypeAlias = Grant | End | TimedOut | Ready | Complaint | Clock | NoClock | Memory | Resync
+
+
+def consume(stream: str, options: ReadOptions, older: bool) -> Consume:
+    program = os.fsencode(os.path.basename(sys.argv[0] if sys.argv else "")).decode(errors="replace")
+    return Consume(stream, dataclasses.asdict(options), program, older)
 
 
 def parsed(value: Any, kind: Any, what: str) -> Any:
@@ -248,7 +270,8 @@ def parsed(value: Any, kind: Any, what: str) -> Any:
 def check_version(theirs: object, ours: int, name: str = "protocol") -> None:
     if theirs != ours:
         raise errors.ConfigError(
-            f"this daemon speaks {name} {ours}, not {errors.quoted(theirs)}. Use the same ringbatch on both sides."
+            f"this daemon, of ringbatch {__version__}, speaks {name} {ours}, not {errors.quoted(theirs)}"
+            f"{', as ringbatch 0.1.0 does' * (isinstance(theirs, int) and theirs < ours)}. Use the same on both sides."
         )
 
 

@@ -23,7 +23,7 @@ from ringbatch.graph_capture import relaxed_if_torch_uses_cuda
 from ringbatch.ring.memory.store import FILLS_AT_ONCE
 from ringbatch.ring.placement import Ticket
 from ringbatch.ring.settings import DEFAULT_CAPACITY, RingSettings
-from ringbatch.ring.stream import Stream
+from ringbatch.ring.stream import Segment, Stream
 from ringbatch.transform.conversion import converting, stored_spec, warm_up
 from ringbatch.transform.decoding.local import LocalDecoder
 from ringbatch.transform.decoding.target import Target, check_takes_packets
@@ -55,7 +55,7 @@ class Ring:
     ) -> None:
         spec = converting(Spec.parse(spec), convert)
         settings = RingSettings.checked(spec, capacity, hold, device, overflow, consumers, consumer_timeout)
-        self._stream = Stream(settings, shared=False, stored=stored_spec(spec))
+        self._stream = Stream(settings, Segment(settings, False, stored_spec(spec)))
         warm_up(spec, self._stream.store.device)
         self._check = check_for("", spec, converts=True)
         self._shared = Shared(self._stream)

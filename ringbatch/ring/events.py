@@ -26,6 +26,10 @@ class Grant(_Event):
     redelivered: bool
     demand: int = 0  # The batch sizes of all consumers that take views, added up. They share `hold`.
 
+    @property
+    def segments(self) -> set[int]:
+        return {run.segment for run in self.runs}
+
 
 class End(_Event):
     """The stream ended after `frames` frames. It is `repeated` if this consumer's group has been told so before."""
@@ -33,6 +37,7 @@ class End(_Event):
     frames: int
     missed: int
     repeated: bool
+    removed: bool = False  # Whether a reload has removed the stream, so that no frame can follow.
 
 
 class TimedOut(_Event):

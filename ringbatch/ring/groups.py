@@ -37,10 +37,11 @@ class Group:
     over nor reported yet are the missed ones. So none can be forgotten.
     """
 
-    def __init__(self, rule: Rule, redelivers: bool) -> None:
+    def __init__(self, rule: Rule) -> None:
         self.rule = rule
-        self.redelivers = redelivers
+        self.redelivers = bool(rule.options.group) and rule.options.redeliver  # If its stream blocks.
         self.members = 0
+        self.untold = 0  # Missed frames that were counted while it had no members.
         self.accounted = 0
         self.returned: list[Excerpt] = []  # Batches to hand over again.
         self.ended_at = -1  # The last end that a member was told of.
@@ -58,18 +59,18 @@ class Group:
 class Groups:
     """A named group keeps its place while it has no members, so that a restarted worker carries on from there."""
 
-    def __init__(self, window: Window, blocking: bool) -> None:
+    def __init__(self, window: Window) -> None:
         self._window = window
-        self._blocking = blocking
         self._named: dict[str, Group] = {}
 
     def __contains__(self, name: object) -> bool:
         return name in self._named
 
-    def join(self, options: ReadOptions) -> Group:
-        group = self._named.get(options.group) if options.group else None
-        if group and _alike(options, group):
-            if not group.members:
+    def join(self, options: ReadOptions, kept: Group | None) -> Group:
+        """`kept` has the empty place that it fills."""
+        group = self._named.get(options.group or "") or kept
+        if group and alike(options, group):
+            if not group.members and group is not kept:
                 group.rule.forget_lapped()
         elif group and group.members:
             raise ConfigError(
@@ -90,10 +91,10 @@ class Groups:
 
     def _new(self, options: ReadOptions, old: Group | None) -> Group:
         window = self._window
-        start = old.rule.position if old else {"now": window.head, "oldest": window.tail, "first": 0}[options.start]
-        group = Group(rule_for(window, options, start), self._blocking and bool(options.group) and options.redeliver)
+        start = {"now": window.head, "oldest": window.tail, "first": 0}[options.start]
+        group = Group(rule_for(window, options, min(old.rule.position, old.rule.floor()) if old else start))
         if old:
-            group.accounted = -old.give_up(start)
+            group.accounted, group.untold = -old.give_up(group.rule.start), old.untold
         if options.group:
             self._named.pop(options.group, None)
             if len(self._named) >= MAX_CONSUMERS:
@@ -102,5 +103,5 @@ class Groups:
         return group
 
 
-def _alike(options: ReadOptions, group: Group) -> bool:
+def alike(options: ReadOptions, group: Group) -> bool:
     return replace(group.rule.options, start=options.start, copy=options.copy) == options

@@ -30,8 +30,8 @@ class Lease(Struct, gc=False):
 
 class Leases:
     def __init__(self, placement: Placement, hold: int) -> None:
-        self._placement = placement
-        self._hold = hold
+        self.placement = placement  # Of the newest segment. No other is written to, so no other needs pins.
+        self.hold = hold
         self._numbers = count(1)
         self.open: dict[int, Lease] = {}
         # These follow from the open leases. Views can be many, so they are pinned once, and not at every seek.
@@ -65,13 +65,13 @@ class Leases:
     def allows_view(self, holder: Holder, run: Run) -> bool:
         if holder.views >= MAX_VIEWS:
             return False
-        if self._viewed.covered + self._unpinned_frames + run.frames <= self._hold:
+        if self._viewed.covered + self._unpinned_frames + run.frames <= self.hold:
             return True
         held = self.held
         new = sum(stop - start for start, stop in self._viewed.gaps(run.first, run.first + run.frames))
         # A loop still has its last batch when it is handed the next, so `hold` stretches for that one.
-        handing_over = holder.views <= 1 and max(held, run.frames) <= self._hold
-        return not new or held + new <= self._hold or handing_over
+        handing_over = holder.views <= 1 and max(held, run.frames) <= self.hold
+        return not new or held + new <= self.hold or handing_over
 
     def grant(self, holder: Holder, runs: list[Run], view: bool, now: float) -> int:
         number = next(self._numbers)
@@ -80,9 +80,9 @@ class Leases:
             holder.views += 1
             self._unpinned[number] = lease
             self._unpinned_frames += runs[0].frames
-            if self._viewed.covered + self._unpinned_frames > self._hold or len(self._unpinned) > _MOST_UNPINNED:
+            if self._viewed.covered + self._unpinned_frames > self.hold or len(self._unpinned) > _MOST_UNPINNED:
                 self.pin_views()
-        if not view or self._viewed.covered > self._hold:
+        if not view or self._viewed.covered > self.hold:
             self._brief[number] = now + GRACE
         return number
 
@@ -102,7 +102,7 @@ class Leases:
             self.release(holder, later)
 
     def repair(self) -> None:
-        self._placement.forget_pins()
+        self.placement.forget_pins()
         self._viewed = Coverage()
         self._brief = {number: 0.0 for number, lease in self.open.items() if not lease.view}
         for lease in self.open.values():
@@ -114,5 +114,5 @@ class Leases:
 
     def _pin(self, lease: Lease, change: int) -> None:
         (run,) = lease.runs
-        self._placement.pin(lease.runs, change)
+        self.placement.pin(lease.runs, change)
         self._viewed.add(run.first, run.first + run.frames, change)

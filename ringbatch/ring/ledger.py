@@ -7,19 +7,21 @@ follows from them: `repair` works it out again.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from operator import add, sub
 from typing import TypeAlias
 
 from msgspec.structs import replace
 
 from ringbatch.errors import ConfigError, ResourceError
-from ringbatch.frames.chunk import Bounds, Label, Record
+from ringbatch.frames.chunk import Bounds, Label
 from ringbatch.ring.events import Complaint, Due, End, Event, Grant, Ready, TimedOut
 from ringbatch.ring.groups import Groups
 from ringbatch.ring.leases import Leases
 from ringbatch.ring.placement import Placement, Run, Ticket
-from ringbatch.ring.reader import Reader
+from ringbatch.ring.places import Places
+from ringbatch.ring.reader import Reader, Who
 from ringbatch.ring.settings import MAX_CONSUMERS, ReadOptions, RingSettings
 from ringbatch.ring.window import Window
 
@@ -27,40 +29,57 @@ Events: TypeAlias = Sequence[tuple[Reader, Event]]
 
 
 class Ledger:
-    def __init__(self, settings: RingSettings, ring_sizes: Sequence[int], spare_sizes: Sequence[int]) -> None:
-        self._capacity = settings.capacity
-        self._blocking = settings.overflow == "block"
-        self._placement = Placement(settings.spec, ring_sizes, spare_sizes)
-        self.window = Window(self._placement, settings.capacity, [field.ragged for field in settings.spec.fields])
-        self.leases = Leases(self._placement, settings.hold)
+    def __init__(self, settings: RingSettings, placement: Placement) -> None:
+        self._placement = placement  # Of the newest segment, which gives all new tickets.
+        self._segments = {placement.segment: placement}
+        self.window = Window(placement, settings.capacity)
+        self.leases = Leases(placement, settings.hold)
         self.tickets: dict[Ticket, None] = {}  # The open ones.
         self._reserved = 0  # Their frames.
-        self._groups = Groups(self.window, self._blocking)
-        self._readers: list[Reader] = []  # Without those that only visit, which have no place in the stream.
+        self._groups, self.places = Groups(self.window), Places(self.window, 0)
+        self.readers: list[Reader] = []  # Without those that only visit, which have no place in the stream.
         self._demand = 0
-        self._awaited = settings.consumers  # Falls to 0 once that many have been attached at once.
-        self.expected = 0  # Readers that are still on their way from the ring that this one replaces.
-        self._lossless = settings.consumers > 0
-        self._patience = settings.consumer_timeout
+        self._awaited = 0  # Falls to 0 once that many have been attached at once.
         self._missed_by_others = 0  # By readers that have gone.
         self._floor = 0  # Under "block", no frame from here on may be dropped. Brought up to date only when it binds.
-        self._ended_at = -1
+        self._ended_at, self._removed = -1, False
         self._waiting: dict[Reader, None] = {}
         self._wake_head = self.wake_time = math.inf
+        self.change(settings)
 
     @property
     def missed(self) -> int:
-        return self._missed_by_others + sum(reader.missed for reader in self._readers)
+        return self._missed_by_others + self.places.missed + sum(reader.missed for reader in self.readers)
 
-    @property
-    def has_ended(self) -> bool:
-        return self._ended_at == self.window.head
+    def change(self, settings: RingSettings, placement: Placement | None = None) -> None:
+        """With `placement`, a new segment begins. The frames of earlier ones stay where they are."""
+        self._capacity = self.window.capacity = settings.capacity
+        self._blocking, self._patience = settings.overflow == "block", settings.consumer_timeout
+        self._lossless, self.leases.hold = settings.consumers > 0, settings.hold
+        if (wanted := settings.consumers * self._blocking) != self.places.wanted:
+            self._awaited = wanted if len(self.readers) < wanted else 0
+            self._floor = self.window.tail
+            self.expect(wanted)
+        if placement:
+            self.leases.pin_views()
+            self._placement = self.window.placement = self.leases.placement = placement
+            self._segments[placement.segment] = placement
 
-    def unread(self) -> list[Record]:
-        """The frames that a "block" ring is keeping for readers."""
+    def expect(self, consumers: int) -> None:
+        self._awaited, self.places.wanted = min(self._awaited, consumers), consumers
+        self.places.review(self.readers)
+
+    def first_unread(self) -> int:
+        """The first frame that a "block" stream is keeping for its readers, or for those that are to come."""
         self._raise_floor()
-        first, head = max(self._floor, self.window.tail), self.window.head
-        return self.window.excerpt(first, head).records if self._blocking and first < head else []
+        return max(self._floor, self.window.tail) if self._blocking else self.window.head
+
+    def close_segments(self) -> list[int]:
+        """Forgets the old segments that nothing refers to any more, and returns their numbers."""
+        self.window.tail = max(self.window.tail, self._first_frame_to_keep())
+        runs = chain(self._in_use(), *(lease.runs for lease in self.leases.open.values()))
+        used = {self._placement.segment, *(ticket.segment for ticket in self.tickets), *(run.segment for run in runs)}
+        return [self._segments.pop(segment).segment for segment in self._segments.keys() - used]
 
     def room(self, wanted: int) -> int:
         """How many of `wanted` frames the overflow policy lets writers add now."""
@@ -107,7 +126,7 @@ class Ledger:
         if not ticket:
             if min(map(sub, clear.ends, wanted)) < 0:
                 return None
-            self.tickets[ticket := Ticket(0, False, clear.starts, clear.starts)] = None
+            self.tickets[ticket := Ticket(0, False, clear.starts, clear.starts, (), placement.segment)] = None
         ticket.ends = clear.starts = tuple(map(max, ticket.ends, map(min, wanted, clear.ends)))
         return ticket
 
@@ -115,18 +134,20 @@ class Ledger:
         """Numbers a ticket's frames, and makes them readable. Tickets may be committed in any order."""
         del self.tickets[ticket]
         self._reserved -= ticket.frames
-        self.window.append(ticket, label, int(now * 1e9))
-        return self.answer(now) if self.window.head >= self._wake_head or now >= self.wake_time else ()
+        self.window.append(ticket, self._segments[ticket.segment], label, int(now * 1e9))
+        # The first frame of a segment completes the last batch of the one before.
+        is_due = self.window.head >= self._wake_head or now >= self.wake_time or len(self._segments) > 1
+        return self.answer(now) if is_due else ()
 
     def abort(self, ticket: Ticket) -> None:
         del self.tickets[ticket]
         self._reserved -= ticket.frames
-        self._placement.give_back(ticket)
+        self._segments[ticket.segment].give_back(ticket)
 
     def end(self, now: float) -> Events:
         """Readers get what is left as a short batch, and then `End`. Later frames start the stream again."""
         self._ended_at = self.window.head
-        for reader in self._readers:
+        for reader in self.readers:
             # Of the ends whose frames are all gone, one is enough to finish the reader's loop.
             while len(reader.ends) > 1 and reader.ends[1] < self.window.tail:
                 del reader.ends[1]
@@ -134,10 +155,15 @@ class Ledger:
                 reader.ends.append(self._ended_at)
         return self.answer(now)
 
+    def remove(self, now: float) -> Events:
+        """No frame will ever follow. Readers get what is left, and then an `End` that says so."""
+        self._removed = True
+        return self.answer(now)
+
     def blockers(self) -> list[Reader]:
-        """The readers that a full "block" ring is waiting for."""
+        """The readers and empty places that a full "block" ring is waiting for."""
         full_at = self.window.head - self._capacity
-        return [r for r in self._readers if self._blocking and not r.timed_out and r.rule.floor() <= full_at]
+        return [reader for reader in self._waited_for() if self._blocking and reader.rule.floor() <= full_at]
 
     def idle(self, reader: Reader, now: float) -> float:
         return 0.0 if reader in self._waiting else max(0.0, now - reader.answered_at)
@@ -146,52 +172,50 @@ class Ledger:
         """Stops waiting for readers that have held others up for too long. Each carries on when it next asks."""
         if self._patience is None:
             return []
-        holding_up = {*self.blockers(), *(reader for reader in self._readers if reader.working)}
+        holding_up = {*self.blockers(), *(reader for reader in self.readers if reader.working)}
+        holding_up |= {place for place in self.places.kept if not place.timed_out}
         late = [reader for reader in holding_up if self.idle(reader, now) >= self._patience]
         for reader in late:
             reader.timed_out, reader.timeouts = True, reader.timeouts + 1
             self._take_back(reader)
         return late
 
-    def attach(self, options: ReadOptions, now: float, process: int = 0) -> Reader:
+    def attach(self, options: ReadOptions, now: float, who: Who = Who()) -> Reader:  # noqa: B008 (it is a tuple)
         if options.batch_size > self._capacity and options.visits != "peek":
             raise ConfigError(
                 f"batch_size {options.batch_size} is more than the ring's capacity, {self._capacity}. "
                 "Lower the one or raise the other."
             )
-        if len(self._readers) >= MAX_CONSUMERS:
+        if len(self.readers) >= MAX_CONSUMERS:
             raise ResourceError(f"the stream has {MAX_CONSUMERS} consumers already, which is the limit.")
-        sees_the_past = options.start != "now" or self.has_served(options.group)
-        reader = Reader(self._groups.join(options), options.copy, process, now)
+        has_position = options.group in self._groups
+        kept = self.places.fill(options, who.program, has_position)
+        reader = Reader(self._groups.join(options, kept), options.copy, who, now)
         if not options.visits:
-            if self._ended_at == self.window.head and sees_the_past:
+            if self._ended_at == self.window.head and (options.start != "now" or has_position):
                 reader.ends.append(self._ended_at)
-            self._readers.append(reader)
+            self.readers.append(reader)
+            self.places.review(self.readers)
             self._count_demand()
             self._wait_for(reader)
-            if len(self._readers) >= self._awaited:
+            if len(self.readers) >= self._awaited:
                 self._awaited = 0
         return reader
 
-    def has_served(self, group: str | None) -> bool:
-        return group in self._groups
-
-    def await_no_more_readers(self) -> None:
-        self._awaited = 0
-
     def detach(self, reader: Reader, finished: bool, now: float) -> Events:
-        """Gives up a reader's place. Its leases stay. Unless it `finished` its last batch, its group gets that back."""
+        """Its leases stay. Unless it `finished` its last batch, its group gets that back."""
         self._waiting.pop(reader, None)
-        if reader not in self._readers:
+        if reader not in self.readers:
             return ()
         self._raise_floor()
         if not finished:
             self._take_back(reader)
-        missed = reader.missed + (0 if reader.rule.options.group else reader.group.give_up(self.window.tail))
-        self._readers.remove(reader)
+        self.readers.remove(reader)
         self._count_demand()
-        self._missed_by_others += missed
-        reader.group.members -= 1
+        self._missed_by_others += reader.missed
+        reader.group.members, reader.answered_at = reader.group.members - 1, now
+        if not reader.group.members:
+            self.places.leave(reader, finished, self.readers, self._blocking)
         return self.answer(now)
 
     def retract(self, reader: Reader, delivered: int) -> None:
@@ -218,7 +242,7 @@ class Ledger:
         """Leads to one answer, by the deadline. It also acknowledges the reader's last batch."""
         reader.last, reader.working, reader.past_end = None, False, past_end
         events = self._wait(reader, deadline, False, now)
-        if reader.group.redelivers and self._ended_at >= reader.rule.position:
+        if reader.group.redelivers and (self._removed or self._ended_at >= reader.rule.position):
             events += self.answer(now)  # Others may have been kept from the end by that batch.
         return events
 
@@ -241,29 +265,48 @@ class Ledger:
         self._reserved = sum(ticket.frames for ticket in self.tickets)
         self._waiting.clear()
         self._count_demand()
-        for reader in self._readers:
-            reader.group.members = sum(other.group is reader.group for other in self._readers)
+        for reader in self.readers:
+            reader.group.members = sum(other.group is reader.group for other in self.readers)
             reader.rule.repair()
 
     def _count_demand(self) -> None:
-        self._demand = sum(reader.rule.options.batch_size for reader in self._readers if not reader.copy)
+        self._demand = sum(reader.rule.options.batch_size for reader in self.readers if not reader.copy)
 
     def _seek(self, needed: Sequence[int], may_spill: bool) -> bool | None:
         """Finds free bytes, and says whether they are in the spare. None if there are none."""
-        placement, window = self._placement, self.window
+        placement = self._placement
         self.leases.pin_views()
-        pinned: list[Run] = [*window.runs(window.tail, window.head), *self.leases.being_copied()]
-        pinned += [placement.run(0, 0, ticket.spare, ticket.starts, ticket.ends) for ticket in self.tickets]
-        pinned += self._groups.pinned_while_empty()
-        for reader in self._readers:
-            pinned += reader.last.runs if reader.working and reader.last else ()
-        for group in {reader.group for reader in self._readers}:
-            pinned += group.rule.pinned()
-            pinned += [run for excerpt in group.returned for run in excerpt.runs]
+        pinned = [*self._in_use(), *self.leases.being_copied()]
+        own = (ticket for ticket in self.tickets if ticket.segment == placement.segment)
+        pinned += [placement.run(0, 0, ticket.spare, ticket.starts, ticket.ends) for ticket in own]
         placement.pin(pinned, +1)
         spare = False if placement.seek(False, needed) else True if may_spill and placement.seek(True, needed) else None
         placement.pin(pinned, -1)
         return spare
+
+    def _in_use(self) -> Iterator[Run]:
+        """The frames that a reader may yet be given."""
+        yield from self.window.runs(self.window.tail, self.window.head)
+        yield from self._groups.pinned_while_empty()
+        for reader in self.readers:
+            yield from reader.last.runs if reader.working and reader.last else ()
+        for group in {reader.group for reader in (*self.readers, *self.places.kept)}:
+            yield from group.rule.pinned()
+            yield from (run for excerpt in group.returned for run in excerpt.runs)
+
+    def _first_frame_to_keep(self) -> int:
+        """An old segment's frames leave the window once they have been read. With no reader, the last one's stay."""
+        window, edges = self.window, [0, *self.window.segment_edges]
+        if window.head and window.find(window.head - 1).placement is not self._placement:
+            edges.append(window.head)
+        if self.readers or (self._blocking and self._lossless):
+            needed = min([self.first_unread(), *(reader.rule.position for reader in self._waited_for())])
+        else:
+            needed = edges[-1] - 1
+        return max((edge for edge in edges if edge <= needed), default=0)
+
+    def _waited_for(self) -> list[Reader]:
+        return [reader for reader in (*self.readers, *self.places.kept) if not reader.timed_out]
 
     def _take_back(self, reader: Reader) -> None:
         if reader.working and reader.last:
@@ -305,23 +348,26 @@ class Ledger:
         ends, group = reader.ends, reader.group
         if reader.past_end and ends and ends[0] <= group.ended_at and not group.returned:
             reader.ended_at = ends.popleft()
-        stop = ends[0] if ends else self.window.head
-        if group.returned or reader.rule.ready(stop, bool(ends), now):
-            return Ready() if reader.watching else self._grant(reader, stop, now)
-        if reader.rule.busy or (not ends and (reader.past_end or reader.ended_at != stop)):
+        stop, final = ends[0] if ends else self.window.head, bool(ends) or self._removed
+        if (batch_stop := stop if group.returned else reader.rule.next_stop(stop, final, now)) is not None:
+            return Ready() if reader.watching else self._grant(reader, batch_stop, now)
+        if reader.rule.busy or (not final and (reader.past_end or reader.ended_at != stop)):
             return None
         if reader.watching and reader.working:
             return Ready()  # Only by asking can it acknowledge, which the others wait for.
         # A worker stays while another process may yet die with a batch.
-        if ends and any(o.working and o.group is group and o.process != reader.process for o in self._readers):
+        if final and any(o.working and o.group is group and o.who.process != reader.who.process for o in self.readers):
             return None
         if reader.watching:
             return Ready()
+        self.places.hand_on_missed(reader)
         missed, repeated = group.give_up(stop), group.ended_at >= stop
         reader.missed, group.accounted, reader.ended_at = reader.missed + missed, group.accounted + missed, stop
         group.ended_at = max(group.ended_at, stop)
         if ends:
             ends.popleft()
+        elif self._removed:
+            return End(stop, reader.missed, repeated=False, removed=True)
         return End(stop, reader.missed, repeated)
 
     def _grant(self, reader: Reader, stop: int, now: float) -> Grant:
@@ -333,18 +379,20 @@ class Ledger:
         if view and not self.leases.allows_view(reader.holder, runs[0]):
             view, past_hold = False, True
         lease = self.leases.grant(reader.holder, runs, view, now)
+        if group.untold:
+            self.places.hand_on_missed(reader)
         passed, rest = rule.passed(), group.returned[1:]
         missed = reader.missed + passed - group.accounted - (0 if group.returned else excerpt.fresh)
-        reader.last_lease, reader.working, reader.received = lease, group.redelivers, reader.received + excerpt.frames
+        working = group.redelivers and self._blocking
+        reader.last_lease, reader.working, reader.received = lease, working, reader.received + excerpt.frames
         reader.last, reader.missed, group.accounted, group.returned = excerpt, missed, passed, rest
         records, lengths = excerpt.records, excerpt.lengths
         redelivered, demand = excerpt.redelivered, self._demand
         return Grant(lease, excerpt.frames, runs, lengths, records, missed, view, past_hold, redelivered, demand)
 
     def _raise_floor(self) -> None:
-        if not self._awaited and not self.expected and (self._readers or not self._lossless):
+        if not self._awaited and (self.readers or not self._lossless):
             floor = self.window.head
-            for reader in self._readers:
-                if not reader.timed_out:
-                    floor = min(floor, reader.rule.floor())
+            for reader in self._waited_for():
+                floor = min(floor, reader.rule.floor())
             self._floor = max(floor, self.window.tail)

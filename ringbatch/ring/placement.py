@@ -1,4 +1,4 @@
-"""Where each frame lies in memory.
+"""Where each frame lies in a segment: one allocation of a stream's memory, whose frames have one recipe.
 
 Frames follow each other round the ring, and the writer steps over bytes that are still in use. Consumers can pin so
 much that the ring has no room for a frame. That frame goes to the spare instead: host memory that costs nothing
@@ -30,6 +30,7 @@ class Run(Struct, array_like=True, gc=False):
     spare: bool
     offsets: list[int]
     sizes: list[int]
+    segment: int = 0
 
 
 class Ticket(Struct, eq=False, gc=False):
@@ -40,10 +41,16 @@ class Ticket(Struct, eq=False, gc=False):
     starts: tuple[int, ...]
     ends: tuple[int, ...]
     bounds: Bounds = ()
+    segment: int = 0
 
 
 class Placement:
-    def __init__(self, spec: Spec, ring_sizes: Sequence[int], spare_sizes: Sequence[int]) -> None:
+    def __init__(
+        self, spec: Spec, ring_sizes: Sequence[int], spare_sizes: Sequence[int], segment: int = 0, recipe: int = 0
+    ) -> None:
+        """`spec` has the fields that are stored. Segments have an equal `recipe` if their frames are made alike."""
+        self.segment, self.recipe = segment, recipe
+        self.ragged = [field.ragged for field in spec.fields]
         self.row_bytes = [field.row_bytes for field in spec.fields]
         self.sizes = list(ring_sizes), list(spare_sizes)
         # For the ring and the spare: bytes from the write head on that are known to be free.
@@ -54,8 +61,10 @@ class Placement:
         self._pins = [[Coverage() for _ in sizes] for sizes in self.sizes]
 
     def pin(self, runs: Iterable[Run], change: int) -> None:
-        """Keeps `seek` off these bytes (+1), or lets it back (-1). Pins add up."""
+        """Keeps `seek` off these bytes (+1), or lets it back (-1). Pins add up. Other segments' runs are left out."""
         for run in runs:
+            if run.segment != self.segment:
+                continue
             for offset, nbytes, pins, size in zip(
                 run.offsets, run.sizes, self._pins[run.spare], self.sizes[run.spare], strict=False
             ):
@@ -78,7 +87,7 @@ class Placement:
             rows = bounds[field]
             ends.append(starts[field] + row_bytes * (rows[count] if rows else count))
         room.starts = tuple(ends)
-        return Ticket(count, room.spare, starts, room.starts, bounds)
+        return Ticket(count, room.spare, starts, room.starts, bounds, self.segment)
 
     def give_back(self, ticket: Ticket) -> None:
         """If they were the last bytes taken, the next frame gets them. Else a later `seek` finds them."""
@@ -100,7 +109,8 @@ class Placement:
         return True
 
     def run(self, first: int, frames: int, spare: bool, starts: Sequence[int], ends: Sequence[int]) -> Run:
-        return Run(first, frames, spare, list(map(mod, starts, self.sizes[spare])), list(map(sub, ends, starts)))
+        offsets = list(map(mod, starts, self.sizes[spare]))
+        return Run(first, frames, spare, offsets, list(map(sub, ends, starts)), self.segment)
 
     def merged(self, runs: Iterable[Run]) -> list[Run]:
         """The same frames in the same order, with each run that carries on from the last made one with it."""
@@ -108,7 +118,7 @@ class Placement:
         for run in runs:
             if merged and self._carries_on(last := merged[-1], run):
                 sizes = list(map(add, last.sizes, run.sizes))
-                merged[-1] = Run(last.first, last.frames + run.frames, last.spare, last.offsets, sizes)
+                merged[-1] = Run(last.first, last.frames + run.frames, last.spare, last.offsets, sizes, last.segment)
             else:
                 merged.append(run)
         return merged
@@ -116,7 +126,8 @@ class Placement:
     def _carries_on(self, last: Run, run: Run) -> bool:
         if not last.offsets or run.first != last.first + last.frames or run.spare != last.spare:
             return False
-        return run.offsets == list(map(mod, map(add, last.offsets, last.sizes), self.sizes[run.spare]))
+        ends = list(map(mod, map(add, last.offsets, last.sizes), self.sizes[run.spare]))
+        return run.segment == last.segment == self.segment and run.offsets == ends
 
 
 def _free_stretch(pins: Coverage, size: int, start: int, nbytes: int) -> tuple[int, int] | None:

@@ -2,18 +2,30 @@
 
 import math
 from collections import deque
+from typing import NamedTuple
 
 from ringbatch.ring.groups import Group
 from ringbatch.ring.leases import Holder
 from ringbatch.ring.window import Excerpt
 
 
+class Who(NamedTuple):
+    id: int = 0
+    pid: int = 0  # It is 0 for a peer in another PID namespace.
+    program: str = ""
+    is_model: bool = True  # Recorders and derived streams are not. They take batches of any size.
+
+    @property
+    def process(self) -> int:
+        return self.pid or -self.id
+
+
 class Reader:
-    def __init__(self, group: Group, copy: bool, process: int, now: float) -> None:
+    def __init__(self, group: Group, copy: bool, who: Who, now: float) -> None:
         self.group = group
         self.rule = group.rule
         self.copy = copy
-        self.process = process
+        self.who = who
         self.holder = Holder()
         # While it waits: until when, when to try again at the latest, and whether it wants only to be told.
         self.deadline = self.wake_time = math.inf

@@ -75,6 +75,11 @@ class ReadOptions:
     visits: str | None
     one_per_source: bool = False
 
+    @property
+    def wants_every_frame(self) -> bool:
+        """Only then does a "block" stream wait for it."""
+        return not (self.latest or self.one_per_source or self.visits or (self.sources and self.tolerance is None))
+
     @classmethod
     def checked(
         cls,

@@ -9,7 +9,7 @@ from ringbatch.frames.chunk import Chunk
 from ringbatch.frames.spec import Spec
 from ringbatch.ring.ledger import Ledger
 from ringbatch.ring.memory.store import Store
-from ringbatch.ring.placement import Ticket
+from ringbatch.ring.placement import Placement, Ticket
 from ringbatch.ring.settings import RingSettings
 
 if TYPE_CHECKING:
@@ -27,22 +27,54 @@ def _open_store(settings: RingSettings, shared: bool, ahead: int) -> Store:
     return Store(settings, shared, ahead)
 
 
-class Stream:
-    """Every frame goes the same way: `reserve`, `fill`, and then the ledger's `commit` or `abort`.
+class Segment:
+    """One allocation of a stream's memory. Making it takes long, and so does closing it.
 
     A host ring gets room for `ahead` more frames, for a producer that writes into it. `stored` is the spec with any
     ragged fields that a transform adds after the others.
     """
 
-    def __init__(self, settings: RingSettings, shared: bool, ahead: int = 0, stored: Spec | None = None) -> None:
+    def __init__(
+        self, settings: RingSettings, shared: bool, stored: Spec, ahead: int = 0, before: "Segment | None" = None
+    ) -> None:
+        self.spec, self.capacity = settings.spec, settings.capacity
+        self.number: int = before.number + 1 if before else 0
+        self.recipe: int = before.recipe if before and before.spec == self.spec else self.number  # Where that began.
+        self.store = store = _open_store(replace(settings, spec=stored), shared, ahead)
+        ring, spare = ([block.size for block in blocks] for blocks in (store.ring, store.spare))
+        self.placement = Placement(stored, ring, spare, self.number, self.recipe)
+
+    def close(self) -> None:
+        """Its memory goes with the last array over it."""
+        del self.store
+
+
+class Stream:
+    """Every frame goes the same way: `reserve`, `fill`, and then the ledger's `commit` or `abort`."""
+
+    def __init__(self, settings: RingSettings, segment: Segment) -> None:
+        self.ledger = Ledger(settings, segment.placement)
+        self.segments: dict[int, Segment] = {}
+        self.change(settings, segment)
+
+    def change(self, settings: RingSettings, segment: Segment | None) -> None:
         self.settings = settings
-        settings = replace(settings, spec=stored or settings.spec)
-        self._added = settings.spec.fields[len(self.settings.spec.fields) :]
-        self.store = _open_store(settings, shared, ahead)
-        self.ledger = Ledger(
-            settings, [block.size for block in self.store.ring], [block.size for block in self.store.spare]
-        )
-        self.longest_piece = max(1, self.store.piece_bytes // settings.spec.max_bytes)
+        self.ledger.change(settings, segment.placement if segment else None)
+        if segment:
+            self.newest = self.segments[segment.number] = segment
+            self.store = segment.store
+            self.longest_piece = max(1, self.store.piece_bytes // self.store.spec.max_bytes)
+            self._added = self.store.spec.fields[len(settings.spec.fields) :]
+
+    def unused_segments(self) -> list[Segment]:
+        """The old ones that nothing refers to any more, for the caller to close."""
+        return [self.segments.pop(number) for number in self.ledger.close_segments()]
+
+    def all_segments(self) -> list[Segment]:
+        """For the caller to close. The stream is of no more use."""
+        segments, self.segments = list(self.segments.values()), {}
+        vars(self).pop("store", None)
+        return segments
 
     def reserve(
         self, chunk: Chunk, start: int, now: float, within: Ticket | None = None
@@ -55,16 +87,17 @@ class Stream:
             chunk = chunk.part(start, start + count)
         if chunk.transform:
             chunk = chunk.transform.plan(chunk)
-        elif self._added:  # They stay empty.
-            arrays = [*chunk.arrays, *(np.empty((0, *field.row_shape), field.carrier) for field in self._added)]
+        if self._added and len(chunk.bounds) < len(self.store.spec.fields):  # They stay empty.
+            empty = [] if chunk.transform else [np.empty((0, *f.row_shape), f.carrier) for f in self._added]
             bounds = (*chunk.bounds, *([0] * (chunk.count + 1) for _ in self._added))
-            chunk = Chunk(chunk.count, arrays, bounds, chunk.label)
+            chunk = Chunk(chunk.count, [*chunk.arrays, *empty], bounds, chunk.label, chunk.transform)
         ticket = self.ledger.reserve(chunk.count, chunk.bounds, now, within)
         return (ticket, chunk if ticket.frames == chunk.count else chunk.part(0, ticket.frames)) if ticket else None
 
     def fill(self, ticket: Ticket, piece: Chunk, uploads: "Uploads | None" = None) -> None:
         """Needs no lock. For a ring on a GPU, the store's `gpu_writer` calls it, and gives it `uploads`."""
+        store = self.segments[ticket.segment].store
         if piece.transform:
-            piece.transform.fill(piece, self.store.slots(ticket), None if ticket.spare else uploads)
+            piece.transform.fill(piece, store.slots(ticket), None if ticket.spare else uploads)
         else:
-            self.store.write(ticket, piece.arrays, uploads)
+            store.write(ticket, piece.arrays, uploads)

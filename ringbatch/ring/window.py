@@ -3,7 +3,7 @@
 import weakref
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
 from msgspec import Struct
@@ -31,6 +31,7 @@ class Stored(Struct, gc=False):
     index: int  # How many frames its source had before.
     lap: Lap  # Of its first frame's stamp.
     stretch: int
+    placement: Placement
     spare: bool
     starts: tuple[int, ...]
     ends: tuple[int, ...]
@@ -83,17 +84,18 @@ class Source:
 
 
 class Window:
-    """Frames `tail` to `head`: at most `capacity` of them, all fully written."""
+    """Frames `tail` to `head`, all fully written. They are at most `capacity`, unless that has just been lowered."""
 
-    def __init__(self, placement: Placement, capacity: int, ragged: Sequence[bool]) -> None:
-        self.placement = placement
+    def __init__(self, placement: Placement, capacity: int) -> None:
+        self.placement = placement  # Of the newest segment.
         self.capacity = capacity
+        # The frames that lie in another segment than the one before them, and those that also have another recipe.
+        self.segment_edges: list[int] = []
+        self.recipe_edges: list[int] = []
         self.tail = self.head = 0
         self.sources: OrderedDict[str, Source] = OrderedDict()  # The one heard from last comes last.
         self._followed = weakref.WeakValueDictionary[str, Source]()
         self._stored: list[Stored] = []
-        self._ragged = list(ragged)
-        self._no_lengths: list[list[int] | None] = [None] * len(ragged)
         self._trim_step = max(16, capacity // 256)
 
     def follow(self, name: str) -> Source:
@@ -104,7 +106,7 @@ class Window:
     def clock(self, name: str) -> Clock | None:
         return self.sources[name].clock() if name in self.sources else None
 
-    def append(self, ticket: Ticket, label: Label, arrival: int) -> None:
+    def append(self, ticket: Ticket, placement: Placement, label: Label, arrival: int) -> None:
         source = self.sources.get(label.source) or self._admit(label.source)
         self.sources.move_to_end(label.source)
         index = seq = stretch = 0
@@ -117,14 +119,17 @@ class Window:
         if self._stored:
             last = self._stored[-1]
             stretch = last.stretch + (last.ends != ticket.starts or last.spare != ticket.spare)
+            if last.placement is not placement:
+                stretch += 1
+                self.segment_edges.append(self.head)
+                self.recipe_edges += [self.head] * (last.placement.recipe != placement.recipe)
         stamps, lap, seq = label.stamps, source.lap, label.seq or 0
         stamp = stamps if isinstance(stamps, int) else label.stamp(0)
         if stamp < source.stamp:
             lap = Lap(lap.number + 1, arrival, seq, stamp, source.stamp - stamp)
         stop, record = self.head + ticket.frames, Record(ticket.frames, arrival, label)
-        stored = Stored(
-            self.head, stop, index, lap, stretch, ticket.spare, ticket.starts, ticket.ends, ticket.bounds, record
-        )
+        place = placement, ticket.spare, ticket.starts, ticket.ends, ticket.bounds
+        stored = Stored(self.head, stop, index, lap, stretch, *place, record)
         if not isinstance(stamps, int):
             stamp, lap = label.stamp(ticket.frames - 1), last_lap(lap, stamps, arrival, seq)
         self._stored.append(stored)
@@ -152,7 +157,7 @@ class Window:
             low, high = self.find(first), self.find(stop - 1)
             if high.stretch != low.stretch:
                 high = self._stored[bisect_right(self._stored, low.stretch, key=_STRETCH) - 1]
-            runs.append(self._run(low, first, high, end := min(stop, high.stop)))
+            runs.append(_run(low, first, high, end := min(stop, high.stop)))
             first = end
         return runs
 
@@ -165,16 +170,18 @@ class Window:
         """One frame, which may have left the window."""
         return self._excerpt([stored], frame, frame + 1)
 
-    def absent(self, source: str) -> Excerpt:
-        """A row of zeros, or of length 0 in a ragged field."""
-        sizes = [0 if ragged else size for ragged, size in zip(self._ragged, self.placement.row_bytes, strict=True)]
-        lengths = [[0] if ragged else None for ragged in self._ragged]
-        return Excerpt(1, [Run(ABSENT, 1, False, [], sizes)], lengths, [Record(1, 0, Label(source, ABSENT, 0))], 0)
+    def records(self, first: int) -> Iterator[Record]:
+        """Of the frames from this one on, in whichever segments they lie."""
+        for run in self.runs(max(first, self.tail), self.head):
+            yield from self.excerpt(run.first, run.first + run.frames).records
 
-    def join(self, excerpts: Sequence[Excerpt]) -> Excerpt:
+    def join(self, rows: Sequence[Excerpt | str]) -> Excerpt:
+        """A source's name stands for a row of zeros, or of length 0 in a ragged field."""
+        model = next(row for row in rows if not isinstance(row, str))
+        excerpts = [_absent(row, model) if isinstance(row, str) else row for row in rows]
         lengths = [
-            [length for excerpt in excerpts for length in excerpt.lengths[field] or ()] if ragged else None
-            for field, ragged in enumerate(self._ragged)
+            None if own is None else [length for excerpt in excerpts for length in excerpt.lengths[field] or ()]
+            for field, own in enumerate(model.lengths)
         ]
         return Excerpt(
             sum(excerpt.frames for excerpt in excerpts),
@@ -186,25 +193,16 @@ class Window:
 
     def _excerpt(self, stored: list[Stored], first: int, stop: int) -> Excerpt:
         low, high = stored[0], stored[-1]
-        runs = [self._run(low, first, high, stop)] if low.stretch == high.stretch else self.runs(first, stop)
+        runs = [_run(low, first, high, stop)] if low.stretch == high.stretch else self.runs(first, stop)
         records = list(map(_RECORD, stored))
         if stop < high.stop:
             records[-1] = records[-1].part(0, stop - high.first)
         if first > low.first:
             records[0] = records[0].part(first - low.first, records[0].frames)
-        lengths = self._no_lengths
-        if True in self._ragged:
-            lengths = [_lengths(stored, at, first, stop) if ragged else None for at, ragged in enumerate(self._ragged)]
+        lengths: list[list[int] | None] = [None] * len(ragged := low.placement.ragged)
+        if True in ragged:
+            lengths = [_lengths(stored, at, first, stop) if its else None for at, its in enumerate(ragged)]
         return Excerpt(stop - first, runs, lengths, records, stop - first)
-
-    def _run(self, low: Stored, first: int, high: Stored, stop: int) -> Run:
-        starts = low.starts if first == low.first else self._positions(low, first - low.first)
-        ends = high.ends if stop == high.stop else self._positions(high, stop - high.first)
-        return self.placement.run(first, stop - first, low.spare, starts, ends)
-
-    def _positions(self, stored: Stored, frames: int) -> list[int]:
-        fields = zip(stored.starts, self.placement.row_bytes, stored.bounds, strict=True)
-        return [start + row_bytes * (rows[frames] if rows else frames) for start, row_bytes, rows in fields]
 
     def _admit(self, name: str) -> Source:
         if len(self.sources) >= MAX_SOURCES:
@@ -218,6 +216,24 @@ class Window:
             if source := self.sources.get(name):
                 del source.stored[: max(0, bisect_right(source.stored, self.tail, key=_FIRST) - 1)]
         del self._stored[: self._trim_step]
+
+
+def _run(low: Stored, first: int, high: Stored, stop: int) -> Run:
+    starts = low.starts if first == low.first else _positions(low, first - low.first)
+    ends = high.ends if stop == high.stop else _positions(high, stop - high.first)
+    return low.placement.run(first, stop - first, low.spare, starts, ends)
+
+
+def _positions(stored: Stored, frames: int) -> list[int]:
+    fields = zip(stored.starts, stored.placement.row_bytes, stored.bounds, strict=True)
+    return [start + row_bytes * (rows[frames] if rows else frames) for start, row_bytes, rows in fields]
+
+
+def _absent(source: str, row: Excerpt) -> Excerpt:
+    (run,), lengths = row.runs, [own and [0] for own in row.lengths]
+    sizes = [0 if own else size for own, size in zip(lengths, run.sizes, strict=True)]
+    hole = Run(ABSENT, 1, False, [], sizes, run.segment)
+    return Excerpt(1, [hole], lengths, [Record(1, 0, Label(source, ABSENT, 0))], 0)
 
 
 def _lengths(stored: list[Stored], field: int, first: int, stop: int) -> list[int]:

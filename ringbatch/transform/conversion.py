@@ -1,7 +1,8 @@
 """A stream's `convert` setting as a step before its ring, and the spec that tells senders of it."""
 
+import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgpack
@@ -15,7 +16,7 @@ from ringbatch.frames.spec import Field, Spec
 from ringbatch.transform import originals
 from ringbatch.transform.converter import Converter
 from ringbatch.transform.image import Image
-from ringbatch.transform.recipe import Recipe
+from ringbatch.transform.recipe import INPUT_KEYS, Recipe
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,49 @@ def recipe_of(spec: Spec, index: int = 0) -> Recipe | None:
     return spec.recipes[index] if isinstance(spec, ConvertingSpec) else None
 
 
-def table_of(spec: Spec) -> dict[str, Any] | None:
+def table_of(spec: Spec, whole: bool = False) -> dict[str, Any] | None:
     """What `converting` takes."""
     if not isinstance(spec, ConvertingSpec):
         return None
-    tables = {name: recipe.table() for name, recipe in zip(spec.names, spec.recipes, strict=True) if recipe}
+    tables = {name: recipe.table(whole) for name, recipe in zip(spec.names, spec.recipes, strict=True) if recipe}
     return tables if len(spec.fields) > 1 else tables[spec.names[0]]
+
+
+def for_senders(spec: Spec, table: Any) -> Spec:
+    """As `converting`. Of a table from a later release, only the parts that a sender applies need be understood."""
+    try:
+        return converting(spec, table)
+    except ConfigError:
+        return converting(spec, input_of(spec, table))
+
+
+def input_of(spec: Spec, table: Any) -> dict[str, Any] | None:
+    """The part of a table that decides which arrays the stream takes."""
+    if table is None:
+        return None
+    return {
+        name: {key: own[key] for key in INPUT_KEYS if key in own}
+        | {"resize": "none" if own.get("resize", "none") == "none" else "stretch"}
+        for name, own in _by_field(spec, table).items()
+    }
+
+
+def takes_images_of(spec: Spec, earlier: Spec) -> bool:
+    pairs = ((recipe_of(spec, index), recipe_of(earlier, index)) for index in range(len(spec.fields)))
+    return all(new.takes_images_of(old) if new and old else new is old for new, old in pairs)
+
+
+@functools.lru_cache(64)
+def carried_over(earlier: ConvertingSpec, spec: Spec) -> "Conversion":
+    """For images that were let in before a reload. They are read as they were sent, and converted as `spec` says.
+
+    If it can't take them, they become the frames that they would have been.
+    """
+    recipes = [old and replace(old, originals=False) for old in earlier.recipes]
+    if isinstance(spec, ConvertingSpec) and takes_images_of(spec, earlier):
+        pairs = zip(spec.recipes, earlier.recipes, strict=True)
+        recipes = [new and replace(new, **{key: getattr(old, key) for key in INPUT_KEYS}) for new, old in pairs]
+    return Conversion(ConvertingSpec(spec.fields, tuple(recipes)))
 
 
 def stored_spec(spec: Spec) -> Spec:
@@ -67,7 +105,7 @@ class Conversion:
     """For a field with a recipe, a chunk has an array of one image, or a list of one `Image`."""
 
     def __init__(self, spec: ConvertingSpec) -> None:
-        self._fields = spec.fields
+        self.spec, self._fields = spec, spec.fields
         self._recipes = {index: recipe for index, recipe in enumerate(spec.recipes) if recipe}
         self._converters = {index: Converter(recipe, spec.fields[index]) for index, recipe in self._recipes.items()}
         self._resized = [index for index, recipe in self._recipes.items() if recipe.resize != "none"]
@@ -105,7 +143,7 @@ class Conversion:
         return self._recipes[index].geometry(image.size, self._fields[index].shape[1:]).describe()
 
 
-def _by_field(spec: Spec, table: object) -> Mapping[str, object]:
+def _by_field(spec: Spec, table: object) -> Mapping[str, Any]:
     """No key of a recipe takes a table, so one that has tables in it names fields."""
     if not isinstance(table, Mapping) or not any(isinstance(value, Mapping) for value in table.values()):
         if len(spec.fields) > 1:

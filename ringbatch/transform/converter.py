@@ -1,5 +1,6 @@
 """Converts one image into its slot, with the fastest kernel that the slot's device has."""
 
+import importlib
 import logging
 import operator
 
@@ -13,7 +14,7 @@ from ringbatch.graph_capture import RelaxedCaptureMode
 from ringbatch.transform import host_kernel
 from ringbatch.transform.image import Image, dtype_name
 from ringbatch.transform.levels import Levels, clamping_warning, levels_for
-from ringbatch.transform.plan import Plan
+from ringbatch.transform.plan import KERNEL_TYPES, Plan
 from ringbatch.transform.recipe import Box, Recipe
 
 log = logging.getLogger("ringbatch")
@@ -76,6 +77,12 @@ class Converter:
             if warning := clamping_warning(image, levels, self._field):
                 log.warning("convert: %s", warning)
         return levels
+
+
+def warm_up_host(recipe: Recipe, field: Field) -> None:
+    """Loads torch if it may have to do the work, since a camera's first second of pictures would wait for that."""
+    if not host_kernel.KERNELS or recipe.antialias or field.dtype not in KERNEL_TYPES:
+        importlib.import_module("ringbatch.transform.reference")
 
 
 def _convert_on_gpu(image: Image, out: Array, plan: Plan, gpu: GpuWork | None) -> None:

@@ -10,7 +10,7 @@ from ringbatch.transform.colors import FORMATS, red_site
 from ringbatch.transform.levels import Levels
 from ringbatch.transform.recipe import Geometry, Recipe
 
-_TYPES = "uint8", "uint16", "float32", "float16", "bfloat16"
+KERNEL_TYPES = "uint8", "uint16", "float32", "float16", "bfloat16"
 _KINDS = {"grey": 0, "pixels": 1, "planar": 2, "semiplanar": 2, "pairs": 2, "mosaic": 3}
 
 
@@ -30,7 +30,7 @@ class Plan:
     @cached_property
     def suits_kernels(self) -> bool:
         resizes = self.geometry.source[2:] != self.geometry.target[2:]
-        return self.field.dtype in _TYPES and not (self.recipe.antialias and resizes)
+        return self.field.dtype in KERNEL_TYPES and not (self.recipe.antialias and resizes)
 
     @cached_property
     def packed(self) -> bytes:
@@ -38,8 +38,13 @@ class Plan:
         reverse = self.recipe.to == "bgr" and channels == 3
         wholes = [*self.size, *self.geometry.source, *frame_size, *self.geometry.target, *form.halved]
         wholes += red_site(self.color) if form.packing == "mosaic" else (0, 0)
-        wholes += _KINDS[form.packing], _TYPES.index(self.dtype), self.swapped, self.recipe.interpolation == "nearest"
-        wholes += _TYPES.index(self.field.dtype), channels, reverse
+        wholes += (
+            _KINDS[form.packing],
+            KERNEL_TYPES.index(self.dtype),
+            self.swapped,
+            self.recipe.interpolation == "nearest",
+        )
+        wholes += KERNEL_TYPES.index(self.field.dtype), channels, reverse
         floats = [levels.white, *(sum(levels.to_rgb, ()) if levels.to_rgb else [0] * 12)]
         for values in levels.gain, levels.offset, levels.fill:
             floats += values[::-1] if reverse else (values * 3)[:3]

@@ -15,8 +15,8 @@ from ringbatch.transform.colors import FORMATS, MATRICES
 Box = tuple[int, int, int, int]
 
 _OTHER_NAMES = {"gray": "grey", "rgba": "rgb", "bgra": "bgr"}
-# Producers of the first release refuse a table that has any other key.
-FIRST_KEYS = "color", "layout", "to", "resize", "antialias", "fill", "scale", "mean", "std", "max_bytes"
+# The keys that say what a sender's arrays are. The others say what is made of them.
+INPUT_KEYS = "color", "layout", "max_bytes", "bits", "matrix", "range", "width"
 
 
 class Geometry(NamedTuple):
@@ -87,9 +87,14 @@ class Recipe:
             raise ConfigError(f"{recipe.color} pixels come in pairs, so width must be even, not {recipe.width}.")
         return recipe
 
-    def table(self) -> dict[str, Any]:
-        """What `checked` reads back. Newer keys are left out where they have their defaults."""
-        return {key: value for key, value in vars(self).items() if key in FIRST_KEYS or value != getattr(Recipe, key)}
+    def table(self, whole: bool = False) -> dict[str, Any]:
+        """What `checked` reads back. Without the defaults, a new key troubles no peer that doesn't use it."""
+        return {key: value for key, value in vars(self).items() if whole or value != getattr(Recipe, key)}
+
+    def takes_images_of(self, other: "Recipe") -> bool:
+        """Whether it can convert, and keep, every image that the other has let in."""
+        fits = not self.originals or self.max_bytes >= other.max_bytes
+        return fits and (self.resize != "none" or other.resize == "none")
 
     @property
     def rank(self) -> int:

@@ -178,6 +178,7 @@ def test_reloads_during_loans_lose_no_frame_and_leak_no_memory_or_descriptor(dri
         server.reload(config("uint8[20000]", capacity=9 + number))
         driver("commit", NOW), driver("flush", PATIENCE)
         assert numbers_of(consumer.get(PATIENCE).tensor) == [number]
+        driver("connect", PATIENCE)
         held.add((process.num_fds(), Path(f"/proc/{process.pid}/maps").read_text().count("memfd:ringbatch")))
     assert held == {(4, 8)}  # The standard three and a socket. State, notes, lane and ring, each mapped twice.
 

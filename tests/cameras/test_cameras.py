@@ -87,16 +87,39 @@ def test_files_loop_at_their_own_pace_and_a_reload_leaves_the_other_cameras_alon
     assert rb.status("site")["streams"]["cam"]["gaps"] == 0
 
 
-def test_a_camera_that_a_reload_changes_carries_its_seq_on(cleanup, tmp_path):
-    entry = {"url": write_clip(tmp_path / "a.mp4", b_frames=2)}
-    server = cleanup.enter_context(rb.Server(config({"a": entry})))
+def test_a_camera_with_another_url_carries_its_seq_on(cleanup, tmp_path):
+    server = cleanup.enter_context(rb.Server(config({"a": write_clip(tmp_path / "a.mp4", b_frames=2)})))
     watcher = Watcher(cleanup)
     watcher.read(5, "a")
-    server.reload(config({"a": entry | {"info": {"v": 2}}}))
+    server.reload(config({"a": {"url": write_clip(tmp_path / "b.mp4"), "info": {"v": 2}}}))
     while not watcher.rows["a"][-1]["info"]:
         watcher.read(1, "a")
     steps = np.diff(watcher.column("a", "seq"))
     assert np.all(steps > 0) and rb.status("site")["streams"]["cam"]["gaps"] == np.sum(steps - 1) > 0
+
+
+def test_a_camera_stays_open_and_loses_nothing_while_its_settings_and_streams_change(cleanup, tmp_path, device):
+    entry, small = {"url": write_clip(tmp_path / "a.mp4", count=50, b_frames=2)}, {"spec": SPEC, "convert": CONVERT}
+
+    def changed(step, **more):
+        stream = small | {"capacity": 200 + step, "convert": CONVERT | {"originals": step % 3 == 1, "max_bytes": 99999}}
+        camera = entry | {"info": {"step": step}, "streams": ["cam", "other"][: 1 + step % 2], "timeout": 5 + step}
+        return config({"a": camera | more}, streams={"cam": stream, "other": small}, device=device)
+
+    server = cleanup.enter_context(rb.Server(changed(0)))
+    watcher = Watcher(cleanup)
+    watcher.read(3, "a")
+    for step in range(1, 8):
+        assert server.reload(changed(step))["changed"] == ["stream cam", "camera a"]
+        while watcher.rows["a"][-1]["info"] != {"step": step}:
+            watcher.read(3, "a")
+    assert watcher.has_every_frame("a")
+    server.reload(changed(7, fps=10))
+    while np.diff(watcher.column("a", "stamp")[-6:]).mean() < 80e6:
+        watcher.read(1, "a")
+    streams = rb.status("site")["streams"]
+    assert (cameras()["a"]["reconnects"], streams["cam"]["gaps"], streams["cam"]["refused"]) == (0, 0, 0)
+    assert streams["other"]["frames"] and not streams["other"]["refused"]
 
 
 def test_a_new_ring_does_not_end_a_cameras_stream_that_a_producer_has_ended(cleanup, tmp_path):

@@ -143,20 +143,20 @@ def test_stamps_go_on_when_presentation_times_start_again():
     ("fps", "gop", "shown", "decoded"), [(5, 1, 20, 60), (5, 50, 20, 60), (1, 10, 4, 28), (100, 10, 100, 100)]
 )
 def test_fps_thins_frames_and_decodes_only_what_they_need(fps, gop, shown, decoded):
-    thinning = Thinning(fps)  # Four seconds at 25 a second, in which no frame is built on an odd one.
-    choices = [thinning.choose(n * 40 * MS, n % gop == 0, gop > 1 and n % 2 == 1) for n in range(100)]
+    thinning = Thinning()  # Four seconds at 25 a second, in which no frame is built on an odd one.
+    choices = [thinning.choose(fps, n * 40 * MS, n % gop == 0, gop > 1 and n % 2 == 1) for n in range(100)]
     assert sum(choice[0] for choice in choices) == shown and shown <= sum(choice[1] for choice in choices) <= decoded
 
 
 @pytest.mark.parametrize("keys", [{0, 75, 78, 178}, {0, 1, 2, 3, 4, 200}, {0, *range(100, 160, 2)}])
 def test_key_frames_that_are_close_together_cost_no_frame(keys):
-    thinning = Thinning(5)
-    choices = [thinning.choose(n * 40 * MS, n in keys, False) for n in range(250)]
+    thinning = Thinning()
+    choices = [thinning.choose(5, n * 40 * MS, n in keys, False) for n in range(250)]
     assert choices == [(n % 5 == 0, True) for n in range(250)]
 
 
 def test_frames_that_are_due_before_a_late_key_frame_are_asked_for_so_that_their_loss_is_counted():
-    thinning, keys = Thinning(5), {*range(0, 101, 5), *range(150, 300, 5)}
-    choices = [thinning.choose(n * 40 * MS, n in keys, False) for n in range(300)]
+    thinning, keys = Thinning(), {*range(0, 101, 5), *range(150, 300, 5)}
+    choices = [thinning.choose(5, n * 40 * MS, n in keys, False) for n in range(300)]
     assert [n for n in range(50, 100) if choices[n][1]] == list(range(50, 100, 5))
     assert sum(shown for shown, _ in choices) == 60 and all(needed for _, needed in choices[106:])

@@ -28,7 +28,7 @@ from tests.support.relay import Relay
 SHARED = "lane", "lane", "zmq", "zmq"
 STREAMS = {"block": SHARED, "overwrite": SHARED, "block.alone": ("lane",), "overwrite.alone": ("lane",)}
 FAULTS = {"kill": 5, "stop": 5, "long stop": 0.1, "cut": 3, "swallow": 0.5, "swallow replies": 0.5, "restart": 1}
-FAULTS |= {"interrupt": 6, "reload": 2, "kill decoder": 0.5}
+FAULTS |= {"interrupt": 6, "reload": 4, "kill decoder": 0.5}
 
 
 class Chaos:
@@ -39,7 +39,9 @@ class Chaos:
         listen = f"tcp://127.0.0.1:{free_port()}"
         streams = {name: {"spec": workers.SPEC, "overflow": name.partition(".")[0]} for name in STREAMS}
         streams["camera"] = {"spec": video.SPEC, "convert": video.CONVERT}
-        clip = video.write_clip(Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "clip.mp4"))
+        streams["video"] = streams["camera"] | {"overflow": "block"}
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory())
+        clip = video.write_clip(Path(folder, "clip.mp4"))
         config = {"name": "chaos", "listen": listen, "streams": streams, "capacity": 32, "hold": 64, "device": "cpu"}
         config["cameras"] = {"0.camera": {"url": str(clip), "streams": ["camera"]}}
         self.relays = [cleanup.enter_context(Relay(listen)) for _ in range(2)]
@@ -58,7 +60,15 @@ class Chaos:
                     workers.consume, *a, self.heard, s
                 )
                 slot += len(transports)
-        self.heard = context.RawArray("q", slot)
+        self.heard, self.upsets = context.RawArray("q", slot + 3), context.RawValue("q")
+        self.interruptible = [name for name in self.starters if name != "daemon"]
+        self.starters |= {
+            "worker 0": lambda: Child(workers.work_in_a_group, "block", self.heard, slot),
+            "worker 1": lambda: Child(workers.work_in_a_group, "block", self.heard, slot),
+            "video producer 1": lambda: Child(workers.send_video, self.relays[0].endpoint, f"{next(self.lives)}"),
+            "video consumer 0": lambda: Child(workers.watch_video, self.heard, slot + 1, self.upsets),
+            "recorder 1": lambda: Child(workers.record, "block.alone", folder, self.heard, slot + 2, self.upsets),
+        }
         self.immortal = [name for name in self.starters if spare_daemon and not name.endswith("1")]
         self.children, self.stopped, self.samples = {}, {}, []
         cleanup.callback(lambda: [child.kill() for child in self.children.values()])
@@ -67,18 +77,19 @@ class Chaos:
     def strike(self, fault=None):
         fault = fault or self.dice.choices(list(self.weights), list(self.weights.values()))[0]
         self.done[fault] += 1
+        self.upsets.value += fault in ("restart", "kill decoder")
         if fault == "cut":
             self.dice.choice(self.relays).cut()
         elif "swallow" in fault:
             self.dice.choice(self.relays).swallow(replies_only="replies" in fault)
         elif fault == "interrupt":
-            peers = [child for name, child in self.children.items() if name != "daemon"]
+            peers = [child for name, child in self.children.items() if name in self.interruptible]
             for child in self.dice.sample(peers, min(4, len(peers))):
                 with contextlib.suppress(OSError):  # `tend` tells of its death.
                     child.pipe.send(self.dice.random())
         elif fault in ("reload", "kill decoder"):
             if (daemon := self.children.get("daemon")) and fault == "reload":
-                daemon.pipe.send(self.dice.randrange(4))
+                daemon.pipe.send(self.dice.random())
             elif daemon:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     for decoder in psutil.Process(daemon.process.pid).children():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import ringbatch as rb
 from tests.chaos import workers
 from tests.chaos.run import FAULTS, Chaos
 
@@ -16,6 +17,18 @@ def test_no_frame_is_torn_reordered_or_uncounted_and_nothing_hangs(cleanup):
             chaos.strike(fault)
         chaos.settle()
     assert min(chaos.heard) > 0
+
+
+@pytest.mark.slow
+def test_reloads_among_freezes_cost_no_frame_picture_or_connection(cleanup):
+    chaos = Chaos(cleanup, seed=2, spare_daemon=True)
+    for _ in range(3):
+        for fault in ["reload", "reload", "stop", "reload", "interrupt"] * 3:
+            chaos.strike(fault)
+        chaos.settle()
+    status = rb.status("chaos")
+    assert status["cameras"]["0.camera"]["reconnects"] == 0
+    assert [status["streams"][name]["gaps"] for name in ("block", "block.alone", "video")] == [0, 0, 0]
 
 
 def batch(seqs, torn=False, **marks):

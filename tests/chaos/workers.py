@@ -1,5 +1,6 @@
 """Producers of frames that check themselves, and consumers that account for every one."""
 
+import functools
 import itertools
 import logging
 import random
@@ -10,11 +11,14 @@ import traceback
 import zlib
 from collections import deque
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import torch
 
 import ringbatch as rb
+from ringbatch.files.recording import recorder
+from ringbatch.files.recording.writer import WriteOptions, Writer, chosen_streams, running_streams
 from ringbatch.turn import Turn
 from tests.support import video
 
@@ -31,15 +35,29 @@ def frame(source, seq, dropped):
 
 
 def serve(pipe, config):
-    """Each reload adds, changes or removes a stream and its camera, beside those that are checked."""
     logging.disable()
     with rb.Server(config) as server:
         while True:
-            streams, cameras = dict(config["streams"]), dict(config["cameras"])
-            if size := pipe.recv():
-                streams["extra"] = {"spec": f"uint8[3,{8 * size},8]", "convert": video.CONVERT}
-                cameras["extra"] = cameras["0.camera"] | {"streams": ["extra"]}
-            server.reload(config | {"streams": streams, "cameras": cameras})
+            lost = server.reload(varied(config, random.Random(pipe.recv()))).get("lost", [])
+            assert all(line.endswith("stream extra") for line in lost), lost
+
+
+def varied(config, dice):
+    """Any setting of the audited streams may change, except their spec and the policy that they are audited by."""
+    streams = {}
+    for name, stream in config["streams"].items():
+        choices = {"capacity": [16, 32, 45], "hold": [64, 70], "direct": [True, False], "history": [0, 0.5, 1]}
+        choices |= {"consumer_timeout": [None, 600], "consumers": [1, 2] if name == "block" else [1]}
+        if "convert" in stream:
+            changes = {}, {"originals": True, "max_bytes": 99_999}, {"max_bytes": 200_000}
+            choices["convert"] = [video.CONVERT | change for change in changes]
+        streams[name] = stream | {key: dice.choice(values) for key, values in choices.items() if dice.random() < 0.5}
+    camera = config["cameras"]["0.camera"] | {"info": {"n": dice.random()}, "fps": dice.choice([None, 25])}
+    cameras = {"0.camera": camera}
+    if size := dice.randrange(4):
+        streams["extra"] = {"spec": f"uint8[3,{8 * size},8]", "convert": video.CONVERT}
+        cameras = {"0.camera": camera | {"streams": ["camera", "extra"]}, "extra": camera | {"streams": ["extra"]}}
+    return config | {"streams": streams, "cameras": cameras}
 
 
 def interrupt_when_told(pipe):
@@ -136,7 +154,7 @@ def consume(pipe, stream, batch_size, heard, first_slot):
     """Counts in `heard` the frames of each producer, whose source starts with its number."""
     logging.disable()
     torch.set_num_threads(1)
-    auditor, kept = Auditor(stream.startswith("block")), deque(maxlen=1)
+    auditor, kept, life = Auditor(stream.startswith("block")), deque(maxlen=1), 1
     try:
         consumer = rb.Consumer("chaos", stream, batch_size, max_wait=0.05)
         interrupt_when_told(pipe)
@@ -146,6 +164,8 @@ def consume(pipe, stream, batch_size, heard, first_slot):
             except KeyboardInterrupt:
                 auditor.in_doubt += batch_size
                 continue
+            # A reload is no excuse for anything, so only a new daemon counts as a restart.
+            batch.restarted, life = life != consumer._link.life, consumer._link.life
             if stream == "camera":
                 assert all(map(video.is_whole, batch.tensor)), "a camera's frame is torn"
             else:
@@ -159,3 +179,70 @@ def consume(pipe, stream, batch_size, heard, first_slot):
     except Exception as error:
         pipe.send(repr(error))
         raise
+
+
+def reporting(role):
+    @functools.wraps(role)
+    def run(pipe, *arguments):
+        logging.disable()
+        torch.set_num_threads(1)
+        try:
+            role(*arguments)
+        except Exception as error:
+            pipe.send(repr(error))
+            raise
+
+    return run
+
+
+@reporting
+def work_in_a_group(stream, heard, slot):
+    with rb.Consumer("chaos", stream, 3, max_wait=0.05, group="workers") as consumer:
+        life = 0
+        for batch in consumer:
+            list(verified(batch))
+            assert life != consumer._link.life or not batch.missed, f"a worker missed {batch.missed}"
+            life, heard[slot] = consumer._link.life, heard[slot] + len(batch)
+
+
+@reporting
+def send_video(address, source):
+    with rb.Producer(address, "video", source=source) as producer:
+        for lap in itertools.count():
+            for number, packet in video.clip("h264", 50, 2):
+                producer.push_encoded(packet, "h264", stamp=50 * lap + number)
+                time.sleep(0.01)
+
+
+@reporting
+def watch_video(heard, slot, upsets):
+    """`upsets` counts the deaths of daemons and decoders, which alone may cost a picture."""
+    last = {}
+    for batch in rb.Consumer("chaos", "video"):
+        source, stamp, picture = batch.sources[0], int(batch.stamps[0]), batch.tensor[0]
+        assert video.is_whole(picture) and video.number_of(picture) == stamp % 50, f"picture {stamp} is torn"
+        # A producer that is killed may leave its decoder with the end of a run of B-frames, and not the rest.
+        before, gone = last.get(source, (stamp - 1, 0))
+        assert upsets.value or (stamp > before and not gone), f"{source} went from {before} to {stamp}"
+        last[source], heard[slot] = (stamp, stamp - before - 1), heard[slot] + 1
+
+
+@reporting
+def record(stream, folder, heard, slot, upsets):
+    """Again and again, for a second each time."""
+    path = Path(folder, "run.mcap")
+    while True:
+        until = time.monotonic() + 1
+        try:
+            running = running_streams(rb.status("chaos"), [stream])
+            options = WriteOptions(chosen_streams(running, "ringbatch", False), overwrite=True)
+            with Writer(path, options) as writer:
+                recorder.record("chaos", running, options, writer, bool, lambda until=until: time.monotonic() > until)
+        except rb.ResourceError:  # The daemon is away.
+            time.sleep(0.1)
+            continue
+        last = {}
+        for item in rb.Recording(path) if writer.frames else ():
+            assert np.array_equal(item.frame, frame(item.source, item.seq, item.frame[0])), "a recorded frame is torn"
+            assert upsets.value or item.seq == last.get(item.source, item.seq - 1) + 1, "the recording has a hole"
+            last[item.source], heard[slot] = item.seq, heard[slot] + 1

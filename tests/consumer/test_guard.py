@@ -1,6 +1,8 @@
 import copy
 import io
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -39,13 +41,7 @@ torch.sort(x, out=(x, torch.empty(0).long())); functional.relu(x, True); torch.n
 torch.nn.init.normal_(x); torch.nn.init.zeros_(x); torch.nn.Parameter(x).data.zero_(); x.real = 0
 torch.ops.aten.add_(x, 1); torch.ops.aten.add_.Scalar(x, 1); torch.ops.aten.neg.out(x, out=x)
 torch.broadcast_tensors(x * 1, x)[1].zero_(); torch.einsum("abcd->badc", x).zero_()
-torch.Tensor(x).div_(255); torch.Tensor(x)[0].zero_(); torch.autograd.Variable(x).div_(255); x.new(x).zero_()
-torch.vmap(lambda a: a.mul_(2))(x); torch.vmap(lambda a: a[0].zero_())(x); torch.vmap(lambda a: a.mT)(x).zero_()
-torch.vmap(torch.vmap(torch.relu_))(x); torch.vmap(lambda a, b: b.add_(a), in_dims=1)(x * 1, x)
-torch.func.grad(lambda w, a: (w * a.mul_(2)).sum())(x * 1, x); torch.func.jvp(torch.relu_, (x,), (x * 1,))
-jagged(x).add_(1); jagged(x).values().zero_(); jagged(x).unbind()[1].zero_(); jagged(x).unsqueeze(-1).mul_(2)
-jagged(x).detach().zero_(); functional.relu(jagged(x), inplace=True); jagged(x).copy_(jagged(x) * 2)
-torch.nested.as_nested_tensor(x, layout=torch.jagged).add_(1)
+x.new(x).zero_()
 """
 TRACES = hasattr(torch.jit, "trace")  # torch 2.16 lacks it.
 WRITES += "torch.jit.trace(lambda a: a[0].zero_(), x)" * TRACES
@@ -54,7 +50,7 @@ WRITES += "torch.jit.trace(lambda a: a[0].zero_(), x)" * TRACES
 @pytest.mark.parametrize("write", [write.strip() for line in WRITES.strip().splitlines() for write in line.split(";")])
 def test_torch_writes_raise_and_name_the_way_out(x, write):
     with pytest.raises(rb.ReadOnlyError, match="copy=True"):
-        exec(write, {"__name__": "writes", "x": x, "torch": torch, "functional": functional, "jagged": jagged})
+        exec(write, {"__name__": "writes", "x": x, "torch": torch, "functional": functional})
     assert torch.equal(x.cpu(), FRAMES)
 
 
@@ -186,11 +182,6 @@ def test_gradients_pass_through_a_jagged_view():
     assert torch.equal(gradient(view_on("cpu")), gradient(FRAMES))
 
 
-class Tagged(torch.Tensor):
-    def __new__(cls, data):
-        return super().__new__(cls, data)
-
-
 class Bare(torch.Tensor):
     pass
 
@@ -211,17 +202,35 @@ class Bare(torch.Tensor):
         (jagged, lambda x: (x * 2).sin().values()),
     ],
 )
-def test_wrapped_parts_of_torch_still_compile_in_one_graph(make, prepare, model):
+def test_transforms_and_jagged_tensors_compile_in_one_graph(make, prepare, model):
     torch.compiler.reset()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     assert torch.allclose(compiled(prepare(make())), model(prepare(FRAMES)))
 
 
-def test_other_tensors_are_constructed_as_before():
-    view_on("cpu")
-    assert torch.Tensor(2, 3).shape == (2, 3) and torch.Tensor([1, 2]).add_(1).tolist() == [2, 3]
-    assert type(Tagged(FRAMES)) is Tagged and type(torch.autograd.Variable(FRAMES)) is torch.Tensor
-    assert isinstance(FRAMES, torch.autograd.Variable) and torch.Tensor().numel() == 0
+LEAVES_TORCH_ALONE = """
+import sys, torch, torch.func, torch.nested._internal.nested_tensor as nested
+from torch.utils.data import DataLoader
+
+def parts():
+    owners = torch.Tensor, torch.autograd.Variable, nested.NestedTensor, DataLoader
+    owners += tuple(sys.modules[f"torch._functorch.{name}"] for name in ("vmap", "eager_transforms"))
+    return {(owner, name): id(value) for owner in owners for name, value in vars(owner).items()}
+
+before = parts()
+import ringbatch as rb
+ring = rb.Ring("float32[4]", device="cpu")
+ring.push(torch.ones(4))
+view, _ = ring.consumer().get().tensor, rb.Dataset
+torch.nested.nested_tensor_from_jagged(view, torch.tensor([0, 1])).values().sum()
+assert parts() == before
+rb.Dataset("robot", "s")
+assert [key for key, value in parts().items() if before[key] != value] == [(DataLoader, "__iter__")]
+"""
+
+
+def test_only_making_a_dataset_changes_torch():
+    subprocess.run([sys.executable, "-c", LEAVES_TORCH_ALONE], check=True)
 
 
 def sliced(x):

@@ -1,20 +1,18 @@
 """A reload neither ends a stream nor forgets that a producer has ended."""
 
 import contextlib
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import ringbatch as rb
-from tests.support.helpers import PATIENCE, wait_until
+from tests.support.helpers import PATIENCE, freeze, wait_until
 
 
 def config(capacity):
     return {"overflow": "block", "device": "cpu", "streams": {"s": {"spec": "int64[]", "capacity": capacity}}}
-
-
-def stream():
-    return rb.status("robot")["streams"]["s"]
 
 
 def until_the_end(consumer):
@@ -23,6 +21,12 @@ def until_the_end(consumer):
         while True:
             got += consumer.get(PATIENCE).stamps.tolist()
     return got
+
+
+def push_when_told(pipe):
+    with rb.Producer("robot", "s") as producer:
+        pipe.send(str(producer.connect(PATIENCE)))
+        producer.push(number := pipe.recv(), stamp=number)
 
 
 @pytest.fixture
@@ -64,15 +68,20 @@ def test_the_stream_ends_when_the_last_producer_does(rig, steps):
     assert until_the_end(consumer) == [0]
 
 
-def test_a_producer_that_does_not_come_back_holds_up_the_end_only_briefly(rig, monkeypatch):
-    monkeypatch.setattr("ringbatch.ingest.queue._RETURN", 0.1)
-    server, consumer, first, second = rig
-    second.close()
-    wait_until(lambda: len(stream()["producers"]) == 1)
-    server._service.contents.streams["s"].queue.returning["b", "gone"] = False
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGCONT])
+def test_the_end_waits_for_a_producer_that_is_frozen_during_a_reload_until_it_is_dead(rig, spawn, monkeypatch, fate):
+    monkeypatch.setattr("ringbatch.ingest.feed._RETURN", 0.5)
+    server, consumer, *producers = rig
+    (frozen := spawn(push_when_told)).hear()
+    freeze(frozen.process.pid)
     server.reload(config(65))
-    first.push(0, stamp=0), first.end()
-    assert until_the_end(consumer) == [0]
+    for producer in producers:
+        producer.end()
+    with pytest.raises(rb.Timeout):
+        consumer.get(0.7)
+    frozen.pipe.send(7)
+    os.kill(frozen.process.pid, fate)
+    assert until_the_end(consumer) == [7] * (fate == signal.SIGCONT)
 
 
 @pytest.mark.parametrize("has_consumer", [True, False])
@@ -85,7 +94,7 @@ def test_an_end_that_waits_behind_a_full_ring_comes_after_its_frames(cleanup, ha
         producer.push(number, stamp=number, timeout=PATIENCE)
     ending = ThreadPoolExecutor().submit(producer.end, PATIENCE)
     (feed,) = server._service.contents.streams["s"].queue.producers.values()
-    wait_until(lambda: feed.is_ending)
+    wait_until(lambda: feed.ended_seq == 6)
     server.reload(config(5))
     got = until_the_end(consumer or cleanup.enter_context(rb.Consumer("robot", "s")))
-    assert (got, ending.result(PATIENCE)) == (list(range(0 if has_consumer else 4, 6)), None)
+    assert (got, ending.result(PATIENCE)) == (list(range(6)), None)

@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import subprocess
+import sys
 import weakref
 
 import msgpack
@@ -17,6 +19,7 @@ from tests.support.video import CONVERT, SPEC, clip, write_clip
 BASE = {"device": "cpu", "capacity": 8, "listen": "*", "pull": "*", "streams": {"kept": "uint8[4]"}}
 LARGE = np.zeros((96, 160, 3), np.uint8)
 RAW, CONVERTED = {"spec": "uint8[96,160,3]"}, {"spec": SPEC, "convert": CONVERT}
+FILL_AND_LEAVE = "import ringbatch as rb, numpy; rb.Producer('robot', 's').extend(numpy.zeros((11, 96, 160, 3), 'u1'))"
 
 
 @pytest.fixture(autouse=True)
@@ -39,13 +42,18 @@ def change(request):
 def check_freed(config, change, use):
     """`use` has the daemon at work, and leaves its peers open until after the reload."""
     with rb.Server(config) as server:
-        rings = [weakref.ref(served.stream.store) for served in server._service.contents.streams.values()]
+        streams = server._service.contents.streams
+        rings = [weakref.ref(served.stream.store.ring[0].mirror.owner) for served in streams.values()]
         with contextlib.ExitStack() as peers:
             consumers = [peers.enter_context(rb.Consumer("robot", name, 1)) for name in config["streams"]]
             use(server, peers)
             for consumer in consumers:
                 consumer.get(PATIENCE)
-            server.reload(change(config))
+            server.reload(changed := change(config))
+            while changed is not BASE and any(ring() for ring in rings):  # Old frames stay until they have been read.
+                for consumer in consumers:
+                    with contextlib.suppress(rb.Timeout):
+                        consumer.get(0.01)
         wait_until(lambda: not any(ring() for ring in rings), PATIENCE / 2)  # Before the timer of a `get` is due.
 
 
@@ -129,3 +137,12 @@ def test_the_first_rings_of_the_serve_command_too(serve, tmp_path):
     assert run("reload").returncode == 0
     fresh = serve(config, "--name", "fresh")
     wait_until(lambda: mappings(daemon.pid) == mappings(fresh.pid))
+
+
+@pytest.mark.parametrize("stream", [RAW, CONVERTED])
+def test_after_the_daemon_has_stopped_with_frames_waiting(stream):
+    before = mappings()
+    with rb.Server(BASE | {"streams": {"s": stream}, "overflow": "block"}), contextlib.ExitStack() as peers:
+        subprocess.run([sys.executable, "-c", FILL_AND_LEAVE], check=True)
+        peers.enter_context(rb.Producer("robot", "s")).connect(PATIENCE)
+    wait_until(lambda: mappings() <= before)

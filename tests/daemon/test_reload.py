@@ -239,22 +239,32 @@ def test_an_end_survives_a_new_ring(cleanup):
     assert values(consumer) == [0, 1]
 
 
-def test_frames_that_nobody_was_there_to_read_are_counted_and_waiting_ones_are_sent_again(cleanup):
+def test_frames_wait_through_a_reload_for_a_consumer_that_has_yet_to_come(cleanup):
     server = cleanup.enter_context(rb.Server(blocking(s=4)))
     producer = cleanup.enter_context(rb.Producer("robot", "s"))
     producer.extend(list(range(7)))
+    producer.end()
     wait_until(lambda: any(row["frames"] == 7 for row in rb.status("robot")["streams"]["s"]["sources"]))
-    assert server.reload(blocking(s=5))["lost"] == ["4 unread frames of stream s"]
-    assert rb.Consumer("robot", "s", 3).get(PATIENCE).tensor.tolist() == [4, 5, 6]
-    assert rb.status("robot")["streams"]["s"]["gaps"] == 4
+    assert "lost" not in server.reload(blocking(s=5))
+    batches = [(b.tensor.tolist(), b.restarted, b.redelivered) for b in rb.Consumer("robot", "s", 3)]
+    assert batches == [([0, 1, 2], False, False), ([3], False, False), ([4, 5, 6], True, False)]
 
 
-def test_the_command_tells_of_frames_that_are_lost(cleanup, tmp_path):
+def test_the_command_tells_of_frames_that_are_lost_with_a_spec(cleanup, tmp_path):
     (config := tmp_path / "robot.toml").write_text(text := 'device = "cpu"\noverflow = "block"\nstreams.s = "int64[]"')
     cleanup.enter_context(rb.Server(config))
     send_and_end(3)
-    config.write_text(f"capacity = 5\n{text}")
+    config.write_text(text.replace("int64", "int32"))
     assert command("reload").stdout == "changed stream s\nlost 3 unread frames of stream s\nreloaded\n"
+    assert rb.status("robot")["streams"]["s"]["gaps"] == 3
+
+
+def test_a_capacity_below_a_consumers_batch_size_is_refused(cleanup):
+    server = cleanup.enter_context(rb.Server(blocking(s=16, derived=16)))
+    with rb.Consumer("robot", "s", 3), pytest.raises(rb.ConfigError, match="reads batches of 3"):
+        server.reload(blocking(s=2, derived=16))
+    wait_until(lambda: len(rb.status("robot")["streams"]["s"]["consumers"]) == 1)
+    assert server.reload(blocking(s=2, derived=16))["changed"] == ["stream s"]
 
 
 def converting(capacity, **others):
@@ -302,36 +312,27 @@ def test_a_derived_stream_that_has_ended_waits_for_a_frame_that_its_old_parent_i
 
 @pytest.mark.parametrize("count", [4, 7], ids=["none waits", "some wait"])
 @pytest.mark.parametrize("transport", ["lane", "zmq"])
-def test_a_frame_that_a_worker_is_filling_during_a_reload_is_counted(cleanup, monkeypatch, transport, count):
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_a_frame_that_a_worker_is_filling_during_a_reload_is_delivered_or_counted(
+    cleanup, monkeypatch, transport, count, is_removed
+):
     server = cleanup.enter_context(rb.Server(converting(4)))
     filling, may_finish = hold_up_fill(cleanup, monkeypatch, 3)
-    producer = cleanup.enter_context(rb.Producer(server.listen[0] if transport == "zmq" else "robot", "s"))
+    producer = rb.Producer(server.listen[0] if transport == "zmq" else "robot", "s")
+    cleanup.callback(producer.__exit__, Exception)
     for n in range(count):
         producer.push(np.full((2, 2, 3), n, np.uint8), timeout=PATIENCE)
     assert filling.wait(PATIENCE)
     wait_until(lambda: rb.status("robot")["streams"]["s"]["sources"][0]["frames"] == count)
-    (feed,) = server._service.contents.streams["s"].queue.producers.values()
-    assert server.reload(converting(16))["lost"] == ["4 unread frames of stream s"]
+    changes = server.reload(with_streams(s=SPEC) if is_removed else converting(16))
     may_finish.set()
-    producer.push(np.full((2, 2, 3), count, np.uint8), timeout=PATIENCE)
-    producer.end()
-    assert [int(batch.tensor[0, 0, 0, 0]) for batch in rb.Consumer("robot", "s")] == list(range(4, count + 1))
-    wait_until(lambda: (rb.status("robot")["streams"]["s"]["gaps"], feed.in_flight) == (4, 0))
-
-
-@pytest.mark.parametrize("transport", ["lane", "zmq"])
-def test_an_end_behind_frames_that_are_sent_again_is_not_lost(cleanup, transport):
-    server = cleanup.enter_context(rb.Server(blocking(s=4) | {"listen": "*"}))
-    producer = cleanup.enter_context(rb.Producer(server.listen[0] if transport == "zmq" else "robot", "s"))
-    producer.extend(list(range(7)))
-    producer.end()
-    (feed,) = server._service.contents.streams["s"].queue.producers.values()
-    wait_until(lambda: feed.ended_seq == 7)
-    server.reload(blocking(s=5) | {"listen": "*"})
-    with rb.Consumer("robot", "s", 3) as consumer:
-        assert consumer.get(PATIENCE).tensor.tolist() == [4, 5, 6]
-        with pytest.raises(rb.EndOfStream):
-            consumer.get(5)
+    if is_removed:
+        assert changes["lost"] == [f"{count} unread frames of stream s"]
+        wait_until(lambda: rb.status("robot")["streams"]["s"]["gaps"] == count)
+    else:
+        producer.push(np.full((2, 2, 3), count, np.uint8), timeout=PATIENCE)
+        producer.end()
+        assert [int(batch.tensor[0, 0, 0, 0]) for batch in rb.Consumer("robot", "s")] == list(range(count + 1))
 
 
 @pytest.mark.parametrize("spec", ["int64[]", "named=int64[]"], ids=["same spec", "another spec"])
@@ -346,24 +347,30 @@ def test_an_input_that_is_waiting_for_room_loses_no_frame_uncounted(cleanup, spe
     wait_until(lambda: [row["frames"] for row in rb.status("robot")["streams"]["s"]["sources"]] == [arrived])
     config = blocking(s=64) | inputs
     config["streams"]["s"]["spec"] = spec
-    assert server.reload(config)["lost"] == [f"{arrived} unread frames of stream s"]
-    wait_until(lambda: (stream := rb.status("robot")["streams"]["s"])["frames"] + stream["gaps"] == 40)
-    got = rb.peek("robot", "s", 64).tensor.tolist()
-    assert got == list(range(40 - len(got), 40)) and (spec != "int64[]" or got[0] == arrived)
+    assert server.reload(config).get("lost", []) == [f"{arrived} unread frames of stream s"] * (spec != "int64[]")
+    got = []
+    with rb.Consumer("robot", "s") as consumer:
+        while got[-1:] != [39]:
+            got += consumer.get(PATIENCE).tensor.tolist()
+    gaps = rb.status("robot")["streams"]["s"]["gaps"]
+    assert got == list(range(gaps, 40)) and (spec != "int64[]" or not gaps)
 
 
-def test_a_new_ring_stops_waiting_for_a_consumer_once_that_has_come(cleanup, monkeypatch):
-    monkeypatch.setattr("ringbatch.daemon.move._PATIENCE", 10 * PATIENCE)
-    server = cleanup.enter_context(rb.Server(blocking(s=4, derived=4)))
-    consumer = cleanup.enter_context(rb.Consumer("robot", "derived", 2))
-    consumer.connect(PATIENCE)
-    producer = cleanup.enter_context(rb.Producer("robot", "s"))
-    for capacity in (5, 6):
-        assert "lost" not in server.reload(blocking(s=capacity, derived=capacity))
-        for first in range(0, 20, 2):
-            producer.extend([first, first + 1], timeout=PATIENCE)
-            assert consumer.get(PATIENCE).tensor.tolist() == [first, first + 1]
-    assert [stream["gaps"] for stream in rb.status("robot")["streams"].values()] == [0, 0]
+@pytest.mark.parametrize("new_parent", ["other", None])
+def test_a_derived_stream_gets_what_its_parent_had_before_it_changes_parents(cleanup, new_parent):
+    config = blocking(s=16, derived=2)
+    config["streams"]["other"] = "int64[]"
+    server = cleanup.enter_context(rb.Server(config))
+    with rb.Producer("robot", "s") as producer:
+        producer.extend(list(range(12)))
+        producer.flush(PATIENCE)
+    config["streams"]["derived"]["from"] = new_parent
+    assert "lost" not in server.reload(config)
+    with rb.Producer("robot", new_parent or "derived", source="new") as producer:
+        producer.push(12)
+    with rb.Consumer("robot", "derived") as consumer:
+        got = [int(consumer.get(PATIENCE).tensor) for _ in range(13)]
+    assert (got if new_parent else sorted(got)) == list(range(13))
 
 
 def test_metrics_that_come_and_go_are_told_of(cleanup):

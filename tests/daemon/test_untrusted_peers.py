@@ -7,7 +7,7 @@ import ringbatch as rb
 from tests.support.helpers import PATIENCE, wait_until
 from tests.support.raw_peers import PRODUCE, connected, note, write_notes
 
-CONSUME = {"protocol": 2, "op": "consume", "stream": "s", "options": {}}
+CONSUME = {"protocol": 3, "op": "consume", "stream": "s", "options": {}}
 CONVERSATIONS = [
     [b"GET / HTTP/1.1\r\n\r\n"],
     [{**PRODUCE, "lane": 99}],
@@ -63,7 +63,10 @@ def test_a_peer_of_the_first_release_is_told_both_versions(op):
     with rb.Server({"streams": {"s": "uint8[1]"}, "device": "cpu"}), connected("robot") as old:
         old.sendall(msgpack.packb({"protocol": 1, "op": op, "stream": "s"}))
         reply = msgpack.unpackb(old.recv(9999))
-    assert reply["error"] == "ConfigError" and "speaks protocol 2, not 1" in reply["message"]
+    assert (
+        reply["error"] == "ConfigError"
+        and f"{rb.__version__}, speaks protocol 3, not 1, as ringbatch 0.1.0" in reply["message"]
+    )
 
 
 def test_a_second_daemon_of_the_same_name_or_address_is_refused():

@@ -138,7 +138,7 @@ _FIELDS = [
     {"name": "a", "shape": [2, 1], "dtype": "uint8", "lengths": [1, 1]},
     {"name": "b", "shape": [2], "dtype": "uint8"},
 ]
-_CONSUME = {"protocol": 2, "op": "consume", "stream": "a", "older": True, "program": "p"}
+_CONSUME = {"protocol": 3, "op": "consume", "stream": "a", "older": True, "program": "p"}
 _sessions = itertools.count()
 _OPTIONS = [
     {"batch_size": 2, "max_wait": 0.0, "start": "now", "copy": True, "latest": True, "group": "g", "redeliver": True},
@@ -167,7 +167,7 @@ SEEDS = {
     spec: [text.encode() for text in SPECS.values()],
     config: [_TOML],
     control: [
-        _packed({"protocol": 2, "op": "status"}),
+        _packed({"protocol": 3, "op": "status"}),
         _packed({**PRODUCE, "stream": "a"}, ["wake"], ["wake_at", 5], ["open_gpu_lane"]),
         _packed(_CONSUME | {"options": {}}, ["read_clock", "s"], ["resync", 1, b"token"], ["ask", 0.0, True]),
         *(

@@ -161,7 +161,7 @@ def try_to_write(pipe, folder):
     os.setgid(60001)
     os.setuid(60001)
     writable = []
-    for hello in (PRODUCE, {"protocol": 2, "op": "consume", "stream": "s", "options": {}}):
+    for hello in (PRODUCE, {"protocol": 3, "op": "consume", "stream": "s", "options": {}}):
         with connected("robot") as peer:
             peer.sendall(msgpack.packb(hello))
             for fd in socket.recv_fds(peer, 1 << 16, 200)[1]:

@@ -32,7 +32,8 @@ SECOND = 10**9
     st.integers(0, 12),
 )
 def test_history_stays_under_its_cap_and_has_all_that_it_says_it_has(steps, cap, back):
-    history, now, added, started = History(10, cap), 100 * SECOND, [], set()
+    history, now, added, started = History(), 100 * SECOND, [], set()
+    history.resize(10, cap, now)
     for source, key, size, pause in steps:
         now += pause * SECOND
         packet = Packet("jpeg" if source == "j" else "h264", b"", Label(source, 0, 0), key or source == "j")

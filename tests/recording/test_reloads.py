@@ -1,4 +1,4 @@
-"""A recorder that is still reading one ring when the next takes its place."""
+"""A recorder that meets reloads."""
 
 import threading
 
@@ -12,40 +12,52 @@ from tests.support.helpers import PATIENCE, wait_until
 from tests.support.recordings import recording
 
 
-def config(capacity):
-    stream = {"spec": "float32[3,2,2]", "convert": {"scale": 1}, "history": 600, "capacity": capacity}
+def config(capacity, **convert):
+    stream = {"spec": "float32[3,2,2]", "convert": convert, "history": 600, "capacity": capacity}
     return {"streams": {"cam": stream}, "device": "cpu", "overflow": "block"}
 
 
 @pytest.mark.parametrize("capacities", [[4, 16], [16, 17, 18]], ids=["the old ring is full", "three in a row"])
 def test_each_frame_is_recorded_once_when_the_recorder_is_a_reload_behind(cleanup, tmp_path, monkeypatch, capacities):
-    at_new_ring, may_go_on, entries = threading.Semaphore(0), threading.Semaphore(0), recorder._Input.entries
-    lives = set()
-
-    def held_up(reader, batch):
-        if reader.ring.life not in lives:
-            lives.add(reader.ring.life)
-            at_new_ring.release()
-            may_go_on.acquire(timeout=PATIENCE)
-        return entries(reader, batch)
-
-    monkeypatch.setattr(recorder._Input, "entries", held_up)
+    may_go_on, entries = threading.Event(), recorder._Input.entries
+    monkeypatch.setattr(recorder._Input, "entries", lambda *given: may_go_on.wait(PATIENCE) and entries(*given))
     server, sent = cleanup.enter_context(rb.Server(config(32))), 0
     with recording("robot", path := tmp_path / "run.mcap"), rb.Producer("robot", "cam") as producer:
-        for step, capacity in enumerate(capacities):
-            server.reload(config(capacity))
-            for stamp in range(sent, sent := sent + 7):
+        for capacity in capacities:
+            for stamp in range(sent, sent := sent + 4):
                 producer.push(np.full((2, 2, 3), stamp, np.uint8), stamp=stamp, timeout=PATIENCE)
-            wait_until(
-                lambda sent=sent: [row["frames"] for row in rb.status("robot")["streams"]["cam"]["sources"]] == [sent]
-            )
-            if step:
-                producer.flush(PATIENCE)
-                may_go_on.release()
-            assert at_new_ring.acquire(timeout=PATIENCE)
-        may_go_on.release()
+            server.reload(config(capacity))
+        may_go_on.set()
         producer.end()
     assert [(item.stamp, int(item.frame[0, 0, 0])) for item in rb.Recording(path)] == [(n, n) for n in range(sent)]
+
+
+@pytest.mark.parametrize("scales", [[2], [2, 1]], ids=["changed", "changed back"])
+def test_a_recording_ends_where_its_recipe_changes_and_has_all_before(cleanup, tmp_path, scales):
+    server = cleanup.enter_context(rb.Server(config(32)))
+    with recording("robot", path := tmp_path / "run.mcap") as result, rb.Producer("robot", "cam") as producer:
+        producer.extend(np.ones((3, 2, 2, 3), np.uint8))
+        producer.flush(PATIENCE)
+        for scale in scales:
+            server.reload(config(32, scale=scale))
+        producer.push(np.ones((2, 2, 3), np.uint8))
+    assert "has changed its spec or its conversion" in str(result.error) and len(rb.Recording(path)) == 3
+
+
+@pytest.mark.parametrize("format", ["ros2", "ringbatch"])
+@pytest.mark.parametrize(
+    ("change", "first"),
+    [({"scale": 2}, [2, 4, 6]), ({"color": "bgr"}, [1, 2, 3]), ({"resize": "none", "scale": 2}, [1, 2, 3])],
+)
+def test_a_history_outlasts_a_new_recipe(cleanup, tmp_path, change, first, format):
+    server = cleanup.enter_context(rb.Server(config(4, resize="stretch", originals=True)))
+    with rb.Producer("robot", "cam") as producer:
+        producer.push(np.full((4, 4, 3), (1, 2, 3), np.uint8))
+        producer.flush(PATIENCE)
+    server.reload(config(4, **{"resize": "stretch"} | change))
+    rb.record_last("robot", path := tmp_path / "last.mcap", format=format)
+    (item,) = rb.Recording(path)
+    assert item.frame[:, 0, 0].tolist() == first and set(item.meta) == {"resize"}
 
 
 @pytest.mark.parametrize("is_held_up", [False, True])

@@ -1,5 +1,6 @@
 """The ledger, driving simulated memory in which each byte remembers the frame that wrote it, against a plain list."""
 
+import dataclasses
 import subprocess
 import sys
 from itertools import accumulate
@@ -13,6 +14,7 @@ from ringbatch.frames.chunk import Label
 from ringbatch.ring.coverage import Coverage
 from ringbatch.ring.events import Grant
 from ringbatch.ring.ledger import Ledger
+from ringbatch.ring.placement import Placement
 from ringbatch.ring.settings import ReadOptions, RingSettings
 
 AHEAD = 2
@@ -42,22 +44,41 @@ class LedgerAgainstAList(RuleBasedStateMachine):
     def build(self, spec, capacity, hold, overflow, slack):
         self.settings = RingSettings.checked(spec, capacity, hold, "cpu", overflow)
         self.fields = self.settings.spec.fields
+        self.memory, self.most_hold, self.most_capacity = [], 0, 0
+        self.ledger = Ledger(self.settings, self.new_segment(slack))
+        self.lengths, self.frames, self.tickets, self.readings, self.kept = [], [], [], [], []
+        self.ahead, self.now, self.segment_of = None, 1.0, {}
+
+    def new_segment(self, slack):
+        capacity, hold = self.settings.capacity, self.settings.hold
+        self.most_hold, self.most_capacity = max(self.most_hold, hold), max(self.most_capacity, capacity)
         ring = [(capacity + hold + AHEAD) * field.max_bytes + slack for field in self.fields]
         spare = [4 * capacity * field.max_bytes for field in self.fields]
-        self.memory = [[np.full(size, -1) for size in sizes] for sizes in (ring, spare)]
-        self.ledger = Ledger(self.settings, ring, spare)
-        self.lengths, self.frames, self.tickets, self.readings, self.kept = [], [], [], [], []
-        self.ahead, self.now = None, 1.0
+        self.memory.append([[np.full(size, -1) for size in sizes] for sizes in (ring, spare)])
+        return Placement(self.settings.spec, ring, spare, len(self.memory) - 1)
 
-    def bytes_of(self, spare, index, start, size):
-        return self.memory[spare][index].take(range(start, start + size), mode="wrap").tolist()
+    @precondition(lambda self: len(self.memory) < 4)
+    @rule(capacity=st.integers(1, 6), hold=st.integers(0, 6))
+    def reload(self, capacity, hold):
+        capacity = max([capacity, *(reading.size for reading in self.readings)])
+        self.settings = dataclasses.replace(self.settings, capacity=capacity, hold=hold)
+        self.ledger.change(self.settings, self.new_segment(1))
+        self.ahead = None  # Its ticket stays open, as that of a loan does.
+
+    @rule()
+    def close_segments(self):
+        for segment in self.ledger.close_segments():
+            self.memory[segment] = None
+
+    def bytes_of(self, place, index, start, size):
+        return self.memory[place.segment][place.spare][index].take(range(start, start + size), mode="wrap").tolist()
 
     def scribble(self, ticket, contents):
-        for index, area in enumerate(self.memory[ticket.spare]):
+        for index, area in enumerate(self.memory[ticket.segment][ticket.spare]):
             area[np.arange(ticket.starts[index], ticket.ends[index]) % len(area)] = contents(index)
 
     def granted_bytes(self, grant, index):
-        return [n for run in grant.runs for n in self.bytes_of(run.spare, index, run.offsets[index], run.sizes[index])]
+        return [n for run in grant.runs for n in self.bytes_of(run, index, run.offsets[index], run.sizes[index])]
 
     def expected_bytes(self, ids, index):
         field = self.fields[index]
@@ -76,9 +97,9 @@ class LedgerAgainstAList(RuleBasedStateMachine):
             assert ticket or (within and self.ahead), "no lease may stop the writer"
         elif self.settings.overflow == "block" and self.readings:
             oldest = max(tail, min(reading.next for reading in self.readings))
-            assert oldest + self.settings.capacity == len(self.frames) + self.reserved()
+            assert oldest + self.settings.capacity <= len(self.frames) + self.reserved()
         else:
-            assert self.settings.overflow == "block" or self.reserved() == self.settings.capacity
+            assert self.settings.overflow == "block" or self.reserved() >= self.settings.capacity
         if ticket:
             ids = range(len(self.lengths), len(self.lengths) + ticket.frames)
             self.lengths += lengths[: ticket.frames]
@@ -92,6 +113,7 @@ class LedgerAgainstAList(RuleBasedStateMachine):
         if fails:
             return self.ledger.abort(ticket)
         self.frames += ids
+        self.segment_of |= dict.fromkeys(ids, ticket.segment)
         self.collect(self.ledger.commit(ticket, Label("", None, 0), self.now))
 
     @rule(lengths=st.lists(st.integers(0, 3), min_size=1, max_size=8))
@@ -142,9 +164,11 @@ class LedgerAgainstAList(RuleBasedStateMachine):
                 continue
             missed, reading.missed, reading.asking = grant.missed - reading.missed, grant.missed, False
             assert not missed or self.settings.overflow == "overwrite"
-            numbers = range(reading.next + missed, reading.next + missed + reading.size)
+            numbers = range(reading.next + missed, reading.next + missed + grant.frames)
             assert [r.label.seq + i for r in grant.records for i in range(r.frames)] == list(numbers)
             ids = self.frames[numbers.start : numbers.stop]
+            assert {self.segment_of[n] for n in ids} == grant.segments and len(grant.segments) == 1
+            assert grant.frames == reading.size or self.segment_of[self.frames[numbers.stop]] not in grant.segments
             for index, field in enumerate(self.fields):
                 assert self.granted_bytes(grant, index) == self.expected_bytes(ids, index)
                 assert grant.lengths[index] == ([self.lengths[n] for n in ids] if field.ragged else None)
@@ -173,11 +197,11 @@ class LedgerAgainstAList(RuleBasedStateMachine):
             for ticket, ids in [*self.tickets, *([(self.ahead, None)] if self.ahead else [])]:
                 size = ticket.ends[index] - ticket.starts[index]
                 expected = [-2] * size if ids is None else self.expected_bytes(ids, index)
-                assert self.bytes_of(ticket.spare, index, ticket.starts[index], size) == expected
+                assert self.bytes_of(ticket, index, ticket.starts[index], size) == expected
         assert self.ledger.leases.held == len({n for *_, ids in self.kept for n in ids})
-        assert self.ledger.leases.held <= 2 * self.settings.hold
+        assert self.ledger.leases.held <= 2 * self.most_hold
         window = self.ledger.window
-        assert window.head == len(self.frames) and 0 <= window.head - window.tail <= self.settings.capacity
+        assert window.head == len(self.frames) and 0 <= window.head - window.tail <= self.most_capacity
 
 
 TestLedgerAgainstAList = LedgerAgainstAList.TestCase

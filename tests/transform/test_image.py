@@ -143,13 +143,13 @@ def test_deep_yuv_without_bits_is_refused_by_the_check():
         rb.Ring("uint8[3,4,6]", 2, device="cpu", convert={"color": "i420"}).push(np.zeros((6, 6), np.uint16))
 
 
-def test_a_recipes_table_reads_back_and_has_new_keys_only_where_they_are_set():
+def test_a_recipes_table_reads_back_and_has_keys_only_where_they_are_set():
     plain = Recipe.checked({"color": "nv12", "antialias": "False", "matrix": "BT601"}, 3)
-    assert " ".join(plain.table()) == "color layout to resize antialias fill scale mean std max_bytes"
+    assert plain.table() == {"color": "nv12"} and Recipe.checked(plain.table(whole=True), 3) == plain
     assert plain.antialias is False
     new = {"bits": 12, "matrix": "bt709", "range": "full", "interpolation": "nearest", "width": 6, "originals": True}
     recipe = Recipe.checked(new, 3)
-    assert recipe.table().items() > new.items()
+    assert recipe.table() == new
     assert Recipe.checked(msgpack.unpackb(msgpack.packb(recipe.table())), 3) == recipe
 
 

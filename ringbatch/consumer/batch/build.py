@@ -39,13 +39,14 @@ def checked_out(out: Any, spec: Spec, batch_size: int) -> list[torch.Tensor]:
 
 def build_batch(
     views: Views,
+    segments: Mapping[int, Views],
     grant: Grant,
     release: Release,
     defer: Callable[[Release], Release],
     device: torch.device,
     out: list[torch.Tensor] | None,
 ) -> Batch:
-    """`defer` makes the release of a view wait for the GPU."""
+    """`segments` are for a batch whose rows lie in several. `defer` makes the release of a view wait for the GPU."""
     spec, fields = views.spec, range(len(views.dtypes))
     names = shown_spec(spec).names
     is_view = grant.view and out is None and device == views.device
@@ -57,8 +58,9 @@ def build_batch(
     else:
         try:
             # Work that is queued on the caller's stream may still be reading `out`.
-            with finished_copies([views.device, device, *(t.device for t in out or ())], bool(out)) as made:
-                tensors = [_gather(views, grant, index, device, to) for index, to in zip_longest(fields, out or ())]
+            devices = [device, *(its.device for its in (views, *segments.values())), *(t.device for t in out or ())]
+            with finished_copies(devices, bool(out)) as made:
+                tensors = [_gather(views, segments, grant, at, device, to) for at, to in zip_longest(fields, out or ())]
                 made += () if out else tensors
         finally:
             release()
@@ -77,7 +79,14 @@ def build_batch(
 
 
 @torch.no_grad()
-def _gather(views: Views, grant: Grant, index: int, device: torch.device, out: torch.Tensor | None) -> torch.Tensor:
+def _gather(
+    views: Views,
+    segments: Mapping[int, Views],
+    grant: Grant,
+    index: int,
+    device: torch.device,
+    out: torch.Tensor | None,
+) -> torch.Tensor:
     field = views.spec.fields[index]
     rows = sum(run.sizes[index] for run in grant.runs) // field.row_bytes
     if out is None:
@@ -86,7 +95,7 @@ def _gather(views: Views, grant: Grant, index: int, device: torch.device, out: t
     for run in grant.runs:
         target = out[row : (row := row + run.sizes[index] // field.row_bytes)]
         if run.offsets:
-            source = views.tensor(index, run.spare, run.offsets[index], run.sizes[index])
+            source = segments.get(run.segment, views).tensor(index, run.spare, run.offsets[index], run.sizes[index])
             target.copy_(reachable_from(out.device, source))
         else:
             target.zero_()

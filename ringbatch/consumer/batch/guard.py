@@ -4,7 +4,6 @@ import contextlib
 import functools
 import sys
 import warnings
-import weakref
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -13,7 +12,6 @@ import numpy as np
 import torch
 
 from ringbatch.consumer.batch import faults, inherited
-from ringbatch.consumer.batch.aliasing import follow_aliases
 from ringbatch.consumer.batch.compiling import admit_to_graphs, compile_only_inline, make_traceable, traced_alias
 from ringbatch.consumer.batch.tracing import call_from
 from ringbatch.consumer.batch.transfers import TRANSFERS, reduce_for_queue, staged_arguments
@@ -29,8 +27,6 @@ _WRITING_OPERATORS = frozenset({"__setitem__", *(f"__i{name}__" for name in _AUG
 # Named like writes, but they change only the tensor's description.
 _DESCRIBING = "as_strided_ detach_ rename_ requires_grad_ squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_"
 _HARMLESS = frozenset(_DESCRIBING.split())
-# The storages of the views that jagged nested tensors have been made of.
-_under_jagged: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 class ReadOnlyTensor(torch.Tensor):
@@ -134,57 +130,18 @@ def _guarded(result: Any, name: str, sources: list[torch.Tensor]) -> Any:
         for source in sources:
             if plain and traced_alias(result, name, source):
                 return result.as_subclass(ReadOnlyTensor)
-    elif (plain or _is_jagged(result)) and (storage := _storage(result)) is not None:
+    elif plain and (storage := _storage(result)) is not None:
         for source in sources:
             if storage is _storage(source):
-                if plain:
-                    result.__class__ = ReadOnlyTensor  # `as_subclass` would add an operation to a trace.
-                else:
-                    _guard_jagged(result.__class__)
-                    _under_jagged.add(storage)
+                result.__class__ = ReadOnlyTensor  # `as_subclass` would add an operation to a trace.
     return result
 
 
-def _guarded_alias(result: Any, view: torch.Tensor) -> Any:
-    with torch._C.DisableTorchFunctionSubclass():
-        return _guarded(result, "", [view])
-
-
-@functools.cache
-def _guard_jagged(kind: Any) -> None:
-    """A jagged tensor hides its values from `__torch_function__`, and a subclass of it can't be compiled or saved."""
-    dispatch = kind.__torch_dispatch__
-
-    def guarded_dispatch(_: type, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            if any(map(_is_under_jagged, _targets(func, "", args, kwargs or {}) or ())):
-                raise ReadOnlyError(f"{func.__name__} {_REFUSAL}")
-        result = dispatch(func, types, args, kwargs)
-        for item in result if isinstance(result, list | tuple) else [result]:
-            if type(item) is torch.Tensor and _is_under_jagged(item):
-                item.__class__ = ReadOnlyTensor
-        return result
-
-    compile_only_inline(guarded_dispatch)
-    kind.__torch_dispatch__ = classmethod(guarded_dispatch)
-
-
-def _is_jagged(value: Any) -> bool:
-    return not isinstance(value, ReadOnlyTensor) and getattr(value, "layout", None) is torch.jagged
-
-
-def _is_under_jagged(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and _storage(value) in _under_jagged
-
-
 def _storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    if tensor.is_nested:
-        tensor = vars(tensor).get("_values", tensor)
     try:
         return tensor.untyped_storage()
     except RuntimeError:  # It is sparse, or the wrapper of a transform such as `vmap`.
-        inner = torch.func.debug_unwrap(tensor)
-        return None if inner is tensor else _storage(inner)
+        return None
 
 
 def _start_guarding() -> bool:
@@ -202,7 +159,6 @@ def _start_guarding() -> bool:
         return False
     with contextlib.suppress(Exception):  # Then `torch.compile` leaves views to the interpreter.
         make_traceable(ReadOnlyTensor)
-    follow_aliases(ReadOnlyTensor, _guarded_alias)
     return True
 
 

@@ -63,7 +63,9 @@ class Container:
                 path.unlink()  # A reader that has it mapped would crash if it shrank.
             self._file = path.open("wb" if overwrite else "xb")
         except FileExistsError:
-            raise ConfigError(f"{path} exists already. Choose another name, or replace it with --force.") from None
+            raise ConfigError(
+                f"{path} exists already. Choose another name, or replace it with --force or overwrite=True."
+            ) from None
         except OSError as error:
             raise ResourceError(f"can't write {path}: {error.strerror}.") from error
         head = mcap.MAGIC + self._packed(self._records.Header(profile, f"{NAME} {__version__}"))

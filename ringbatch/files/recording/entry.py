@@ -35,7 +35,7 @@ def _spec_of(about: Mapping[str, Any]) -> Spec:
 
 
 def _described(spec: Spec) -> dict[str, Any]:
-    return {"spec": str(spec), "convert": table_of(spec)}
+    return {"spec": str(spec), "convert": table_of(spec, whole=True)}
 
 
 class Entry(Struct):

@@ -15,12 +15,12 @@ from ringbatch.files.recording.fitting import as_sent, converted
 from ringbatch.frames.check import Offer
 from ringbatch.frames.chunk import Chunk
 from ringbatch.frames.packet import Packet
-from ringbatch.frames.spec import CARRIERS
+from ringbatch.frames.spec import CARRIERS, Spec
 from ringbatch.protocol import address
 from ringbatch.protocol.channel import Channel, Disconnected
 from ringbatch.protocol.input_messages import MORE, PAGE_LENGTH, InputWelcome, Page, Piece, ReadInput
 from ringbatch.protocol.messages import parsed, raise_if_refusal
-from ringbatch.transform.conversion import recipe_of, stored_spec
+from ringbatch.transform.conversion import converting, recipe_of, stored_spec, takes_images_of
 from ringbatch.transform.image import Image
 from ringbatch.transform.originals import shown_label
 
@@ -109,7 +109,8 @@ class InputLink:
         for part, buffer in zip(piece.parts, buffers, strict=True):
             array = np.frombuffer(buffer, CARRIERS[part.dtype]).reshape(part.shape)
             arrays.append([Image.from_bytes(array, part.image)] if part.image else array)
-        chunk = Chunk(piece.count, arrays, piece.bounds, shown_label(stored_spec(spec), label))
+        came_to = spec if piece.convert is None else converting(Spec(spec.fields), piece.convert)
+        chunk = Chunk(piece.count, arrays, piece.bounds, shown_label(stored_spec(came_to), label))
         for number in range(piece.count):
             frame = chunk.part(number, number + 1)
             fields = {
@@ -119,7 +120,9 @@ class InputLink:
                 for field, rows in zip(spec.fields, frame.arrays, strict=True)
             }
             entry = Entry(self._stream, arrival, replace(frame.label, stamps=frame.label.stamp(0)), fields)
-            yield entry if piece.finished else self._as_input(entry)
+            if not piece.finished:
+                entry = self._as_input(entry) if takes_images_of(spec, came_to) else converted(entry, came_to)
+            yield entry
 
     def _as_input(self, entry: Entry) -> Entry:
         """With arrays that a producer can send again. An image that has no such form is converted instead."""

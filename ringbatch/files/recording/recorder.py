@@ -89,7 +89,7 @@ class _Input(_Frames):
         return False
 
     def _connected(self) -> InputLink | None:
-        """None if a reload has come between, since the next ring's input says nothing of this one's frames."""
+        """None if a restart has come between, since the next daemon's input says nothing of this one's frames."""
         self._life = self.ring.life
         request = ReadInput(self._stream, None, True, not isinstance(self._spec, ConvertingSpec))
         link = InputLink(self._name, request, self._recorded, self._clock)
@@ -175,25 +175,25 @@ def record(
         everyone, chunk_ends = list(readers), time.monotonic() + CHUNK_SECONDS
         ready()
         while readers and not stop():
+            each = []
             try:
-                each, answered = [], _answered(readers)
+                for reader in _answered(readers):
+                    try:
+                        if batch := reader.ring.take(0):
+                            each.append(reader.entries(batch))
+                    except EndOfStream:
+                        each.append(reader.rest())
+                        readers.remove(reader)
+                        reader.close()
             except ConfigError:  # A stream has changed. What came before that still belongs in the file.
-                _write_rest(readers, writer)
+                _write(each, writer)
+                _write([reader.rest() for reader in readers], writer)
                 raise
-            for reader in answered:
-                try:
-                    if batch := reader.ring.take(0):
-                        each.append(reader.entries(batch))
-                except EndOfStream:
-                    each.append(reader.rest())
-                    readers.remove(reader)
-                    reader.close()
-            for entry in heapq.merge(*each, key=_ARRIVAL):
-                writer.write(entry)
+            _write(each, writer)
             if time.monotonic() >= chunk_ends:
                 writer.end_chunk()
                 chunk_ends = time.monotonic() + CHUNK_SECONDS
-        _write_rest(readers, writer)
+        _write([reader.rest() for reader in readers], writer)
     return sum(reader.missed for reader in everyone)
 
 
@@ -208,6 +208,6 @@ def _answered(readers: list[_Frames]) -> list[_Frames]:
     return [asking[descriptor] for descriptor, _ in poll.poll(CHUNK_SECONDS * 200)]
 
 
-def _write_rest(readers: list[_Frames], writer: Writer | Series) -> None:
-    for entry in heapq.merge(*(reader.rest() for reader in readers), key=_ARRIVAL):
+def _write(each: list[Iterable[Entry]], writer: Writer | Series) -> None:
+    for entry in heapq.merge(*each, key=_ARRIVAL):
         writer.write(entry)

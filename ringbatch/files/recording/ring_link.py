@@ -1,11 +1,8 @@
 """A recorder's connection for the frames of a ring. Unlike a consumer it needs no torch, which is slow to load."""
 
 import contextlib
-import dataclasses
 import itertools
 import os
-import sys
-import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,11 +18,11 @@ from ringbatch.frames.chunk import Label
 from ringbatch.frames.spec import Spec
 from ringbatch.protocol.channel import Channel, Disconnected
 from ringbatch.protocol.dialer import Dialer
-from ringbatch.protocol.messages import Ask, Consume, Leave, ToConsumer, Welcome, parsed
+from ringbatch.protocol.messages import Ask, Leave, MapSegment, Memory, ToConsumer, Welcome, consume, parsed
 from ringbatch.ring.events import End, Grant, TimedOut
 from ringbatch.ring.memory.host import Descriptors, HostMirror
 from ringbatch.ring.settings import ReadOptions
-from ringbatch.transform.conversion import stored_spec
+from ringbatch.transform.conversion import converting, stored_spec
 from ringbatch.transform.originals import shown_label
 
 _PATIENCE = 30.0
@@ -34,23 +31,21 @@ BATCHES_IN_RING = 4
 
 
 class RingLink:
-    """It goes on with the next ring when the daemon restarts or reloads."""
+    """It goes on when the daemon restarts."""
 
     def __init__(self, name: str, stream: str, spec: Spec, options: ReadOptions, clock: WallClock) -> None:
-        self._stream, self._spec, self._stored, self._clock = stream, spec, stored_spec(spec), clock
-        program = os.fsencode(os.path.basename(sys.argv[0] if sys.argv else "")).decode(errors="replace")
-        self._hello = Consume(stream, dataclasses.asdict(options), program, on_host=True, identity=uuid.uuid4().hex)
+        self._stream, self._spec, self._clock = stream, spec, clock
+        self._hello = consume(stream, options, older=False)
+        self._hello.batches_in_ring = 0 if options.visits else BATCHES_IN_RING
         self._dialer = Dialer(name)
         self._channel: Channel | None = None
-        self._first: Welcome | None = None
         self._viewed: int | None = None  # The lease that the last entries depend on.
         self._asked, self._delivered, self._missed = False, 0, 0
-        self.life, self.blocks = "", False  # Of the ring that it is attached to.
+        self.life, self.blocks = "", False  # Of the stream that it is attached to.
         if not self._dialer.dial(self._hello) or not self._attach(deadline.after(_PATIENCE)):
             self._dialer.hang_up()
             raise ResourceError(f"{self._dialer} has stopped, or doesn't answer.")
-        self._hello.older = True  # Than any ring that it finds from here on.
-        self._hello.batches_in_ring = BATCHES_IN_RING  # A reload may make the ring smaller.
+        self._hello.older = True  # Than any daemon that it finds from here on.
 
     @property
     def descriptor(self) -> int | None:
@@ -79,7 +74,7 @@ class RingLink:
                     return self._taken(answer)
         except Disconnected:
             self._channel = None
-            self._dialer.redial(self._hello)
+            self._dialer.hang_up()
         return []
 
     def close(self) -> None:
@@ -93,22 +88,41 @@ class RingLink:
         if not (reply := self._dialer.greet(self._hello, until)):
             return False
         channel, welcome = self._dialer.channel, parsed(reply, Welcome, "a welcome")
-        first = self._first = self._first or welcome
-        assert channel and welcome.memory
-        if Spec.parse(welcome.spec).fields != self._spec.fields or welcome.convert != first.convert:
+        assert channel
+        if Spec.parse(welcome.spec).fields != self._spec.fields:
             self._dialer.hang_up()
             raise changed(self._stream)
         # With both ends open, a write never fails, whatever has become of the daemon.
-        self._pipe = Descriptors([channel.fds.pop(), channel.fds.pop()])
-        blocks = zip(channel.fds, welcome.memory["sizes"], strict=True)
-        self._mirrors = [HostMirror(fd, size, writable=False) for fd, size in blocks]  # The ring's, then the spare's.
-        channel.drop_fds()
+        self._pipe = Descriptors(channel.fds)
         channel.expect(ToConsumer)
         self._channel, self._asked, self._delivered, self._missed = channel, False, 0, 0
         self.life, self.blocks = welcome.life, welcome.overflow == "block"
-        return True
+        self._segments: dict[int, tuple[Spec, list[HostMirror]]] = {}
+        try:
+            self._map(None)
+        except Disconnected:
+            self._channel = None
+            self._dialer.hang_up()
+        return bool(self._channel)
+
+    def _map(self, segment: int | None) -> None:
+        """Keeps its stored spec, and the mirrors of its ring and then of its spare."""
+        assert self._channel
+        self._channel.send(MapSegment(segment, on_host=True))
+        if not isinstance(memory := self._channel.receive(deadline.after(_PATIENCE)), Memory):
+            raise Disconnected
+        fds, spec = Descriptors(self._channel.fds), converting(Spec(self._spec.fields), memory.convert)
+        if segment is None:
+            self._recipe = memory.recipe
+        if memory.recipe > self._recipe or (segment is None and spec != self._spec):
+            raise changed(self._stream)
+        mirrors = [HostMirror(fd, size, writable=False) for fd, size in zip(fds, memory.sizes, strict=True)]
+        self._segments[memory.segment] = stored_spec(spec), mirrors
 
     def _taken(self, grant: Grant) -> list[Entry]:
+        for number in grant.segments - self._segments.keys():
+            self._map(number)
+        self._segments = {number: self._segments[number] for number in grant.segments}
         columns = [self._column(grant, index) for index in range(len(self._spec.fields))]
         if grant.view:
             self._viewed = grant.lease
@@ -121,12 +135,13 @@ class RingLink:
         return entries
 
     def _release(self, lease: int) -> None:
-        os.write(self._pipe[0], lease.to_bytes(8, "little"))
+        os.write(self._pipe[1], lease.to_bytes(8, "little"))
 
     def _column(self, grant: Grant, index: int) -> NDArray[Any]:
         field, parts = self._spec.fields[index], []
         for run in grant.runs:
-            mirror = self._mirrors[run.spare * len(self._stored.fields) + index]
+            stored, mirrors = self._segments[run.segment]
+            mirror = mirrors[run.spare * len(stored.fields) + index]
             shape = (run.sizes[index] // field.row_bytes, *field.row_shape)
             parts.append(mirror.array(run.offsets[index], shape, field.carrier))
         return parts[0] if grant.view else np.concatenate(parts)
@@ -134,7 +149,7 @@ class RingLink:
     def _entries(self, grant: Grant, columns: list[NDArray[Any]]) -> Iterator[Entry]:
         bounds, row = [lengths and [0, *itertools.accumulate(lengths)] for lengths in grant.lengths], 0
         for record in grant.records:
-            whole = shown_label(self._stored, record.label)
+            whole = shown_label(self._segments[grant.runs[0].segment][0], record.label)
             for at in range(record.frames):
                 label = Label(whole.source, (whole.seq or 0) + at, whole.stamp(at), whole.meta, False, whole.info)
                 fields = {

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from ringbatch.files.recording import index
+from ringbatch.files.recording import index, ros_types
 from ringbatch.files.recording.container import CHUNK_BYTES, Container
 from ringbatch.files.recording.entry import Entry, RecordedStream
 from ringbatch.files.recording.plain_format import PlainFormat
@@ -65,6 +65,8 @@ class Writer:
         self.frames = 0
         self._first_keys: dict[tuple[str, str], int] = {}  # Of each video, the seq until its second key frame.
         self._index = index.IndexBuilder()
+        if kind is RosFormat:
+            ros_types.store()  # A missing package must not cost the file that is replaced.
         self._container = Container(path, kind.profile, about, options.overwrite, options.hurried)
         self._format = kind(self._container, options.streams, options.note)
 

@@ -13,6 +13,7 @@ from ringbatch.ingest.cameras.reader import FIRST_PAUSE, LONGEST_PAUSE
 from ringbatch.ingest.cameras.settings import CameraSettings
 from ringbatch.ingest.cameras.urls import expanded
 from ringbatch.ingest.decoding.job import Job
+from ringbatch.ingest.decoding.outlet import Outlet
 from ringbatch.ingest.decoding.processes import DecoderProcesses, missing_module
 from ringbatch.ingest.queue import IngestQueue
 from ringbatch.ingest.seq_tracker import Session
@@ -40,23 +41,42 @@ class Camera(Job):
         self, name: str, settings: CameraSettings, queues: Sequence[IngestQueue], processes: DecoderProcesses
     ) -> None:
         super().__init__(name, queues, processes)
-        self.settings, self.queues, self._loop = settings, list(queues), processes.loop
-        self._to_open = vars(settings) | {"url": expanded(settings.url)}
+        self._take_settings(settings)
+        self._loop = processes.loop
         # After a reload it carries on from the camera that it replaces, and skips one, as after any other break.
         counts = [queue.tracker.sources.get(name) for queue in queues]
         self._seq = max((known.next_seq + 1 for known in counts if known), default=0)
-        self._sessions = [Session(None, self._seq - bool(known)) for known in counts]
-        self._frames = self._lost = self._reconnects = 0
+        pairs = zip(self.outlets, counts, strict=True)
+        self._sessions = {outlet: Session(None, self._seq - bool(known)) for outlet, known in pairs}
+        self._lost = self._reconnects = 0
+        self._frames = 0.0  # Each of its streams adds its share of a picture.
         self._state, self._clock = "connecting", ""
         self._last_error: str | None = None
         self._logged = ""  # The cause of the present outage.
         self._shown_at = time.monotonic()
         self._pause = FIRST_PAUSE
-        self._samples: deque[tuple[float, float, int]] = deque()  # Times, with the CPU seconds and frames until then.
+        self._samples: deque[tuple[float, float, float]] = deque()  # Times, with the CPU seconds and frames until then.
         self._key = name, f"camera {id(self)}"
-        for outlet in self.outlets:  # So another producer's end doesn't end the stream.
-            outlet.queue.producers[self._key] = outlet
+        for outlet in self.outlets:
+            outlet.queue.join(self._key, outlet)
         self._loop.soon(self._open)
+
+    @property
+    def queues(self) -> list[IngestQueue]:
+        return [outlet.queue for outlet in self.outlets]
+
+    def change(self, settings: CameraSettings, queues: Sequence[IngestQueue]) -> None:
+        """To settings that need no new connection."""
+        self._take_settings(settings)
+        old = {outlet.queue: outlet for outlet in self.outlets}
+        self.outlets = [old.pop(queue) if queue in old else Outlet(queue, self) for queue in queues]
+        for outlet in self.outlets:
+            outlet.queue.join(self._key, outlet)
+        for queue, outlet in old.items():
+            self._sessions.pop(outlet, None)
+            outlet.hang_up()
+            queue.leave(self._key)
+        self.reopen()
 
     def describe(self) -> dict[str, Any]:
         rate = cpu = 0.0
@@ -72,7 +92,7 @@ class Camera(Job):
             "streams": list(self.settings.streams),
             "state": "stalled" if stalled else self._state,
             "rate": rate,
-            "frames": self._frames // len(self.outlets),
+            "frames": round(self._frames),
             "lost": self._lost,
             "reconnects": self._reconnects,
             "last_error": self._last_error,
@@ -84,6 +104,7 @@ class Camera(Job):
     def close(self) -> None:
         if not self.closed:
             self._loop.cancel(self._open)
+            self._sessions.clear()
             for queue in self.queues:
                 if self._key in queue.producers:
                     queue.leave(self._key)
@@ -94,14 +115,16 @@ class Camera(Job):
             return self._went_down(message.cause)
         self._clock, self._seq, self._lost = message.clock, self._seq + message.missed, self._lost + message.missed
         label = Label(self.source, self._seq, message.stamp, None, False, self.settings.info)
-        if message.shown:
-            self._seq += 1
-            for queue, session in zip(self.queues, self._sessions, strict=True):
-                queue.tracker.fresh(Chunk(1, [], (), label), session)
-        self.expect(message.number, Packet(message.encoding, message.data, label, message.key, message.shown))
+        outlets = [outlet for outlet in self.outlets if outlet.first_edition <= message.edition]
+        for outlet in outlets if message.shown else ():
+            outlet.queue.tracker.fresh(
+                Chunk(1, [], (), label), self._sessions.setdefault(outlet, Session(None, self._seq))
+            )
+        self._seq += message.shown
+        self.expect(message.number, Packet(message.encoding, message.data, label, message.key, message.shown), outlets)
 
     def measured(self, cpu_seconds: float) -> None:
-        self._samples.append((now := time.monotonic(), cpu_seconds, self._frames // len(self.outlets)))
+        self._samples.append((now := time.monotonic(), cpu_seconds, self._frames))
         while self._samples[0][0] < now - _LATELY:
             self._samples.popleft()
 
@@ -124,13 +147,16 @@ class Camera(Job):
             return
         if self._logged:
             log.warning("camera %s is back.", quoted(self.source))
-        self._frames, self._shown_at = self._frames + 1, time.monotonic()
+        self._frames, self._shown_at = self._frames + 1 / len(self.settings.streams), time.monotonic()
         self._state, self._logged, self._pause = "live", "", FIRST_PAUSE
+
+    def _take_settings(self, settings: CameraSettings) -> None:
+        self.settings, self.camera = settings, vars(settings) | {"url": expanded(settings.url)}
 
     def _open(self) -> None:
         try:
             if not self.closed:
-                self.start(self._to_open)
+                self.start()
         except Error as error:
             self._try_again(str(error).rstrip("."))
 

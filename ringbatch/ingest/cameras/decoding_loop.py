@@ -15,6 +15,8 @@ _LOOK = 0.25
 
 
 class Job(Protocol):
+    edition: int
+    camera: CameraSettings | None
     tapped: bool
     reading_seconds: Callable[[], float]
 
@@ -32,11 +34,13 @@ def decode_camera(job: Job, name: str, settings: CameraSettings, name_thread: Ca
     with contextlib.closing(CameraReader(settings, f'camera "{name}"', name_thread)) as reader:
         backlog, job.reading_seconds = Backlog(reader), lambda: reader.cpu_seconds
         while True:
+            reader.settings = job.camera or settings
             event, missed = reader.take(_LOOK)
             if isinstance(event, Stamped):
                 packet, (number, coded, loss) = event.packet, backlog.next_step(event)
                 data = packet.data if job.tapped and packet.encoding else b""
-                job.say(Read(number, packet.encoding, data, event.stamp, packet.key, packet.shown, missed, event.clock))
+                about = event.stamp, packet.key, packet.shown, missed, event.clock
+                job.say(Read(number, job.edition, packet.encoding, data, *about))
                 if coded:
                     job.decode(coded, packet.context)
                 elif backlog.is_interrupted:
@@ -46,4 +50,4 @@ def decode_camera(job: Job, name: str, settings: CameraSettings, name_thread: Ca
             elif event:
                 job.drain()
                 job.say(Down(event.cause))
-            job.flush(listen=not event)
+            job.flush(listen=not isinstance(event, Stamped) or event.packet.key or not event.packet.shown)

@@ -38,7 +38,7 @@ class Failure(NamedTuple):
 
 class CameraReader:
     def __init__(self, settings: CameraSettings, name: str, on_start: Callable[[], None] = lambda: None) -> None:
-        self._settings, self._name, self._on_start = settings, name, on_start
+        self.settings, self._name, self._on_start = settings, name, on_start
         self._waiting: deque[Stamped | Failure] = deque()
         self._waiting_bytes = self._missed = 0
         self._overflowed = False
@@ -69,7 +69,7 @@ class CameraReader:
 
     def _run(self) -> None:
         self._on_start()
-        pause, thinning = FIRST_PAUSE, Thinning(self._settings.fps)
+        pause, thinning = FIRST_PAUSE, Thinning()
         while not self._closed.is_set():
             began = time.monotonic()
             try:
@@ -80,7 +80,7 @@ class CameraReader:
             except Exception as error:  # Its text might have the URL.
                 cause = f"it caused an unforeseen {type(error).__name__}"
             self._put(Failure(cause))
-            pause = FIRST_PAUSE if time.monotonic() - began > 2 * self._settings.timeout else pause
+            pause = FIRST_PAUSE if time.monotonic() - began > 2 * self.settings.timeout else pause
             refused = "401" in cause or "403" in cause
             self._closed.wait(_REFUSED_PAUSE if refused else pause * random.uniform(0.8, 1))
             pause = min(2 * pause, LONGEST_PAUSE)
@@ -88,7 +88,7 @@ class CameraReader:
     def _read(self, thinning: Thinning) -> None:
         """Returns only at the end of a file, or once it is closed."""
         count, floor = 0, self._last_stamp
-        with contextlib.closing(Demuxer(self._settings)) as demuxer, contextlib.closing(demuxer.packets()) as packets:
+        with contextlib.closing(Demuxer(self.settings)) as demuxer, contextlib.closing(demuxer.packets()) as packets:
             for packet, stamp, clock in self._paced(packets) if demuxer.is_file else self._stamped(packets):
                 if self._closed.is_set():
                     return
@@ -98,7 +98,7 @@ class CameraReader:
                 needed, packet.follows = True, packet.follows and count > 0
                 if packet.shown:
                     disposable = packet.disposable or packet.encoding in ("jpeg", "png")
-                    packet.shown, needed = thinning.choose(stamp, packet.key, disposable)
+                    packet.shown, needed = thinning.choose(self.settings.fps, stamp, packet.key, disposable)
                 self._put(Stamped(packet, stamp, clock, needed, time.monotonic()))
                 count += 1
         if not count or not demuxer.is_file:
@@ -118,7 +118,7 @@ class CameraReader:
             yield packet, pts + offset, "file"
 
     def _stamped(self, packets: Iterator[Demuxed]) -> Iterator[tuple[Demuxed, int, str]]:
-        stamps, first, latest, failure = Stamps(self._settings.clock, self._name), list[Demuxed](), 0, None
+        stamps, first, latest, failure = Stamps(self.settings.clock, self._name), list[Demuxed](), 0, None
         try:
             _gather_first_packets(packets, first)
         except Error as error:  # Those that came before it still count.
@@ -136,7 +136,7 @@ class CameraReader:
             pts = latest + packet.duration if packet.pts is None else packet.pts
             if index >= len(first):
                 stamps.observe(pts, packet.arrival, packet.camera_time)
-            latest = pts
+            latest, stamps.wanted = pts, self.settings.clock
             yield packet, stamps.stamp(pts), stamps.clock
         if failure:
             raise failure

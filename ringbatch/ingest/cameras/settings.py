@@ -61,6 +61,11 @@ class CameraSettings:
             _format(given["format"]) if "format" in given else None,
         )
 
+    @property
+    def connection(self) -> tuple[object, ...]:
+        """The settings that can't change while the camera is open."""
+        return self.url, self.transport, self.size, self.rate, self.format
+
     def table(self) -> dict[str, Any]:
         """What `checked` reads back."""
         table = vars(self) | {"streams": list(self.streams), "info": self.info and labels.unpack_meta(self.info)}

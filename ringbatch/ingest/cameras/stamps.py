@@ -18,7 +18,7 @@ class Stamps:
     least by which any recent packet came after its presentation time, since a network only ever adds delay."""
 
     def __init__(self, clock: str, name: str) -> None:
-        self._wanted, self._name = clock, name
+        self.wanted, self._name = clock, name
         self.clock = "arrival"
         self._delays: deque[tuple[int, int]] = deque()  # Arrivals, with rising offsets. The first is the least.
         self._reported: int | None = None
@@ -36,14 +36,14 @@ class Stamps:
         delays.append((arrival, offset))
         while delays[0][0] < arrival - _WINDOW:
             delays.popleft()
-        if camera_time is not None and self._wanted != "arrival":
+        if camera_time is not None:
             self._reported = camera_time - pts
 
     def stamp(self, pts: int) -> int:
         """For a packet that has been observed."""
         target, self.clock = self._delays[0][1], "arrival"
-        if self._reported is not None:
-            if self._wanted == "camera" or abs(self._reported - target) < _STEP:
+        if self._reported is not None and self.wanted != "arrival":
+            if self.wanted == "camera" or abs(self._reported - target) < _STEP:
                 target, self.clock = self._reported, "camera"
             elif not self._warned:
                 self._warned, off = True, (self._reported - target) / _SECOND

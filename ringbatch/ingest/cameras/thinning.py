@@ -12,8 +12,11 @@ _PROOF, _PROOF_INTERVALS, _PROOF_AFTER_A_LAPSE = 2_000_000_000, 3, 600_000_000_0
 class Thinning:
     """Time is cut into periods, and the first packet of each is shown. Times are nanoseconds."""
 
-    def __init__(self, fps: float | None) -> None:
-        self._period = round(1e9 / fps) if fps else 0
+    def __init__(self) -> None:
+        self._begin(None)
+
+    def _begin(self, fps: float | None) -> None:
+        self._fps, self._period = fps, round(1e9 / fps) if fps else 0
         self._origin: int | None = None
         self._taken: deque[int] = deque(maxlen=64)  # B-frames come out of order.
         self._key_at: int | None = None
@@ -21,8 +24,10 @@ class Thinning:
         self._proof = _PROOF
         self._keys_suffice = False
 
-    def choose(self, time: int, key: bool, disposable: bool) -> tuple[bool, bool]:
+    def choose(self, fps: float | None, time: int, key: bool, disposable: bool) -> tuple[bool, bool]:
         """Whether it is shown, and whether it must be decoded."""
+        if fps != self._fps and (key or not self._keys_suffice):  # Else it is built on packets that were skipped.
+            self._begin(fps)
         if not self._period:
             return True, True
         if key:

@@ -22,10 +22,24 @@ from ringbatch.frames.spec import Spec
 from ringbatch.ingest.cameras.decoding_loop import decode_camera
 from ringbatch.ingest.cameras.settings import CameraSettings
 from ringbatch.protocol.channel import Channel, Disconnected
-from ringbatch.protocol.decoding import Done, Drain, Fill, Filled, Open, Plan, Ready, Skip, StreamLayout, ToJob
+from ringbatch.protocol.decoding import (
+    Done,
+    Drain,
+    Fill,
+    Filled,
+    Open,
+    Plan,
+    Ready,
+    Replan,
+    Replanned,
+    Skip,
+    StreamLayout,
+    ToJob,
+)
 from ringbatch.protocol.messages import encode
 from ringbatch.ring.memory.host import Descriptors, HostMirror
 from ringbatch.transform.conversion import converting, stored_spec, warm_up
+from ringbatch.transform.converter import warm_up_host
 from ringbatch.transform.decoding.decoder import Coded, Decoder, Loss, Outcome, Picture
 from ringbatch.transform.decoding.target import Target
 from ringbatch.transform.image import Image
@@ -53,6 +67,7 @@ class _Stream:
             self._map_gpu_ring(layout.gpu, blocks, spec)
         else:
             self.ring = [_host_ring(fd, size) for fd, size in blocks]
+        warm_up_host(self.target.recipe, spec.fields[0])
 
     def _map_gpu_ring(self, uuid: bytes, blocks: list[tuple[int, int]], spec: Spec) -> None:
         from ringbatch.ring.memory.cuda import CudaMirror
@@ -90,7 +105,9 @@ class WorkerJob:
         self._decoding_since: float | None = None  # On the thread's CPU clock.
         self._own_seconds = 0.0
         self.reading_seconds: Callable[[], float] = lambda: 0.0
-        self.thread = self._clock = 0
+        self.thread = self._clock = self.edition = 0
+        self.camera: CameraSettings | None = None
+        self._decoder = Decoder()
         self.ended = self.tapped = False
 
     @property
@@ -111,10 +128,10 @@ class WorkerJob:
         with contextlib.suppress(Disconnected):
             opening: Open = self._channel.receive(deadline.NEVER)
             self._open(opening)
-            if opening.camera:
-                decode_camera(self, opening.source, CameraSettings(**opening.camera), name_thread)
+            if self.camera:
+                decode_camera(self, opening.source, self.camera, name_thread)
             with ThreadPoolExecutor(1, initializer=name_thread) as helper:
-                self._decode_pushed(helper, _BURST_PACKETS if opening.bursts else 1)
+                self._decode_pushed(helper)
         self.ended = True
         self._channel.close()
 
@@ -126,7 +143,7 @@ class WorkerJob:
     def flush(self, listen: bool = False) -> None:
         """Raises `Disconnected` once the daemon has closed the job, if there is something to send or it `listen`s."""
         if listen:
-            self._channel.read()
+            self._receive(0.0)
         while not self._channel.flush():
             self._channel.wait(deadline.NEVER, select.POLLOUT)
 
@@ -136,28 +153,28 @@ class WorkerJob:
     def drain(self) -> None:
         self._give(self._decoder.drain())
 
-    def _decode_pushed(self, helper: Executor, longest_burst: int) -> None:
+    def _decode_pushed(self, helper: Executor) -> None:
         """While packets are waiting, the helper converts the pictures of some during the decoding of the next."""
         giving: Future[None] | None = None
         while True:
-            burst = self._decoded_burst(longest_burst)
+            burst = self._decoded_burst()
             if giving:
                 giving.result()
-            while self._channel.inbox:
-                self._later.append(self._channel.inbox.popleft())
+            while self._channel.inbox and (message := self._receive(0.0)):
+                self._later.append(message)
             if self._later:
                 giving = helper.submit(self._finish, burst)
             else:
                 self._finish(burst)
 
-    def _decoded_burst(self, longest: int) -> dict[int, list[Outcome]]:
+    def _decoded_burst(self) -> dict[int, list[Outcome]]:
         """By number: the next packet, and a few more if they are here already."""
         burst: dict[int, list[Outcome]] = {}
-        message = self._later.popleft() if self._later else self._channel.receive(deadline.NEVER)
+        message = self._later.popleft() if self._later else self._receive(deadline.NEVER)
         until = deadline.after(_BURST_SECONDS)
         while True:
             burst[message.number] = self._decoder.drain() if type(message) is Drain else self._decoded(message)
-            if not self._later or len(burst) == longest or deadline.passed(until):
+            if not self._later or len(burst) >= self._longest_burst or deadline.passed(until):
                 return burst
             message = self._later.popleft()
 
@@ -178,12 +195,21 @@ class WorkerJob:
                 done.clear()
         self.flush()
 
+    def _receive(self, until: float) -> Any:
+        while type(message := self._channel.receive(until)) is Open:
+            self._open(message)
+        return message
+
     def _open(self, opening: Open) -> None:
-        fds = Descriptors(self._channel.fds)
-        self._channel.takes_fds, self.tapped, remaining = False, opening.tapped, iter(fds)
-        self._streams = [_Stream(layout, remaining) for layout in opening.streams]
-        gpu = next((stream.gpu.index for stream in self._streams if stream.gpu), None)
-        self._decoder = Decoder([stream.target for stream in self._streams], gpu)
+        count, came = sum(len(its.scratch_sizes) + len(its.ring_sizes) for its in opening.streams), self._channel.fds
+        fds, came[:count] = Descriptors(came[:count]), []
+        remaining = iter(fds)
+        self._streams = {layout.outlet: _Stream(layout, remaining) for layout in opening.streams}
+        gpu = next((stream.gpu.index for stream in self._streams.values() if stream.gpu), None)
+        self._decoder.aim([stream.target for stream in self._streams.values()], gpu)
+        self.edition, self.tapped = opening.edition, opening.tapped
+        self._longest_burst = _BURST_PACKETS if opening.bursts else 1
+        self.camera = CameraSettings(**opening.camera) if opening.camera else None
 
     def _give(self, outcomes: list[Outcome]) -> None:
         for outcome in outcomes:
@@ -196,22 +222,26 @@ class WorkerJob:
                 run = []
 
     def _place(self, picture: Picture, run: list[int]) -> None:
-        frames: dict[int, Chunk] = {}
-        plans: list[Plan | str] = []
-        for index, stream in enumerate(self._streams):
+        frames: dict[int, Any] = dict.fromkeys(self._streams)  # Until the daemon has answered for each.
+
+        def plan(outlet: int) -> Plan | str:
+            stream = self._streams[outlet]
             try:
-                frames[index] = frame = stream.target.planned(picture.image, picture.reduction, Label("", None, 0))
-                plans.append(Plan(frame.label.meta, frame.bounds, stream.fills_in_place(picture.image)))
+                frames[outlet] = frame = stream.target.planned(picture.image, picture.reduction, Label("", None, 0))
             except Error as error:
-                plans.append(str(error))
-        self.say(Ready(picture.number, plans, run))
+                return str(error)
+            return Plan(frame.label.meta, frame.bounds, stream.fills_in_place(picture.image))
+
+        self.say(Ready(picture.number, self.edition, {outlet: plan(outlet) for outlet in self._streams}, run))
         while frames:
-            message = self._channel.receive(deadline.NEVER)
+            message = self._receive(deadline.NEVER)
             if type(message) is Fill:
                 self.tapped = message.tapped
                 self.say(Filled(message.stream, self._filled(frames.pop(message.stream), message)))
             elif type(message) is Skip:
                 del frames[message.stream]
+            elif type(message) is Replan:
+                self.say(Replanned(message.stream, self.edition, plan(message.stream)))
             else:
                 self._later.append(message)
 

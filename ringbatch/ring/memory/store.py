@@ -77,12 +77,6 @@ class Store:
         """Memory beside a CUDA ring, for a producer's frames that are on that GPU already."""
         return []
 
-    def export(self) -> tuple[dict[str, Any], list[int]]:
-        """What `Views.imported` needs in another process."""
-        blocks = [*self.ring, *self.spare]
-        layout = {"gpu": self.gpu_uuid, "pinned": self.pinned, "sizes": [block.size for block in blocks]}
-        return layout, [block.fd for block in blocks]
-
     def _free_bytes(self, needed: int) -> int:
         return available_bytes()
 

@@ -3,7 +3,6 @@
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -46,16 +45,16 @@ class Views:
         return cls(store.spec, ring, spare, gpu, store.pinned)
 
     @classmethod
-    def imported(cls, spec: Spec, layout: dict[str, Any], fds: list[int]) -> "Views":
-        gpu = gpu_with_uuid(layout["gpu"]) if layout["gpu"] else None
-        blocks = list(zip(fds, layout["sizes"], strict=True))
+    def imported(cls, spec: Spec, uuid: bytes | None, pinned: bool, blocks: list[tuple[int, int]]) -> "Views":
+        """`blocks` are the descriptor and size of each field of the ring, and then of the spare."""
+        gpu = gpu_with_uuid(uuid) if uuid else None
         ring = [
             CudaMirror.imported(gpu, fd, size) if gpu else HostMirror(fd, size, writable=False)
             for fd, size in blocks[: len(spec.fields)]
         ]
         spare = [HostMirror(fd, size, writable=False) for fd, size in blocks[len(ring) :]]
         _announce([*ring, *spare])
-        return cls(spec, ring, spare, gpu, layout["pinned"])
+        return cls(spec, ring, spare, gpu, pinned)
 
     def from_gpu(self, device: torch.device | None) -> "Views | None":
         """A pinned ring as that device sees it, if it is a GPU that shares the host's memory."""

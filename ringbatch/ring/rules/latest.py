@@ -24,4 +24,4 @@ class Latest(Rule):
         return self.window.head
 
     def _first(self, stop: int) -> int:
-        return max(stop - self.options.batch_size, self.window.tail, self.start)
+        return max(stop - self.options.batch_size, self.window.tail, self.edge)

@@ -44,7 +44,7 @@ class MatchedRows(Rows):
     def take(self, stop: int) -> Excerpt:
         window, found, self._found = self.window, self._found or self._pop_rows(), []
         rows = zip(found, self._sources, strict=True)
-        return window.join([window.frame(*frame) if frame else window.absent(source.name) for frame, source in rows])
+        return window.join([window.frame(*frame) if frame else source.name for frame, source in rows])
 
     def passed(self) -> int:
         return super().passed() - sum(frame is not None for frame in self._found)

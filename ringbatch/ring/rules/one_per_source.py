@@ -15,6 +15,8 @@ _SILENCE = 0.05, 1.0
 class OnePerSource(Rule):
     """A waiting frame is pinned, so that a fast source can't push out a slow one's."""
 
+    spans_segments = True
+
     def __init__(self, window: Window, options: ReadOptions, start: int) -> None:
         super().__init__(window, options, start)
         self._served: dict[str, int] = {}  # By source: the end of its last frame that was read or given up.

@@ -12,6 +12,8 @@ from ringbatch.ring.window import Excerpt, Source, Window
 class Rows(Rule):
     """Each source's newest frame is pinned until it is read, so that no other source can push it out."""
 
+    spans_segments = True
+
     def __init__(self, window: Window, options: ReadOptions, start: int) -> None:
         super().__init__(window, options, start)
         self._sources = [window.follow(name) for name in options.sources or ()]
@@ -30,7 +32,7 @@ class Rows(Rule):
     def take(self, stop: int) -> Excerpt:
         counts = [self._count(source, stop) for source in self._sources]
         rows = [
-            self._frame(source, counts[row] - 1) if self._has_unread(row, stop) else self.window.absent(source.name)
+            self._frame(source, counts[row] - 1) if self._has_unread(row, stop) else source.name
             for row, source in enumerate(self._sources)
         ]
         self._cursors = list(map(max, self._cursors, counts))

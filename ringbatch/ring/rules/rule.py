@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Iterable
 
 from ringbatch.ring.placement import Run
@@ -13,14 +14,30 @@ BUDGET = 500
 
 
 class Rule(ABC):
+    # Whether a batch may gather its rows from several segments of one recipe. No batch has two recipes.
+    spans_segments = False
+
     def __init__(self, window: Window, options: ReadOptions, start: int) -> None:
         self.window = window
         self.options = options
         self.start = self.position = start  # `position` is the first frame not yet looked at.
+        self.edge = start  # No batch takes a frame from before this one any more.
+        self.edges = window.recipe_edges if self.spans_segments else window.segment_edges
         self.busy = False  # Whether `ready` ran out of its budget.
         self.complaint: str | None = None
         # Whether a batch that never reached its user is still wanted.
         self.gives_again = not (options.latest or options.one_per_source or options.visits)
+        self.is_waited_for = options.wants_every_frame
+
+    def next_stop(self, stop: int, final: bool, now: float) -> int | None:
+        """What `take` must be given, if there is a batch. An edge ends the frames before it, as an end would."""
+        edges = self.edges
+        while edges and edges[-1] > self.edge and (edge := edges[bisect_right(edges, self.edge)]) < stop:
+            if self.is_waited_for and edge > self.window.tail and (self.ready(edge, True, now) or self.busy):
+                return None if self.busy else edge
+            self.give_up(edge)
+            self.edge = edge
+        return stop if self.ready(stop, final, now) else None
 
     @abstractmethod
     def ready(self, stop: int, final: bool, now: float) -> bool:

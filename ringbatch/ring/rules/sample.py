@@ -9,19 +9,30 @@ from ringbatch.ring.window import Excerpt, Window
 _random = random.Random()  # Not the module's, whose sequence an embedding program may rely on.
 
 
-class Peek(Rule):
+class _Visit(Rule):
+    spans_segments = True
+
+    @property
+    def _oldest(self) -> int:
+        return max(self.window.tail, self.edge)
+
+    def passed(self) -> int:
+        return 0
+
+
+class Peek(_Visit):
     """The newest frames, or as many as there are."""
 
     def ready(self, stop: int, final: bool, now: float) -> bool:
         return stop > self.window.tail
 
     def take(self, stop: int) -> Excerpt:
-        excerpt = self.window.excerpt(max(self.window.tail, stop - self.options.batch_size), stop)
+        excerpt = self.window.excerpt(max(self._oldest, stop - self.options.batch_size), stop)
         excerpt.fresh = 0
         return excerpt
 
 
-class Sample(Rule):
+class Sample(_Visit):
     """Frames drawn at random. A large sample takes several turns, and frames that leave meanwhile are replaced."""
 
     def __init__(self, window: Window, options: ReadOptions, start: int) -> None:
@@ -33,7 +44,7 @@ class Sample(Rule):
     def ready(self, stop: int, final: bool, now: float) -> bool:
         window = self.window
         if not self._drawn:
-            self._frames, self._swapped = range(window.tail, stop), {}
+            self._frames, self._swapped = range(self._oldest, stop), {}
         frames, drawn, size = self._frames, self._drawn, self.options.batch_size
         for _ in range(min(BUDGET, size - len(drawn)) if frames and stop > window.tail else 0):
             if size > len(frames):
@@ -46,7 +57,7 @@ class Sample(Rule):
         return len(drawn) == size and stop > window.tail
 
     def take(self, stop: int) -> Excerpt:
-        drawn, self._drawn, tail = self._drawn, [], self.window.tail
+        drawn, self._drawn, tail = self._drawn, [], self._oldest
         excerpt = self.window.join(
             [one if one.runs[0].first >= tail else self._frame(one.runs[0].first) for one in drawn]
         )
@@ -55,6 +66,6 @@ class Sample(Rule):
 
     def _frame(self, frame: int) -> Excerpt:
         """Or the frame that has taken its place."""
-        window = self.window
-        frame = window.tail + (frame - window.tail) % (window.head - window.tail)
+        window, oldest = self.window, self._oldest
+        frame = oldest + (frame - oldest) % (window.head - oldest)
         return window.frame(window.find(frame), frame)

@@ -56,28 +56,33 @@ class Decoder:
     """Without targets, pictures come at their full size. With `gpu`, NVDEC decodes video."""
 
     def __init__(self, targets: Sequence[Target] = (), gpu: int | None = None) -> None:
-        self._gpu, self._suits_nvdec = gpu, True
-        self._max_pixels = max((target.max_pixels for target in targets), default=MAX_PIXELS)
         self._context: Any = None
         self._kind: object = None
-        self._images, self._jpegs = VideoImages(), JpegDecoder(targets, self._max_pixels)
+        self._images, self._suits_nvdec = VideoImages(), True
+        self.aim(targets, gpu)
+        self._context_gpu, self._context_pixels = gpu, self._max_pixels
         self._started = False  # Whether it has had a key frame, and all packets since.
         self._last_key = b""
         self._inside: dict[int, bool] = {}  # Packets whose pictures have yet to come out, and whether each is shown.
         self._run: list[Any] = []
         self._outcomes: list[Outcome] = []
 
+    def aim(self, targets: Sequence[Target], gpu: int | None) -> None:
+        """Video goes on without a break, and changes to another processor at its next key frame."""
+        self._gpu, self._max_pixels = gpu, max((target.max_pixels for target in targets), default=MAX_PIXELS)
+        self._jpegs = JpegDecoder(targets, self._max_pixels)
+
     def decode(self, packet: Coded, context: Any = None) -> list[Outcome]:
         """`context` is FFmpeg's own decoder, for a file or a device with a codec that packets can't travel in."""
         kind = context or packet.encoding
-        # A recording goes back to the last key frame where a ring was replaced. H.265 refuses a picture that it has.
+        # An older recording may go back to the last key frame after a reload. H.265 refuses a picture that it has.
         goes_back = packet.key and not packet.shown and packet.data == self._last_key
         if not packet.follows or goes_back or kind != self._kind:
             self._stop(NO_KEY_FRAME)
         if kind != self._kind:
             self._kind, self._context = kind, context
-        if packet.key and self._gpu is not None and kind in VIDEO_ENCODINGS:
-            self._choose_processor(packet)
+        if packet.key and not context and kind != "jpeg":
+            self._renew_context(packet)
         try:
             if kind == "jpeg":
                 if packet.shown:
@@ -96,19 +101,23 @@ class Decoder:
         self._stop(NO_KEY_FRAME)
         return self._taken()
 
-    def _choose_processor(self, key: Coded) -> None:
-        """A camera can change its format at any key frame."""
-        if (suits := suits_nvdec(key.encoding, key.data)) != self._suits_nvdec:
+    def _renew_context(self, key: Coded) -> None:
+        """A camera can change its format at any key frame, and a reload its processor or the limit on its pixels."""
+        wanted = self._gpu is not None and key.encoding in VIDEO_ENCODINGS
+        gpu = self._gpu if wanted and suits_nvdec(key.encoding, key.data) else None
+        if wanted and self._suits_nvdec and gpu is None:
+            log.warning("NVDEC is used only for 4:2:0 of 8 or 10 bits, so the CPU decodes this %s.", key.encoding)
+        self._suits_nvdec = not wanted or gpu is not None
+        if gpu != self._context_gpu or (not self._started and self._context_pixels != self._max_pixels):
             self._stop(NO_KEY_FRAME)
-            self._suits_nvdec, self._context = suits, None
-            if not suits:
-                log.warning("NVDEC is used only for 4:2:0 of 8 or 10 bits, so the CPU decodes this %s.", key.encoding)
+            self._context, self._context_gpu = None, gpu
 
     def _decode_video(self, packet: Coded) -> None:
         av = _av()
         self._context = context = self._context or self._new_context(av, packet.encoding)
         if not context.is_open:
             # Threads would add a frame of delay each, and blame one packet for the damage of another.
+            self._context_pixels = self._max_pixels
             context.thread_count, context.options = 1, {"max_pixels": str(self._max_pixels)}
             if packet.encoding == "png":
                 context.options |= {"err_detect": "crccheck+explode"}
@@ -130,8 +139,7 @@ class Decoder:
 
     def _new_context(self, av: Any, encoding: str) -> Any:
         name = _FFMPEG_NAMES.get(encoding, encoding)
-        wanted = self._suits_nvdec and encoding in VIDEO_ENCODINGS
-        on_gpu = nvdec_context(name, self._gpu) if wanted and self._gpu is not None else None
+        on_gpu = None if self._context_gpu is None else nvdec_context(name, self._context_gpu)
         return on_gpu or av.CodecContext.create(name, "r")
 
     def _release(self, newest: int, last: Any) -> None:
@@ -184,7 +192,7 @@ class Decoder:
                 return image_on_gpu(frame)
             if self._gpu is not None:
                 log.warning("NVDEC doesn't take this %s in %s, so the CPU decodes it.", self._kind, frame.format.name)
-                self._gpu = None
+                self._gpu = self._context_gpu = None
         return self._images.of(frame)
 
     def _lose(self, number: int, shown: bool, cause: str) -> None:

@@ -42,7 +42,7 @@ def hold_up_writer(cleanup):
 
 def frames_at_writer(server):
     def count():
-        queue = server._service.ring_for("s", None).queue
+        queue = server._service.stream("s").queue
         arrived = (piece for sender, _, piece, _ in queue._filling if not getattr(sender, "is_being_filled", False))
         return 0 if queue._for_gpu else sum(piece.count for piece in arrived)
 
@@ -82,7 +82,7 @@ def test_16_cameras_are_converted_on_the_cpu_and_share_one_wait(driver, cleanup,
         seen |= {*consumer.get(PATIENCE).sources}
 
     def all_wait_for_room():
-        return len(server._service.ring_for("s", None).queue.turns) == 16 and is_full()
+        return len(server._service.stream("s").queue.turns) == 16 and is_full()
 
     def is_full():
         return rb.status("robot")["streams"]["s"]["unread"] == 32
