@@ -46,6 +46,8 @@ class Segment:
 
     def close(self) -> None:
         """Its memory goes with the last array over it."""
+        for block in self.store.host_ring:
+            block.mirror.empty_page_tables()
         del self.store
 
 

@@ -22,11 +22,13 @@ _MAP_FIXED = 0x10
 _F_SEAL_FUTURE_WRITE = 0x10
 _MOVE_PAGES = 1 | 2 | 4  # MREMAP_MAYMOVE, MREMAP_FIXED and MREMAP_DONTUNMAP.
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+# While the kernel fills or empties page tables, no other thread can map memory. So it is given this much at a time.
+_PAGING_STEP = 4 << 20
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
-_libc.mprotect.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int
+_libc.mprotect.argtypes = _libc.madvise.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int
 _libc.mremap.restype = ctypes.c_ssize_t
 _libc.mremap.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t
 _libc.munmap.argtypes = ctypes.c_size_t, ctypes.c_size_t
@@ -93,12 +95,19 @@ class HostMirror:
     def __init__(self, fd: int, size: int, writable: bool, populate: bool = False) -> None:
         addresses = Mapping(2 * size)
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-        _map(addresses.start, size, protection, mmap.MAP_SHARED | _MAP_FIXED | (mmap.MAP_POPULATE * populate), fd)
+        flags, step = mmap.MAP_SHARED | _MAP_FIXED | (mmap.MAP_POPULATE * populate), _PAGING_STEP if populate else size
+        for start in range(0, size, step):
+            _map(addresses.start + start, min(step, size - start), protection, flags, fd, start)
         _map(addresses.start + size, size, protection, mmap.MAP_SHARED | _MAP_FIXED, fd)
         self.owner = addresses  # Lives until this and every array from it have gone.
         self.address = addresses.start
         self.size = size
         self._bytes = np.asarray(addresses)
+
+    def empty_page_tables(self) -> None:
+        """The bytes stay. Unmapping them is quick after this."""
+        for start in range(0, self.size, _PAGING_STEP):
+            _libc.madvise(self.address + start, min(_PAGING_STEP, self.size - start), mmap.MADV_DONTNEED)
 
     def protect(self, protection: int) -> None:
         if _libc.mprotect(self.address, 2 * self.size, protection):

@@ -35,6 +35,7 @@ class Store:
 
     device = "cpu"
     gpu_uuid: bytes | None = None
+    host_ring: Sequence[HostBlock] = ()
     gpu_writer: "GpuWriter | None" = None  # If there is one, it alone may fill tickets.
     # About a millisecond of copying. A longer chunk is published in pieces, so that nobody waits for all of it.
     piece_bytes = 8 << 20
