@@ -27,10 +27,8 @@ class Audience:
         self._refusals, self._on_change = refusals, on_change
         self.recipients: dict[Reader, Callable[[Event], None]] = {}
 
-    def attach(
-        self, deliver: Callable[[Event], None], options: ReadOptions, pid: int, program: str, is_model: bool
-    ) -> Reader:
-        reader = self._ledger.attach(options, time.monotonic(), Who(next(_ids), pid, program, is_model))
+    def attach(self, deliver: Callable[[Event], None], options: ReadOptions, who: Who) -> Reader:
+        reader = self._ledger.attach(options, time.monotonic(), who._replace(id=next(_ids)))
         self.recipients[reader] = deliver
         self._loop.soon(self.time_out)
         self.deliver(())

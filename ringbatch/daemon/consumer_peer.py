@@ -26,6 +26,7 @@ from ringbatch.protocol.messages import (
     Resync,
 )
 from ringbatch.ring.events import Due, End, Event, Grant
+from ringbatch.ring.reader import Who
 from ringbatch.ring.settings import ReadOptions
 from ringbatch.ring.stream import Segment
 from ringbatch.transform.conversion import table_of
@@ -43,7 +44,7 @@ class ConsumerPeer(Peer):
         except TypeError:
             raise ConfigError(f"this daemon doesn't know the options {quoted(hello.options)}.") from None
         if hello.older:  # It was waiting before this stream began, so every frame is its own, read or missed.
-            options = dataclasses.replace(options, start="first")
+            options = dataclasses.replace(options, start=0)
         if hello.batches_in_ring > 0:
             fitting = max(1, served.settings.capacity // hello.batches_in_ring)
             options = dataclasses.replace(options, batch_size=min(options.batch_size, fitting))
@@ -55,8 +56,8 @@ class ConsumerPeer(Peer):
         read_end, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._pipe = open(read_end, "rb", buffering=0)  # noqa: SIM115 (it lives as long as the leases do)
         with open(write_end, "wb", buffering=0):
-            is_model = not hello.batches_in_ring
-            self._reader = self._audience.attach(self._deliver, options, pid, hello.program[:256], is_model)
+            who = Who(0, pid, hello.program[:256], hello.arguments, is_model=not hello.batches_in_ring)
+            self._reader = self._audience.attach(self._deliver, options, who)
             super().__init__(channel, served.loop, served.refusals, FromConsumer)
             self.send(served.queue.welcome(), [read_end, write_end])
         self.loop.watch(read_end, self._collect_leases)

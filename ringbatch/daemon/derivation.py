@@ -14,6 +14,7 @@ from ringbatch.frames.check import Offer
 from ringbatch.frames.chunk import Chunk, end_mark, lengths_of
 from ringbatch.ingest.sender import Sender
 from ringbatch.ring.events import End, Event, Grant
+from ringbatch.ring.reader import Who
 from ringbatch.ring.settings import ReadOptions
 from ringbatch.transform.originals import shown_label
 
@@ -21,7 +22,7 @@ from ringbatch.transform.originals import shown_label
 class Derivation(Sender):
     """Its frames are read where they lie, under a lease, so the parent's ring is their only copy on the way."""
 
-    def __init__(self, parent: ServedStream, child: ServedStream, start: str, before: "Derivation | None") -> None:
+    def __init__(self, parent: ServedStream, child: ServedStream, start: int, before: "Derivation | None") -> None:
         """It begins once the one `before` has given the child the rest of the frames of its own parent."""
         super().__init__()
         self.parent, self.child = parent, child
@@ -30,8 +31,9 @@ class Derivation(Sender):
         self._leases: deque[list[int]] = deque()  # Each lease, and how many of its frames are not yet settled.
         self._asking = self._closed = self._ended = self.is_finishing = False
         self._until = math.inf  # The parent's frame at which it stops.
-        options = ReadOptions.checked(max_wait=0, start=start, copy=True)
-        self._reader = parent.audience.attach(self._deliver, options, os.getpid(), f"stream {child.name}", False)
+        options = dataclasses.replace(ReadOptions.checked(max_wait=0, copy=True), start=start)
+        who = Who(pid=os.getpid(), program=f"stream {child.name}", is_model=False)
+        self._reader = parent.audience.attach(self._deliver, options, who)
         self.follow_change()
         if before and not before._closed:
             before._after = self

@@ -36,7 +36,7 @@ class Endpoint(Protocol):
     endpoint: str
     auth: ZmqAuth
 
-    def serve(self, queues: Mapping[str, IngestQueue]) -> None: ...
+    def serve(self, queues: Mapping[str, IngestQueue], settings: Any = None) -> None: ...
 
     def close(self) -> None: ...
 
@@ -46,7 +46,7 @@ class _Wanted(NamedTuple):
 
     kind: str  # "listen", "pull" or "inputs".
     address: str
-    settings: Input | None
+    connection: object  # Of an input.
     key: object
     number: int  # Among those that are otherwise the same, such as several with the port "*".
 
@@ -90,19 +90,22 @@ class Registry:
         except BaseException:
             self._discard(prepared)
             raise
+        old_inputs, inputs = dict(_endpoints_of(self._config or config)), []
         self._config, self.streams = config, streams
         for name in changed:
             if streams[name] is old[name]:
                 streams[name].change(config.streams[name], prepared[name][1])
             else:  # What the old stream loses is counted where `status` still shows it.
                 streams[name].queue.tracker = old[name].queue.tracker
-        lost = self._change_derivations(old)
+        lost = self._change_derivations()
         cameras = self._change_cameras(config)
-        for wanted, names in _endpoints_of(config):
+        for wanted, (names, given) in _endpoints_of(config):
             self._endpoints[wanted].auth.change_access(config.access)
-            self._endpoints[wanted].serve({name: streams[name].queue for name in names})
+            self._endpoints[wanted].serve({name: streams[name].queue for name in names}, given)
+            if wanted in before and old_inputs[wanted][1] != given:
+                inputs.append(f"input {self._endpoints[wanted].endpoint}")
             if wanted not in before or any(name in changed or name not in old for name in names):
-                _warn_if_shared(config, wanted, names)
+                _warn_if_shared(config, wanted, names, given)
         for name, served in old.items():
             if served is not streams.get(name):
                 self._removed.add(served)
@@ -111,7 +114,7 @@ class Registry:
             "added": [f"stream {name}" for name in streams if name not in old]
             + _names(self._endpoints, before)
             + cameras["added"],
-            "changed": [f"stream {name}" for name in changed] + cameras["changed"],
+            "changed": [f"stream {name}" for name in changed] + inputs + cameras["changed"],
             "removed": [f"stream {name}" for name in old if name not in streams]
             + _names(before, self._endpoints)
             + cameras["removed"],
@@ -173,9 +176,10 @@ class Registry:
             "removed": [f"camera {name}" for name in old if name not in cameras],
         }
 
-    def _change_derivations(self, old_streams: dict[str, ServedStream]) -> Counter[str]:
+    def _change_derivations(self) -> Counter[str]:
         """Returns how many frames each derived stream that is removed has left unread in its parent."""
         lost, derivations = Counter[str](), self._derivations
+        starts = {name: served.ledger.first_unread() for name, served in self.streams.items()}
         for name, old in list(derivations.items()):
             if old.child is not self.streams.get(name):
                 lost[name] = derivations.pop(name).give_up()
@@ -187,8 +191,7 @@ class Registry:
             if last:
                 last.finish(is_parent_removed=last.parent is not self.streams.get(last.parent.name))
             if parent:
-                start = "now" if parent is old_streams.get(parent.name) else "oldest"
-                derivations[name] = Derivation(parent, child, start, last)
+                derivations[name] = Derivation(parent, child, starts[parent.name], last)
         return lost
 
     def _open_endpoints(self, config: Config, streams: dict[str, ServedStream]) -> None:
@@ -203,26 +206,29 @@ class Registry:
                 if other := in_the_way.pop(key.address, None):
                     old.pop(other).close()
                     closed.append(other)
-                opened[key] = self._open(key, config, {name: streams[name].queue for name in wanted[key]})
+                opened[key] = self._open(key, config, streams, *wanted[key])
         except BaseException:
             for endpoint in opened.values():
                 endpoint.close()
-            for key, names in _endpoints_of(self._config) if self._config else ():
+            for key, routes in _endpoints_of(self._config) if self._config else ():
                 with self._noting_errors():
                     if self._config and key in closed:
-                        old[key] = self._open(key, self._config, {name: self.streams[name].queue for name in names})
+                        old[key] = self._open(key, self._config, self.streams, *routes)
             raise
         for key in leaving:
             if key in old:
                 old[key].close()
         self._endpoints = {key: opened.get(key) or old[key] for key in wanted}
 
-    def _open(self, wanted: _Wanted, config: Config, queues: dict[str, IngestQueue]) -> Endpoint:
+    def _open(
+        self, wanted: _Wanted, config: Config, streams: dict[str, ServedStream], names: list[str], given: Input | None
+    ) -> Endpoint:
+        queues = {name: streams[name].queue for name in names}
         with needing_descriptors():
             auth = ZmqAuth(self._loop, config.access, self._refusals)
             try:
-                if wanted.settings:
-                    return Subscriber(auth, wanted.settings, queues)
+                if given:
+                    return Subscriber(auth, given, queues)
                 return (Router if wanted.kind == "listen" else Pull)(auth, wanted.address, queues)
             except BaseException:
                 auth.close()
@@ -243,24 +249,24 @@ class Registry:
             self._refusals.add(ResourceError(f"an endpoint is lost after a reload that failed: {error}"))
 
 
-def _endpoints_of(config: Config) -> Iterator[tuple[_Wanted, list[str]]]:
-    """Each endpoint, and the streams that it takes frames for."""
+def _endpoints_of(config: Config) -> Iterator[tuple[_Wanted, tuple[list[str], Input | None]]]:
+    """Each endpoint, with the streams that it takes frames for, and its settings if it is an input."""
     key, everything, seen = config.access.key, list(config.streams), Counter[Any]()
-    described: list[tuple[Any, ...]] = [("listen", address, None, key, everything) for address in config.listen]
-    described += [("pull", address, None, key, names) for address, names in config.pull]
-    for given in config.inputs:
-        described.append(("inputs", given.endpoint, given, given.binds and key, list(given.streams) or everything))
-    for *identity, names in described:
+    described: list[tuple[Any, ...]] = [("listen", address, None, key, everything, None) for address in config.listen]
+    described += [("pull", address, None, key, names, None) for address, names in config.pull]
+    for one in config.inputs:
+        described.append(("inputs", one.endpoint, one.connection, one.binds and key, [*one.streams] or everything, one))
+    for *identity, names, given in described:
         seen[tuple(identity)] += 1
-        yield _Wanted(*identity, seen[tuple(identity)]), names  # type: ignore[call-arg]
+        yield _Wanted(*identity, seen[tuple(identity)]), (names, given)  # type: ignore[call-arg]
 
 
 def _names(endpoints: dict[_Wanted, Endpoint], others: dict[_Wanted, Endpoint]) -> list[str]:
     return [f"{key.kind.rstrip('s')} {endpoint.endpoint}" for key, endpoint in endpoints.items() if key not in others]
 
 
-def _warn_if_shared(config: Config, wanted: _Wanted, names: list[str]) -> None:
+def _warn_if_shared(config: Config, wanted: _Wanted, names: list[str], given: Input | None) -> None:
     policies = [config.streams[name].overflow for name in names if not config.streams[name].parent]
-    drops = "overwrite" in policies and wanted.settings and wanted.settings.socket == "sub"
+    drops = "overwrite" in policies and given and given.socket == "sub"
     if wanted.kind != "listen" and len(policies) > 1 and "block" in policies and not drops:
         log.warning('%s is shared: a full "block" stream will stall the others that are sent to it.', wanted.address)

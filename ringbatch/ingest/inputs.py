@@ -29,6 +29,11 @@ class Input:
     raw: Field | None
     curve: tuple[keys.KeyPair, bytes] | None
 
+    @property
+    def connection(self) -> tuple[object, ...]:
+        """The settings that can't change while its socket is open. The format "image" needs a package."""
+        return self.socket, self.binds, self.topics, self.curve, self.format == "image"
+
     @classmethod
     def checked(cls, table: object, streams: Mapping[str, RingSettings], folder: Path) -> "Input":
         if not isinstance(table, Mapping):

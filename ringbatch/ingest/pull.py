@@ -43,7 +43,7 @@ class Pull(ZmqInput):
         self._waiting: dict[IngestQueue, _Pushers] = {}
         super().__init__(socket, auth, endpoint, queues)
 
-    def serve(self, queues: Mapping[str, IngestQueue]) -> None:
+    def serve(self, queues: Mapping[str, IngestQueue], settings: None = None) -> None:
         super().serve(queues)
         self._senders = {queue: sender for queue, sender in self._senders.items() if queue in queues.values()}
         self.loop.soon(self.read)

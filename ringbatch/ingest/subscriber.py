@@ -101,7 +101,8 @@ class Subscriber:
         self._thread = threading.Thread(target=self._run, name="ringbatch input", daemon=True)
         self._thread.start()
 
-    def serve(self, queues: Mapping[str, IngestQueue]) -> None:
+    def serve(self, queues: Mapping[str, IngestQueue], settings: Input | None = None) -> None:
+        self._settings = settings or self._settings
         old, outlets = self._outlets, {queue: self._outlets.get(queue) or _Outlet(queue) for queue in queues.values()}
         self._routes = {name: (queue, outlets[queue]) for name, queue in queues.items()}
         self._outlets = outlets

@@ -28,7 +28,7 @@ class ZmqInput(ABC):
         # The descriptor signals only a change, so `read` must go on until the socket is empty, and after each send.
         auth.watch(socket, self.read)
 
-    def serve(self, queues: Mapping[str, IngestQueue]) -> None:
+    def serve(self, queues: Mapping[str, IngestQueue], settings: None = None) -> None:
         """After a reload."""
         self.queues = queues
 

@@ -192,7 +192,8 @@ class LaneLink(Link):
                         self._map_gpu_lane(channel, message.sizes)
             self._refresh()
         except Disconnected:
-            self._lost()
+            # A daemon that dismisses a producer goes on reading, and closes only its own direction.
+            self._lost(daemon_lives=not channel.wait(0.0, select.POLLHUP))
             self._dialer.channel = None
             try:  # First, so that a daemon which has asked for this never takes the producer for gone.
                 if not self.closing:

@@ -256,7 +256,10 @@ class Link(ABC):
         while owed and self.lane:
             chunk, sent = owed[0], 0
             if not self._reached(chunk, self._progress.published):
-                if chunk.count and not (sent := self._transmit(chunk, 0, chunk.label.seq or 0)):
+                if chunk.count and self._reached(chunk, self._progress.received):  # This daemon has it already.
+                    self.flying.append((time.monotonic(), chunk))
+                    self.in_flight += chunk.count
+                elif chunk.count and not (sent := self._transmit(chunk, 0, chunk.label.seq or 0)):
                     return
                 if not chunk.count:
                     if not self._announce(chunk, 0):
@@ -315,9 +318,9 @@ class Link(ABC):
                     dropped += lost
         self.owed, self.dropped, self.check = owed, dropped, check
 
-    def _lost(self) -> None:
+    def _lost(self, daemon_lives: bool = False) -> None:
         self._refresh()
-        if not self.closing:
+        if not self.closing and not (daemon_lives and (self.blocking or not self.in_flight)):
             fate = "will be sent again" if self.blocking else "count as dropped"
             log.warning("lost %s; waiting for it to come back. %d unconfirmed frames %s.", self, self.in_flight, fate)
         self._take_back(resend=self.blocking)  # Under "overwrite" they would be stale by then.

@@ -120,10 +120,10 @@ class ZmqLink(Link):
         hello.protocol = messages.ZMQ_PROTOCOL
         self._send(encode(hello), [])
 
-    def _break(self) -> None:
+    def _break(self, daemon_lives: bool = False) -> None:
         self._due = deadline.after(0 if self.lane else _REDIAL)
         if self.lane:
-            self._lost()
+            self._lost(daemon_lives)
         self._hang_up()
         self._endpoint = self._home
 
@@ -168,7 +168,7 @@ class ZmqLink(Link):
         if isinstance(reply, list):
             self._acknowledged(Progress(*reply[: len(Progress._fields)]))
         elif reply == messages.UNKNOWN:
-            self._break()
+            self._break(daemon_lives=True)
         elif "goto" in reply:
             self._hang_up()
             self._endpoint = address.endpoint(messages.parsed(reply, Goto, "a redirection").goto)

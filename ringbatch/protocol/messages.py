@@ -6,6 +6,7 @@ A connection begins with a greeting, which is a map, so that any version can rea
 import dataclasses
 import os
 import sys
+import zlib
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import msgspec
@@ -65,6 +66,7 @@ class Consume(_Map):
     options: dict[str, Any]
     program: str = ""
     older: bool = False  # Whether it was waiting before this daemon began.
+    arguments: int = 0  # A checksum of the program's, by which a model finds its own place again.
     protocol: int = LOCAL_PROTOCOL
     batches_in_ring: int = 0  # For a recorder, whose `batch_size` is lowered until this many fit.
 
@@ -256,7 +258,7 @@ ToConsumer: TypeAlias = Grant | End | TimedOut | Ready | Complaint | Clock | NoC
 
 def consume(stream: str, options: ReadOptions, older: bool) -> Consume:
     program = os.fsencode(os.path.basename(sys.argv[0] if sys.argv else "")).decode(errors="replace")
-    return Consume(stream, dataclasses.asdict(options), program, older)
+    return Consume(stream, dataclasses.asdict(options), program, older, zlib.crc32(os.fsencode("\0".join(sys.argv))))
 
 
 def parsed(value: Any, kind: Any, what: str) -> Any:

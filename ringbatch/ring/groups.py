@@ -91,7 +91,9 @@ class Groups:
 
     def _new(self, options: ReadOptions, old: Group | None) -> Group:
         window = self._window
-        start = {"now": window.head, "oldest": window.tail, "first": 0}[options.start]
+        start = (
+            options.start if isinstance(options.start, int) else window.head if options.start == "now" else window.tail
+        )
         group = Group(rule_for(window, options, min(old.rule.position, old.rule.floor()) if old else start))
         if old:
             group.accounted, group.untold = -old.give_up(group.rule.start), old.untold

@@ -189,13 +189,14 @@ class Ledger:
         if len(self.readers) >= MAX_CONSUMERS:
             raise ResourceError(f"the stream has {MAX_CONSUMERS} consumers already, which is the limit.")
         has_position = options.group in self._groups
-        kept = self.places.fill(options, who.program, has_position)
+        kept = self.places.fill(options, who, has_position)
         reader = Reader(self._groups.join(options, kept), options.copy, who, now)
         if not options.visits:
             if self._ended_at == self.window.head and (options.start != "now" or has_position):
                 reader.ends.append(self._ended_at)
             self.readers.append(reader)
-            self.places.review(self.readers)
+            if who.is_model and reader.rule.is_waited_for:
+                self.places.review(self.readers)
             self._count_demand()
             self._wait_for(reader)
             if len(self.readers) >= self._awaited:
@@ -216,6 +217,7 @@ class Ledger:
         reader.group.members, reader.answered_at = reader.group.members - 1, now
         if not reader.group.members:
             self.places.leave(reader, finished, self.readers, self._blocking)
+        self.places.keep_again(self.readers)
         return self.answer(now)
 
     def retract(self, reader: Reader, delivered: int) -> None:
@@ -295,14 +297,11 @@ class Ledger:
             yield from (run for excerpt in group.returned for run in excerpt.runs)
 
     def _first_frame_to_keep(self) -> int:
-        """An old segment's frames leave the window once they have been read. With no reader, the last one's stay."""
+        """The frames of the last old segment leave the window as any do. Earlier ones go once they have been read."""
         window, edges = self.window, [0, *self.window.segment_edges]
-        if window.head and window.find(window.head - 1).placement is not self._placement:
-            edges.append(window.head)
-        if self.readers or (self._blocking and self._lossless):
-            needed = min([self.first_unread(), *(reader.rule.position for reader in self._waited_for())])
-        else:
-            needed = edges[-1] - 1
+        has_new_frames = window.head and window.find(window.head - 1).placement is self._placement
+        needed = min(self.first_unread(), edges[-1] - 1 if has_new_frames else window.head - 1)
+        needed = min([needed, *(reader.rule.position for reader in self._waited_for())])
         return max((edge for edge in edges if edge <= needed), default=0)
 
     def _waited_for(self) -> list[Reader]:

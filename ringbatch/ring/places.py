@@ -3,7 +3,7 @@
 from collections import deque
 
 from ringbatch.ring.groups import Group, alike
-from ringbatch.ring.reader import Reader
+from ringbatch.ring.reader import Reader, Who
 from ringbatch.ring.settings import MAX_CONSUMERS, ReadOptions
 from ringbatch.ring.window import Window
 
@@ -30,36 +30,48 @@ class Places:
     def leave(self, reader: Reader, finished: bool, others: list[Reader], is_blocking: bool) -> None:
         """The reader was its group's last. A named group remembers its position by itself."""
         named, waited_for = reader.rule.options.group, [other for other in others if other.rule.is_waited_for]
-        if is_blocking and reader.rule.is_waited_for:
-            if len(waited_for) < self.wanted and (named or not finished):
-                return self.kept.append(reader)
-            is_needed = reader.who.is_model and sum(other.who.is_model for other in waited_for) < self.wanted
-            if not named and (is_needed or not finished):
-                self._remembered.append(reader)
+        reader.may_return = is_blocking and reader.rule.is_waited_for and bool(named or not finished)
+        if reader.may_return and len(waited_for) < self.wanted:
+            return self.kept.append(reader)
+        is_needed = reader.who.is_model and sum(other.who.is_model for other in waited_for) < self.wanted
+        if reader.may_return or (reader.rule.is_waited_for and is_needed):
+            self._remembered.append(reader)
         if not named:
             self._pass_over(reader.group, self._window.tail)
 
-    def fill(self, options: ReadOptions, program: str, has_position: bool) -> Group | None:
+    def keep_again(self, readers: list[Reader]) -> None:
+        """Too few may be left now. A remembered place is kept if the ring still has all of its frames."""
+        for place in reversed(self._remembered.copy()):
+            is_short = sum(reader.rule.is_waited_for for reader in readers) + len(self.kept) < self.wanted
+            if readers and is_short and place.may_return and self._is_whole(place):
+                place.rule.forget_lapped()
+                self._remembered.remove(place)
+                self.kept.append(place)
+
+    def fill(self, options: ReadOptions, who: Who, has_position: bool) -> Group | None:
         """The group that a new reader goes on from, if any. `has_position` is for a named group that comes back."""
 
-        def is_same(place: Reader) -> bool:
-            return place.who.program == program and alike(options, place.group)
+        def differences(place: Reader) -> tuple[bool, bool]:
+            is_same = place.who.program == who.program and alike(options, place.group)
+            return not is_same, place.who.arguments != who.arguments
 
-        if has_position:
-            places = [place for place in self.kept if place.rule.options.group == options.group]
-        else:
-            places = [place for place in self.kept if options.wants_every_frame and not place.rule.options.group]
-        if places:
-            self.kept.remove(place := min(places, key=lambda place: (not is_same(place), place.rule.floor())))
-            from_now = options.start == "now" and not has_position
-            self._pass_over_if_behind(place.group, self._window.head if from_now else self._window.tail)
-            return None if from_now else place.group
-        if options.start == "oldest" and (known := next(filter(is_same, reversed(self._remembered)), None)):
-            self._remembered.remove(known)
-            if known.rule.position <= self._window.tail:  # Else it begins with the oldest frame, as it has asked to.
-                self._pass_over(known.group, self._window.tail)
-                known.rule.forget_lapped()
-                return known.group
+        def suits(place: Reader) -> bool:
+            if has_position or place.rule.options.group:
+                return place.rule.options.group == options.group
+            return options.wants_every_frame and (who.is_model or place.who.program == who.program)
+
+        if places := list(filter(suits, self.kept)):
+            self.kept.remove(place := min(places, key=lambda place: (differences(place), place.rule.floor())))
+            self._pass_over_if_behind(place.group, self._window.tail)
+            return place.group
+        known = [place for place in self._remembered if suits(place) and (has_position or not differences(place)[0])]
+        if known:
+            self._remembered.remove(place := min(reversed(known), key=differences))
+            # Else it begins where it has asked to, and has missed nothing.
+            if not has_position and options.start == "oldest" and place.rule.position <= self._window.tail:
+                self._pass_over(place.group, self._window.tail)
+                place.rule.forget_lapped()
+                return place.group
         return None
 
     def hand_on_missed(self, reader: Reader) -> None:
@@ -68,8 +80,11 @@ class Places:
 
     def review(self, readers: list[Reader]) -> None:
         if self.kept and sum(reader.rule.is_waited_for for reader in readers) >= self.wanted:
-            self._remembered += [place for place in self.kept if not place.rule.options.group]
+            self._remembered += self.kept
             self.kept = []
+
+    def _is_whole(self, place: Reader) -> bool:
+        return place.rule.position >= self._window.tail and not place.group.untold
 
     def _pass_over_if_behind(self, group: Group, stop: int) -> None:
         if group.rule.position < stop:

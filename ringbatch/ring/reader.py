@@ -13,6 +13,7 @@ class Who(NamedTuple):
     id: int = 0
     pid: int = 0  # It is 0 for a peer in another PID namespace.
     program: str = ""
+    arguments: int = 0  # A checksum of its command line.
     is_model: bool = True  # Recorders and derived streams are not. They take batches of any size.
 
     @property
@@ -40,3 +41,4 @@ class Reader:
         self.last: Excerpt | None = None
         self.last_lease = 0
         self.working = False
+        self.may_return = False  # Once it has left: whether a "block" stream would keep its place.

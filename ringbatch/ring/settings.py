@@ -63,7 +63,7 @@ class ReadOptions:
 
     batch_size: int
     max_wait: float | None
-    start: str
+    start: str | int  # Inside the daemon, it can be a frame's number.
     copy: bool
     latest: bool
     step: int | None

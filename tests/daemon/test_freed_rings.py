@@ -50,10 +50,15 @@ def check_freed(config, change, use):
             for consumer in consumers:
                 consumer.get(PATIENCE)
             server.reload(changed := change(config))
-            while changed is not BASE and any(ring() for ring in rings):  # Old frames stay until they have been read.
+            while changed is not BASE and any(ring() for ring in rings):  # New frames take the place of the old.
+                for name, its in config["streams"].items():
+                    if "from" not in its:
+                        with rb.Producer("robot", name) as filler:
+                            filler.extend(np.stack([LARGE] * 2), timeout=PATIENCE)
                 for consumer in consumers:
                     with contextlib.suppress(rb.Timeout):
-                        consumer.get(0.01)
+                        while True:
+                            consumer.get(0.01)
         wait_until(lambda: not any(ring() for ring in rings), PATIENCE / 2)  # Before the timer of a `get` is due.
 
 

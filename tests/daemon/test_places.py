@@ -43,11 +43,17 @@ def leave(rig, consumer, failure):
 
 
 @pytest.mark.parametrize(
-    ("options", "failure"), [({}, RuntimeError), ({"group": "g"}, None), ({"group": "g", "redeliver": False}, OSError)]
+    ("options", "failure"),
+    [
+        ({}, RuntimeError),
+        ({"start": "now"}, OSError),
+        ({"group": "g"}, None),
+        ({"group": "g", "redeliver": False}, OSError),
+    ],
 )
 def test_a_model_that_restarts_goes_on_where_it_was(line, options, failure):
     rig = line()
-    model = rig.consumer(**options)
+    model = rig.consumer(**options | {"start": "oldest"})
     assert read(model, 6) == list(range(6))
     leave(rig, model, failure)
     viewer, sender = rig.consumer(latest=True), send_the_rest(rig)
@@ -78,6 +84,37 @@ def test_what_passes_while_a_dead_model_is_not_waited_for_is_counted(line, setti
     batch = rig.consumer().get(PATIENCE)
     assert (int(batch.tensor), batch.missed) == (TOTAL - 16, TOTAL - 16 - 6)
     assert rig.embedded or rig.status()["missed"] == batch.missed
+
+
+def test_a_place_is_kept_from_when_too_few_are_left(line):
+    rig = line()
+    model, guest = rig.consumer(), rig.consumer()
+    read(model, 6)
+    model.__exit__(RuntimeError)
+    wait_until(lambda: rig.embedded or len(rig.status()["consumers"]) == 2)
+    leave(rig, guest, None)
+    send_the_rest(rig)
+    wait_until(lambda: is_full(rig, 6 + 16))
+    assert read(rig.consumer(), TOTAL - 6) == list(range(6, TOTAL))
+
+
+def test_a_recorder_takes_no_models_place_and_each_model_finds_its_own(cleanup, monkeypatch, tmp_path):
+    def model(role):
+        monkeypatch.setattr("sys.argv", ["model.py", role])
+        return rb.Consumer("robot", "s")
+
+    cleanup.enter_context(
+        rb.Server({"streams": {"s": "int64[]"}, "device": "cpu", "overflow": "block", "consumers": 2})
+    )
+    models = {role: model(role) for role in ("fast", "slow")}
+    with rb.Producer("robot", "s") as producer:
+        producer.extend(list(range(10)))
+    for role, count in ("slow", 2), ("fast", 7):
+        read(models[role], count), models[role].__exit__(RuntimeError)
+    wait_until(lambda: len(rb.status("robot")["streams"]["s"]["empty_places"]) == 2)
+    assert not run("record", "robot", tmp_path / "a.mcap", "--seconds", "0.1").returncode
+    models = [model(role) for role in ("fast", "slow")]
+    assert [read(each, 1) for each in models] == [[7], [2]]
 
 
 def test_a_guest_that_comes_twice_has_missed_nothing(line):

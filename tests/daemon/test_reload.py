@@ -373,6 +373,27 @@ def test_a_derived_stream_gets_what_its_parent_had_before_it_changes_parents(cle
     assert (got if new_parent else sorted(got)) == list(range(13))
 
 
+def test_a_new_derived_stream_gets_the_frames_that_wait_in_its_parent(cleanup):
+    server = cleanup.enter_context(rb.Server(blocking(s=16)))
+    send_and_end(8)
+    server.reload(blocking(s=16, derived=4))
+    assert values(rb.Consumer("robot", "derived")) == list(range(8))
+
+
+def test_an_input_keeps_its_socket_and_its_frames_when_its_other_settings_change(cleanup):
+    entry = {"bind": "*", "socket": "pull", "format": "raw", "source": "a"}
+    server = cleanup.enter_context(rb.Server(blocking(s=4) | {"inputs": [entry]}))
+    sender = cleanup.enter_context(cleanup.enter_context(zmq.Context()).socket(zmq.PUSH))
+    sender.connect(endpoint := server.inputs[0])
+    for number in range(30):
+        sender.send(np.int64(number).tobytes())
+    wait_until(lambda: rb.status("robot")["streams"]["s"]["frames"] == 4)
+    assert server.reload(blocking(s=4) | {"inputs": [entry | {"source": "b"}]})["changed"] == [f"input {endpoint}"]
+    with rb.Consumer("robot", "s", 3, copy=True) as consumer:
+        batches = [consumer.get(PATIENCE) for _ in range(10)]
+    assert [n for batch in batches for n in batch.tensor.tolist()] == list(range(30)) and batches[-1].sources[0] == "b"
+
+
 def test_metrics_that_come_and_go_are_told_of(cleanup):
     server = cleanup.enter_context(rb.Server(BASE))
     added = server.reload(BASE | {"metrics": free_port()})["added"]

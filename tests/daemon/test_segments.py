@@ -77,11 +77,11 @@ def test_a_consumer_reads_each_segment_in_turn_and_then_they_are_freed(cleanup, 
         assert "lost" not in server.reload(config(65 + step, others=others))
     send(range(30, 40), end=True)
     assert (stamps(consumer), gaps()) == (list(range(40)), 0)
-    wait_until(lambda: segments(server) == 1)
+    wait_until(lambda: segments(server) == 2)  # The last old one has frames that a peek may want.
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_no_mix_of_reloads_and_full_rings_costs_a_blocking_stream_a_frame(cleanup, producer_of, seed):
+def test_no_mix_of_reloads_and_full_rings_costs_a_blocking_stream_a_frame(cleanup, producer_of, seed, caplog):
     dice, frames = random.Random(seed), {"spec": "int32[3,50,70]"}  # Large enough to be written into the ring.
     server, sent, got = cleanup.enter_context(rb.Server(config(capacity := 4, frames))), 0, []
     consumer, producer, kept = attached(cleanup, batch_size=2), producer_of(server), []
@@ -101,6 +101,7 @@ def test_no_mix_of_reloads_and_full_rings_costs_a_blocking_stream_a_frame(cleanu
     got = [number for batch in consumer for number in numbers(batch.tensor)]
     got[:0] = [number for batch in kept for number in numbers(batch.tensor)]
     assert (got, gaps(), consumer.missed, ending.result(PATIENCE)) == (list(range(sent)), 0, 0, None)
+    assert "lost daemon" not in caplog.text and "lost the daemon" not in caplog.text
 
 
 def test_a_consumer_that_is_frozen_through_reloads_loses_nothing(cleanup, spawn):
@@ -266,6 +267,6 @@ def test_a_stream_moves_between_the_host_and_a_gpu(cleanup, producer_of, consume
     for number, device in enumerate(["cuda", "cpu", "cuda"]):
         tensor = consumer.get(PATIENCE).tensor
         assert (numbers(tensor), tensor.device.type) == ([number], consumer_device or device)
-    while segments(server) > 1:
+    while segments(server) > 2:
         with pytest.raises(rb.Timeout):
             consumer.get(0.01)

@@ -76,10 +76,10 @@ def test_frames_that_wait_for_a_full_ring_are_not_taken_twice(relayed):
     producer.extend(numbered(0, 8))
     wait_until(lambda: [source["frames"] for source in stream()["sources"]] == [8])
     relay.cut()
-    wait_until(lambda: stream()["duplicates"] == 4)
     producer.end()
     with rb.Consumer("robot", "s", 3) as consumer:
         assert [n for batch in consumer for n in numbers(batch.tensor)] == list(range(8))
+    assert stream()["duplicates"] == 0
 
 
 @pytest.mark.slow
