@@ -17,7 +17,7 @@ from tests.support.isolation import need
 
 # A part imports only from parts on earlier lines.
 LAYERS = """
-url_secrets compiled version
+url_secrets compiled version on_drop
 errors forks graph_capture
 checks
 deadline frames

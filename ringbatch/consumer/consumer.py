@@ -23,7 +23,7 @@ from ringbatch.ring.events import End, Grant
 from ringbatch.ring.memory import fences
 from ringbatch.ring.memory.gpu import resolve_device
 from ringbatch.ring.memory.views import Views
-from ringbatch.ring.settings import ReadOptions, device_name
+from ringbatch.ring.settings import Limit, ReadOptions, device_name
 from ringbatch.transform.originals import shown_spec
 from ringbatch.turn import Turn
 
@@ -31,6 +31,8 @@ Result = TypeVar("Result")
 
 # Even a `get` with no time left waits this long for the GPU, rather than turn the batch into a copy.
 _FENCE_PATIENCE = 0.005
+# A consumer that wants fresh frames gives a batch back if that took longer than this to reach it, as after a pause.
+_LONGEST_TRANSIT = 0.02
 # A loop that begins after its stream has ended waits this long for the next epoch's frames.
 RESTART_PATIENCE = 10.0
 
@@ -68,6 +70,7 @@ class Consumer:
         sources: Sequence[str] | None = None,
         tolerance: float | None = None,
         one_per_source: bool = False,
+        max_age: float | None = None,
     ) -> None:
         self._options = ReadOptions.checked(
             batch_size,
@@ -82,8 +85,11 @@ class Consumer:
             tolerance,
             self._visits,
             one_per_source,
+            max_age,
         )
         self._device = None if device is None else resolve_device(device_name(device))
+        wants_fresh = max_age is not None or not (self._options.wants_every_frame or self._visits == "sample")
+        self._longest_transit = _LONGEST_TRANSIT * wants_fresh
         self._turn = Turn("this consumer")
         self._told = _Told()
         self._restart_by = 0.0  # Until when a loop that has just begun waits for a stream that had ended.
@@ -124,13 +130,7 @@ class Consumer:
         self, timeout: float | None = None, *, out: torch.Tensor | Mapping[str, torch.Tensor] | None = None
     ) -> Batch:
         """The next batch. With `out`, it is copied there, and the rows that it doesn't fill are zeroed."""
-        undo: list[_Told] = []
-        try:
-            return self._run(until := deadline.after(timeout), self._get, until, timeout, out, undo)
-        except BaseException:
-            if undo:
-                self._told, self._turn.cut_short = undo[0], True
-            raise
+        return self._next(timeout, out)
 
     def sample(self, n: int, timeout: float | None = None) -> Batch:
         """A copy of `n` random frames of the ring, read or not, all different if it has so many. It waits for one."""
@@ -193,6 +193,15 @@ class Consumer:
     def __exit__(self, failure: object, *_: object) -> None:
         self._leave(finished=failure is None)
 
+    def _next(self, timeout: float | None, out: Any = None, limit: Limit | None = None) -> Batch:
+        undo: list[_Told] = []
+        try:
+            return self._run(until := deadline.after(timeout), self._get, until, timeout, out, limit, undo)
+        except BaseException:
+            if undo:
+                self._told, self._turn.cut_short = undo[0], True
+            raise
+
     def _begin_loop(self) -> None:
         self._restart_by = deadline.after(RESTART_PATIENCE if self._link.can_restart else 0)
 
@@ -213,21 +222,30 @@ class Consumer:
     def _delivered(self) -> int:
         return self._told.lease if self._told.life == self._link.life else 0
 
-    def _get(self, until: float, timeout: float | None, out: Any, undo: list[_Told]) -> Batch:
-        link = self._link
+    def _get(self, until: float, timeout: float | None, out: Any, limit: Limit | None, undo: list[_Told]) -> Batch:
+        link, transit = self._link, self._longest_transit
         try:
             while True:
                 views = self._attach(until, timeout)
                 targets = None if out is None else checked_out(out, shown_spec(views.spec), self.batch_size)
                 self._past_end = self._past_end and not deadline.passed(self._restart_by)
                 segment = link.segment
-                answer = link.take(self._poll_gpu(views, until) if views.fences else until, self._past_end)
+                answer = link.take(self._poll_gpu(views, until) if views.fences else until, self._past_end, limit)
                 told = self._told
                 if told.life != link.life:
                     told = _Told(link.life, 0, 0, told.missed_before + told.missed, True)
                 if isinstance(answer, Grant):
                     undo.append(self._told)
+                    if transit and time.monotonic() - answer.sent_at > transit:  # A newer one may be there by now.
+                        link.resync(answer.lease - 1)
+                        undo.clear()
+                        transit *= 2
+                        continue
                     batch = self._batch(views if link.segment == segment else self._current_views(), answer, targets)
+                    if not answer.view and link.was_revoked(answer.lease):
+                        link.resync(answer.lease - 1)
+                        undo.clear()
+                        continue
                     batch.missed = answer.missed - told.missed
                     batch.restarted = told.restarted or link.segment > (
                         told.segment if told.lease else link.first_segment
@@ -249,9 +267,9 @@ class Consumer:
             elif self._bell:
                 link.watch(self._bell)
             while link.complaints:
-                warnings.warn(link.complaints.pop(), RuntimeWarning, stacklevel=5)
+                warnings.warn(link.complaints.pop(), RuntimeWarning, stacklevel=6)
 
-    def _clock(self, source: str) -> Clock | None:
+    def _clock(self, source: str | None) -> Clock | None:
         def read() -> Clock | None:
             clock = None if self._closed else self._link.clock(source)
             if self._bell and not self._closed:
@@ -347,7 +365,7 @@ class Consumer:
                 f"consumers keep more than hold={link.hold} frames of this ring as views, so batches are now copies. "
                 "Drop old batches, clone what you keep, or raise hold.",
                 RuntimeWarning,
-                stacklevel=6,
+                stacklevel=7,
             )
         return batch
 

@@ -1,5 +1,6 @@
 """A stream as a PyTorch dataset."""
 
+import functools
 import os
 import signal
 import threading
@@ -10,9 +11,12 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from ringbatch.consumer import receipts
 from ringbatch.consumer.batch.batch import Batch
 from ringbatch.consumer.consumer import Consumer
 from ringbatch.consumer.epochs import NO_END, History, Signals, Stopped, keep_prefetched
+from ringbatch.consumer.receipts import Receipt, Signer
+from ringbatch.consumer.remote import RemoteLink
 from ringbatch.errors import EndOfStream, Timeout
 from ringbatch.ring.events import End
 
@@ -30,7 +34,9 @@ class Dataset(IterableDataset[Batch]):
         self._name, self._stream, self._batch_size = name, stream, batch_size
         # A DataLoader doesn't outlive a worker, and a worker that waited for another's batch could deadlock it.
         self._options = {"group": f"dataset-{uuid.uuid4().hex}", "redeliver": False, **options}
-        self._epochs = History()
+        self._epochs = History(
+            functools.partial(Signer, name, stream, "group" not in options) if isinstance(name, str) else None
+        )
         keep_prefetched(_history_of)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -57,10 +63,11 @@ class Dataset(IterableDataset[Batch]):
                 yield from consumer
             history.old_end = consumer.seen_end
 
-    def _consumer(self, old_end: int) -> "_EpochConsumer":
+    def _consumer(self, old_end: int, program: str = "") -> "_EpochConsumer":
         # A worker is forked, so it can't use CUDA once its parent has.
         options = {"device": "cpu" if get_worker_info() else None, **self._options}
-        consumer = _EpochConsumer(self._name, self._stream, self._batch_size, **options)
+        link = RemoteLink(self._name, self._stream, str(options["device"]) == "cpu", program)
+        consumer = _EpochConsumer(link, self._stream, self._batch_size, **options)
         consumer.old_end = old_end
         return consumer
 
@@ -69,13 +76,15 @@ class Dataset(IterableDataset[Batch]):
             raise Stopped  # Returning would make a subclass that reads in an endless loop spin.
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C ends the user's loop, and that stops this worker.
-        parent, taken, consumer = os.getppid(), 0, self._consumer(signals.old_end)
+        parent, taken, consumer = os.getppid(), 0, self._consumer(signals.old_end, self._epochs.program)
         with consumer:
             iter(consumer)  # Begins the wait at an old end.
             # An item of several batches is completed, if the frames for it are there.
             while not signals.stop or taken % signals.batches_per_item:
                 try:
-                    yield consumer.get(_POLL)
+                    batch = consumer.get(_POLL)
+                    receipts.taken.append(consumer.receipt)
+                    yield batch
                     taken += 1
                 except Timeout:
                     if signals.stop or os.getppid() != parent:
@@ -89,6 +98,12 @@ class _EpochConsumer(Consumer):
     """Its group may have been told of an end that the user has not reached: by another worker, or in prefetching."""
 
     old_end = seen_end = NO_END
+
+    @property
+    def receipt(self) -> Receipt:
+        """Of its last batch."""
+        assert isinstance(self._link, RemoteLink)
+        return self._link.stream_life, self._told.lease
 
     def _is_old(self, end: End) -> bool:
         self.seen_end = end.frames

@@ -22,6 +22,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from ringbatch import deadline
+from ringbatch.consumer.receipts import Receipt, Signer, WithReceipts
 
 NO_END = -1
 # Longer than a worker takes to start or to collate. One that hangs must not hang the end of the loop for good.
@@ -48,14 +49,24 @@ class Signals(ctypes.Structure):
 class History:
     """What a dataset remembers between epochs."""
 
-    def __init__(self) -> None:
+    def __init__(self, new_signer: Callable[[], Signer] | None) -> None:
+        self._new_signer = new_signer
+        self.signer: Signer | None = None
+        self.program = ""  # That of the signer, for the workers.
         self.old_end = NO_END  # The last end of the stream at which the user's loop finished.
         self.signals: Signals | None = None  # Set while workers start, so that their copies of the dataset have it.
         self.prefetched: defaultdict[Hashable, deque[Any]] = defaultdict(deque)
 
+    def sign(self, receipts: list[Receipt]) -> None:
+        """With none, it only connects, which must come before the workers do."""
+        if self._new_signer:
+            self.signer = self.signer or self._new_signer()
+            self.program = self.signer.program
+            self.signer.sign(receipts)
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy must not give the prefetched batches a second time."""
-        return {**vars(self), "prefetched": defaultdict(deque)}
+        return {**vars(self), "prefetched": defaultdict(deque), "signer": None}
 
 
 class _Workers:
@@ -66,6 +77,7 @@ class _Workers:
         self._process, self._interrupted = os.getpid(), False
         signals.stop, signals.old_end, signals.seen_end = False, history.old_end, NO_END
         history.signals = signals
+        history.sign([])
         try:
             self._items: Iterator[Any] | None = begin()
         finally:
@@ -125,8 +137,8 @@ class _Workers:
 class _Epoch:
     """Workers start only once nothing is left of the last epoch, so short epochs can't pile batches up."""
 
-    def __init__(self, start: Callable[[], _Workers], prefetched: deque[Any]) -> None:
-        self._start, self._prefetched = start, prefetched
+    def __init__(self, start: Callable[[], _Workers], history: History, prefetched: deque[Any]) -> None:
+        self._start, self._history, self._prefetched = start, history, prefetched
         self._workers: _Workers | None = None
         if not prefetched:
             self._running()
@@ -135,7 +147,7 @@ class _Epoch:
         return self
 
     def __next__(self) -> Any:
-        return self._prefetched.popleft() if self._prefetched else next(self._running())
+        return _signed(self._prefetched.popleft() if self._prefetched else next(self._running()), self._history)
 
     def _running(self) -> _Workers:
         if not self._workers:
@@ -166,7 +178,7 @@ def keep_prefetched(history_of: Callable[[object], History | None]) -> None:
 def _epoch(loader: DataLoader[Any], begin: _Begin, history: History) -> Iterator[Any]:
     prefetched = history.prefetched[_form(loader)]
     if not loader.num_workers:
-        return itertools.chain(_emptying(prefetched), begin()) if prefetched else begin()
+        return itertools.chain(_emptying(prefetched, history), begin()) if prefetched else begin()
 
     def end_last_epoch() -> None:
         if loader in _persistent and (last := _persistent[loader][1]()):
@@ -176,13 +188,17 @@ def _epoch(loader: DataLoader[Any], begin: _Begin, history: History) -> Iterator
         end_last_epoch()
         signals = _persistent[loader][0] if loader in _persistent else RawValue(Signals)
         signals.batches_per_item = loader.batch_size or 1
-        workers = _Workers(begin, history, signals, prefetched)
+        collate, loader.collate_fn = loader.collate_fn, WithReceipts(loader.collate_fn)
+        try:
+            workers = _Workers(begin, history, signals, prefetched)
+        finally:
+            loader.collate_fn = collate
         if loader.persistent_workers:
             _persistent[loader] = signals, weakref.ref(workers)
         return workers
 
     end_last_epoch()
-    return _Epoch(start, prefetched)
+    return _Epoch(start, history, prefetched)
 
 
 def _form(loader: DataLoader[Any]) -> Hashable:
@@ -191,6 +207,11 @@ def _form(loader: DataLoader[Any]) -> Hashable:
     return loader.batch_size, getattr(collate, "__code__", collate.__class__)
 
 
-def _emptying(items: deque[Any]) -> Iterator[Any]:
+def _emptying(items: deque[Any], history: History) -> Iterator[Any]:
     while items:
-        yield items.popleft()
+        yield _signed(items.popleft(), history)
+
+
+def _signed(pair: tuple[Any, list[Receipt]], history: History) -> Any:
+    history.sign(pair[1])
+    return pair[0]

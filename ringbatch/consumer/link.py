@@ -9,7 +9,7 @@ from ringbatch.consumer.bell import Bell
 from ringbatch.frames.matching import Clock
 from ringbatch.ring.events import Answer
 from ringbatch.ring.memory.views import Views
-from ringbatch.ring.settings import ReadOptions
+from ringbatch.ring.settings import Limit, ReadOptions
 
 
 class Link(ABC):
@@ -34,8 +34,12 @@ class Link(ABC):
         """Waits to be attached."""
 
     @abstractmethod
-    def take(self, until: float, past_end: bool) -> Answer:
+    def take(self, until: float, past_end: bool, limit: Limit | None) -> Answer:
         """The next answer. It may be `TimedOut` before `until`, in which case: attach and ask again."""
+
+    def was_revoked(self, lease: int) -> bool:
+        """Once a batch has been copied: whether the writer may have changed its bytes meanwhile."""
+        return False
 
     @abstractmethod
     def releaser(self, lease: int) -> Callable[[], object]:
@@ -46,7 +50,7 @@ class Link(ABC):
         """After an interrupt. A batch with a later lease than `delivered` never reached the user."""
 
     @abstractmethod
-    def clock(self, source: str) -> Clock | None: ...
+    def clock(self, source: str | None) -> Clock | None: ...
 
     @abstractmethod
     def interrupt(self) -> None:
@@ -54,7 +58,7 @@ class Link(ABC):
 
     @abstractmethod
     def watch(self, bell: Bell) -> None:
-        """Has the bell rung when `take` is worth calling. That call ends the watch."""
+        """Has the bell rung when `take` is worth calling. That call ends the watch and sets the next one's limit."""
 
     @abstractmethod
     def sibling(self) -> "Link":

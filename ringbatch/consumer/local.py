@@ -19,7 +19,7 @@ from ringbatch.ring.leases import Holder
 from ringbatch.ring.ledger import Events
 from ringbatch.ring.memory.views import Views
 from ringbatch.ring.reader import Reader
-from ringbatch.ring.settings import ReadOptions
+from ringbatch.ring.settings import Limit, ReadOptions
 from ringbatch.ring.stream import Stream
 from ringbatch.turn import Turn
 
@@ -131,9 +131,9 @@ class LocalLink(Link):
     def attach(self, until: float) -> bool:
         return True
 
-    def take(self, until: float, past_end: bool) -> Answer:
+    def take(self, until: float, past_end: bool, limit: Limit | None) -> Answer:
         while not self._interrupted:
-            if answer := self._shared.run(self._ask, until):
+            if answer := self._shared.run(self._ask, until, limit):
                 return answer
             self._mailbox.wait(deadline.left(min(until, self._reader.wake_time)))
         return TimedOut()
@@ -144,7 +144,7 @@ class LocalLink(Link):
     def resync(self, delivered: int) -> None:
         self._shared.run(self._retract, delivered)
 
-    def clock(self, source: str) -> Clock | None:
+    def clock(self, source: str | None) -> Clock | None:
         return self._shared.run(self._ledger.window.clock, source)
 
     def interrupt(self) -> None:
@@ -176,12 +176,12 @@ class LocalLink(Link):
             shared.end()
         shared.room.wake()
 
-    def _ask(self, until: float) -> Answer | None:
+    def _ask(self, until: float, limit: Limit | None) -> Answer | None:
         shared, reader, now, answer = self._shared, self._reader, time.monotonic(), None
         self._mailbox.bell = None
         if shared.ended_leases or shared.abandoned:
             shared.collect()
-        for other, event in self._ledger.ask(reader, now, now):
+        for other, event in self._ledger.ask(reader, now, now, limit=limit):
             if other is reader and isinstance(event, Grant | End | TimedOut):
                 answer = event
             else:

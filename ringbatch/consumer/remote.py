@@ -32,11 +32,11 @@ from ringbatch.protocol.messages import (
     Watch,
     Welcome,
 )
-from ringbatch.ring.events import Answer, Complaint, End, Grant, TimedOut
+from ringbatch.ring.events import Answer, Complaint, End, Grant, Revoked, TimedOut
 from ringbatch.ring.memory.gpu import resolve_device, visible_gpu
 from ringbatch.ring.memory.host import Descriptors
 from ringbatch.ring.memory.views import Views
-from ringbatch.ring.settings import ReadOptions
+from ringbatch.ring.settings import Limit, ReadOptions
 from ringbatch.transform.conversion import converting, stored_spec
 from ringbatch.transform.originals import shown_spec
 
@@ -64,7 +64,7 @@ class _LeasePipe:
 
 
 class RemoteLink(Link):
-    def __init__(self, name: str, stream: str, on_host: bool) -> None:
+    def __init__(self, name: str, stream: str, on_host: bool, worker_of: str = "") -> None:
         """With `on_host`, the daemon downloads the batches of a CUDA ring, so this process needs no GPU."""
         if isinstance(name, str) and "://" in name:
             raise ConfigError(
@@ -73,7 +73,9 @@ class RemoteLink(Link):
         super().__init__()
         self._name, self._dialer = name, Dialer(name)
         self._stream = checks.name("stream", stream)
-        self._on_host = on_host
+        self._on_host, self._worker_of = on_host, worker_of
+        self._revoked = 0
+        self.stream_life = ""
         self._pipe: _LeasePipe | None = None
         self._asked = self._older = self._mapping = False
         self._answer: Answer | None = None  # That came while it waited for something else.
@@ -98,14 +100,16 @@ class RemoteLink(Link):
                 return False
         return True
 
-    def take(self, until: float, past_end: bool) -> Answer:
-        # The daemon keeps the time, so a request that runs out leaves no batch behind to grow stale.
-        # If the last wait was cut short, its answer is still to come.
-        request = None if self._asked else Ask(deadline.left(until), past_end)
+    def take(self, until: float, past_end: bool, limit: Limit | None) -> Answer:
+        """The daemon keeps the time, so a request that runs out leaves no batch behind to grow stale."""
+        # One that has left a request unanswered gets no more grace, and that answer is still to come.
+        request, patience = (None, 0.0) if self._asked else (Ask(deadline.left(until), past_end, limit), PATIENCE)
         self._asked = True
-        if not self._exchange(request, until + PATIENCE, lambda _: not self._asked or self._has_answer()):
+        if not self._exchange(request, until + patience, lambda _: not self._asked or self._has_answer()):
             return TimedOut()
         answer, self._answer, self._asked = self._answer, None, False
+        if not request and not isinstance(answer, Grant | End):
+            return self.take(until, past_end, limit)
         if isinstance(answer, Grant) and (len(self.segments) > 1 or answer.runs[0].segment != self.segment):
             segments = {number: self.segments[number] for number in answer.segments}
             self.segments, self.segment, self.views = segments, max(segments), segments[max(segments)]
@@ -114,6 +118,11 @@ class RemoteLink(Link):
     def releaser(self, lease: int) -> Callable[[], object]:
         assert self._pipe
         return self._pipe.releaser(lease)
+
+    def was_revoked(self, lease: int) -> bool:
+        if self._revoked != lease:
+            self._exchange(None, 0.0, lambda _: self._revoked == lease)
+        return self._revoked == lease
 
     def resync(self, delivered: int) -> None:
         channel, self._asked, self._answer, self._mapping = self._dialer.channel, False, None, False
@@ -125,7 +134,7 @@ class RemoteLink(Link):
             self._pipe = None
             self._dialer.hang_up()
 
-    def clock(self, source: str) -> Clock | None:
+    def clock(self, source: str | None) -> Clock | None:
         if not self._pipe or not self.segments or self._asked:
             return None
         reply = self._exchange(
@@ -179,6 +188,10 @@ class RemoteLink(Link):
                     return None
                 if isinstance(message, Grant | End | TimedOut):
                     self._answer = message
+                elif isinstance(message, Revoked):
+                    self._revoked = message.lease
+                    if isinstance(self._answer, Grant) and self._answer.lease == message.lease:
+                        self.resync(message.lease - 1)
                 elif isinstance(message, Memory):
                     self._map(message, channel)
                 elif isinstance(message, Complaint):
@@ -194,7 +207,9 @@ class RemoteLink(Link):
         return None
 
     def _hello(self) -> Consume:
-        return messages.consume(self._stream, self._options, self._older)
+        hello = messages.consume(self._stream, self._options, self._older)
+        hello.worker_of = self._worker_of
+        return hello
 
     def _welcomed(self, welcome: Welcome) -> None:
         channel, spec = self._dialer.channel, Spec.parse(welcome.spec)
@@ -203,6 +218,7 @@ class RemoteLink(Link):
             raise ConfigError(f"{self} came back with {spec}, where it had {before}. Make a new consumer.")
         pipe = _LeasePipe([channel.fds.pop(), channel.fds.pop()])
         channel.expect(messages.ToConsumer)
+        self._revoked, self.stream_life = 0, welcome.life
         self._spec, self.segments, self._mapping, self.life, self._pipe = spec, {}, False, self.life + 1, pipe
 
     def _has_answer(self) -> bool:

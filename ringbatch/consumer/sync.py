@@ -13,10 +13,17 @@ from ringbatch.consumer.batch.batch import Batch, copy_of_rows
 from ringbatch.consumer.consumer import Consumer
 from ringbatch.consumer.sync_track import SyncTrack
 from ringbatch.errors import ConfigError, EndOfStream, Timeout, quoted
-from ringbatch.frames.matching import SECOND, Item, Matcher
+from ringbatch.frames.matching import SECOND, Clock, Item, Matcher
+from ringbatch.ring.settings import Limit
 
 # Frames of a `between` stream that wait for a match: over a minute of a 1 kHz sensor.
 MAX_BETWEEN = 100_000
+# While the `on` stream is silent, a "block" stream's frames wait for it this many seconds, within this many bytes.
+LATE_SPAN, LATE_BYTES = 2.0, 512_000_000
+# Past its timeout, a call may still read this many batches within these seconds, so that `get(0)` can find a match.
+_GRACE_READS, _GRACE = 100, 0.2
+# A consumer with `latest` gives no batch that has waited this long, if it has a newer one.
+_STALE = 1.0
 
 
 class Sync:
@@ -49,6 +56,8 @@ class Sync:
         }
         self._matched = [name for name in consumers if name != on and name not in self._between]
         self._ended: set[str] = set()
+        self._due: float | None = None  # Of an anchor that a newer one has replaced.
+        self._until, self._grace = math.inf, 0
 
     @property
     def unmatched(self) -> dict[str, int]:
@@ -59,10 +68,12 @@ class Sync:
         until, anchors = deadline.after(timeout), self._tracks[self._on].items
         for consumer in self._consumers.values():
             consumer._wait_for_gpu(until)
-        began = time.monotonic_ns()
+        began, self._until, self._grace = time.monotonic_ns(), until, _GRACE_READS
         while True:
             for track in self._tracks.values():
                 track.clock_reader.forget()
+            if anchors and not self._consumers[self._on]._options.wants_every_frame:
+                self._catch_up()
             while not anchors and self._pull(self._on):
                 pass
             # These can't wait in their rings, since many come between two matches.
@@ -71,12 +82,17 @@ class Sync:
                 self._count_leftovers()
                 raise EndOfStream(f"stream {quoted(self._on)} has ended.")
             awaited, due = [self._on], math.inf
-            if anchors:
+            if not anchors:
+                for name in self._matched:
+                    self._make_room(name)
+                draining += self._matched
+            else:
                 anchor = anchors[0]
                 awaited = [name for name in (*self._matched, *self._between) if not self._reach(name, anchor)]
-                due = anchor.arrival / 1e9 + self._max_wait
+                due = self._due or anchor.arrival / 1e9 + self._max_wait
                 stray = any(self._tracks[name].shows_stray(self._tracks[self._on], anchor) for name in awaited)
                 if stray or not awaited or deadline.passed(due):
+                    self._due = None
                     if match := self._match(stray):
                         return match
                     if anchor.arrival <= began:  # Else a caller who polls would never get past a backlog of these.
@@ -91,11 +107,15 @@ class Sync:
             while True:
                 yield self.get()
 
-    def _pull(self, name: str) -> bool:
+    def _pull(self, name: str, limit: Limit | None = None) -> bool:
         track = self._tracks[name]
+        if deadline.passed(self._until):
+            self._grace -= 1
+            if self._grace < 0 or deadline.passed(self._until + _GRACE):
+                raise Timeout(f"no match came in time. Still reading the backlog of {quoted(name)}.")
         self._ended.discard(name)
         try:
-            batch = self._consumers[name].get(0)
+            batch = self._consumers[name]._next(0, limit=limit)
         except Timeout:
             return False
         except EndOfStream:
@@ -113,6 +133,38 @@ class Sync:
             track.drop()
         return True
 
+    def _catch_up(self) -> None:
+        """For a consumer that wants the newest, replaces an anchor that has waited by a later one with partners."""
+        track, others = self._tracks[self._on], [name for name in self._consumers if name != self._on]
+        clocks = [self._consumers[name]._clock(None) for name in others if name not in self._ended]
+        reached = min((clock.stamp if clock else -math.inf for clock in clocks), default=math.inf)
+        if track.items[-1].stamp < reached:
+            self._pull(self._on, Limit(int(reached)) if clocks else None)
+        while len(track.items) > 1 and track.items[1].stamp <= reached:
+            track.drop()
+        oldest = track.items[0]
+        if time.monotonic() - oldest.arrival / 1e9 > _STALE + self._slowest(clocks) and self._pull(self._on):
+            if oldest.stamp > reached:  # A partner is silent. The newer anchor doesn't wait for it all over again.
+                self._due = self._due or oldest.arrival / 1e9 + self._max_wait
+            while len(track.items) > 1:
+                track.drop()
+
+    def _slowest(self, clocks: list[Clock | None]) -> float:
+        """By how many seconds the partners that are sending are behind the anchor's stream."""
+        anchor, now = self._tracks[self._on].items[0], time.monotonic_ns()
+        live = [clock for clock in clocks if clock and now - clock.arrival < _STALE * SECOND]
+        return max([0, *((c.arrival - c.stamp) - (anchor.arrival - anchor.stamp) for c in live)]) / SECOND
+
+    def _make_room(self, name: str) -> None:
+        """Takes the frames that a "block" stream would have to wait for, and keeps recent ones for a late anchor."""
+        track, now = self._tracks[name], time.monotonic_ns()
+        while not (track.items and track.items[-1].arrival > now) and self._pull(name, Limit(only_excess=True)):
+            oldest = time.monotonic_ns() - LATE_SPAN * SECOND
+            if track.items and (item := track.items[-1]).arrival >= oldest and item.load[0].is_view:
+                batch, row = item.load
+                item.load = copy_of_rows([(batch, 0, len(batch))]), row
+            track.keep_since(oldest, LATE_BYTES)
+
     def _drain(self, name: str) -> bool:
         """Reads up to the present. False if it stopped because the stream is far ahead of the matches."""
         now, items = time.monotonic_ns(), self._tracks[name].items
@@ -128,7 +180,7 @@ class Sync:
             track.drop_strays(anchors, anchor)
             if track.reaches(anchors, anchor):
                 return True
-            if track.shows_stray(anchors, anchor) or not self._pull(name):
+            if track.shows_stray(anchors, anchor) or not self._pull(name, Limit(anchor.stamp)):
                 return name in self._ended and not track.shows_stray(anchors, anchor)
             if name in self._matched:
                 track.drop_passed(anchors, anchor)
@@ -151,6 +203,9 @@ class Sync:
             pieces = [(batch, [row for _, row in rows]) for batch, rows in groupby(loads, lambda load: load[0])]
             match[name] = copy_of_rows([(batch, rows[0], rows[-1] + 1) for batch, rows in pieces]) if loads else None
             lacking += [name] if self._tracks[name].items and not loads else []
+        for name in (*self._matched, *self._between):
+            if complaint := self._tracks[name].complaint_about_lead(anchor, self._on):
+                warnings.warn(complaint, RuntimeWarning, stacklevel=3)
         for name in lacking:
             self._complain(self._tracks[name])
         if not lacking and not stray:

@@ -3,13 +3,16 @@
 import itertools
 import time
 
-from ringbatch.consumer.batch.batch import Batch
+from ringbatch.consumer.batch.batch import Batch, nbytes_of
 from ringbatch.consumer.consumer import Consumer
+from ringbatch.errors import quoted
 from ringbatch.frames.matching import FIRST_LAP, Clock, Item, Lap, Matcher, Track
 
 # Asking a daemon for a clock takes a round trip, so an answer serves for one match, and at most this long.
 _CLOCK_LIFE = 0.001
-_MOST_LATE_IN_A_ROW = 3
+_MOST_LATE_IN_A_ROW = _LEADS_IN_A_ROW = 3
+# In nanoseconds. Clocks may differ by the first, and stamps that are older than the second are not wall time.
+_LEAST_LEAD, _MOST_DELAY = 10_000_000, 60_000_000_000
 
 
 class SyncTrack(Track):
@@ -19,6 +22,7 @@ class SyncTrack(Track):
         self.clock_reader = _ClockReader(consumer)
         super().__init__(name, self.clock_reader)
         self.unmatched = 0
+        self._leads = 0  # Matches in a row at which a clock was ahead, or -1 once that has been said.
         self._matcher, self._keeps_late = matcher, keeps_late
         self._newest: Item | None = None
         self._undecided: list[Item] = []
@@ -64,6 +68,30 @@ class SyncTrack(Track):
         del self.items[at]
         self.note_passed(item)
         self.unmatched += 0 if item.used else item.frames
+
+    def keep_since(self, arrival: float, most_bytes: int) -> None:
+        """The last one before that stays too, since it may be the nearest."""
+        most = max(2, most_bytes // max(1, nbytes_of(self.items[-1].load[0]))) if self.items else 0
+        while len(self.items) > most or (len(self.items) > 1 and self.items[1].arrival < arrival):
+            self.drop()
+
+    def complaint_about_lead(self, anchor: Item, on: str) -> str | None:
+        """No frame can be taken after it has arrived. So if only one of two streams says so, its clock is ahead."""
+        if not self._newest or self._leads < 0:
+            return None
+        wall = time.time_ns() - time.monotonic_ns()
+        leads = {self.name: self._newest.stamp - self._newest.arrival - wall, on: anchor.stamp - anchor.arrival - wall}
+        behind, ahead = sorted(leads, key=leads.__getitem__)
+        is_wrong = leads[ahead] > max(self._matcher.tolerance, _LEAST_LEAD) and -_MOST_DELAY < leads[behind] <= 0
+        self._leads = self._leads + 1 if is_wrong else 0
+        if self._leads < _LEADS_IN_A_ROW:
+            return None
+        self._leads = -1
+        return (
+            f"the stamps of {quoted(ahead)} are {leads[ahead] / 1e9:.3g} s ahead of their own arrival, so it is "
+            f"matched with frames of {quoted(behind)} from another moment. Set the senders' clocks alike, as with "
+            "chrony or PTP."
+        )
 
     def reaches(self, anchors: Track, anchor: Item) -> bool:
         """Whether no item that is still to come can matter to the anchor."""

@@ -25,7 +25,7 @@ from ringbatch.protocol.messages import (
     ReadClock,
     Resync,
 )
-from ringbatch.ring.events import Due, End, Event, Grant
+from ringbatch.ring.events import Due, End, Event, Grant, Revoked
 from ringbatch.ring.reader import Who
 from ringbatch.ring.settings import ReadOptions
 from ringbatch.ring.stream import Segment
@@ -58,6 +58,10 @@ class ConsumerPeer(Peer):
         with open(write_end, "wb", buffering=0):
             who = Who(0, pid, hello.program[:256], hello.arguments, is_model=not hello.batches_in_ring)
             self._reader = self._audience.attach(self._deliver, options, who)
+            self._program = hello.worker_of
+            if self._program:
+                self._reader.receipts = self._ledger.open_receipts(self._program)
+                self._reader.receipts.group = self._reader.group
             super().__init__(channel, served.loop, served.refusals, FromConsumer)
             self.send(served.queue.welcome(), [read_end, write_end])
         self.loop.watch(read_end, self._collect_leases)
@@ -66,19 +70,19 @@ class ConsumerPeer(Peer):
         self._collect_leases()  # A lease that ended before this request must not count against `hold`.
         if self._served.queue.napping:
             self._served.queue.catch_up()
-        ledger, reader, deliver, now = self._ledger, self._reader, self._audience.deliver, time.monotonic()
+        ledger, reader = self._ledger, self._reader
         for message in messages:
             if reader not in self._audience.recipients:
                 return
             if isinstance(message, Leave):
-                ledger.retract(reader, message.delivered)
+                self._audience.retract(reader, message.delivered)
                 self.drop(message.finished)
             elif self._downloading:
                 self._held_back = [*self._held_back[-8:], message]
             elif isinstance(message, Ask):
-                deliver(ledger.ask(reader, now + message.timeout, now, message.past_end))
+                self._audience.ask(reader, message.timeout, message.past_end, message.limit)
             elif isinstance(message, Resync):
-                ledger.retract(reader, message.delivered)
+                self._audience.retract(reader, message.delivered)
                 self.send(message)
                 self._audience.answer()
             elif isinstance(message, ReadClock):
@@ -86,7 +90,7 @@ class ConsumerPeer(Peer):
             elif isinstance(message, MapSegment):
                 self._send_memory(message)
             else:
-                deliver(ledger.watch(reader, now))
+                self._audience.deliver(ledger.watch(reader, time.monotonic()))
 
     def drop(self, finished: bool = False) -> None:
         super().drop()
@@ -99,8 +103,20 @@ class ConsumerPeer(Peer):
         elif self._on_host and isinstance(event, Grant) and (downloads := self._downloads_for(event)):
             job = self._downloading = self._served.pool.submit(_downloaded, event, downloads)
             job.add_done_callback(lambda job: self.loop.post(lambda: self._send_downloaded(job)))
+        elif isinstance(event, Revoked):
+            self._revoke(event)
         elif not isinstance(event, Due):
             self.send(event)
+
+    def _revoke(self, event: Revoked) -> None:
+        """The consumer looks for this once it has made its copy. So it must be there before the bytes change."""
+        if self._downloading:
+            return
+        if self.channel.unsent:  # It has not even got the whole grant, and now never will.
+            self.drop()
+        self.send(event)
+        if not self.channel.unsent or self.channel.socket.fileno() < 0:
+            self._ledger.leases.release(self._reader.holder, event.lease)
 
     def _is_replaced(self) -> bool:
         with contextlib.suppress(ConfigError):
@@ -109,11 +125,14 @@ class ConsumerPeer(Peer):
 
     def _detach(self, finished: bool) -> None:
         self._audience.detach(self._reader, finished)
+        program, self._program = self._program, ""
+        if program:
+            self._audience.deliver(self._ledger.close_receipts(program, time.monotonic()))
         self._release_if_gone()
 
     def _send_memory(self, request: MapSegment) -> None:
         stream = self._served.stream
-        segment = stream.newest if request.segment is None else stream.segments[request.segment]
+        segment = stream.newest if request.segment is None else stream.segments.get(request.segment, stream.newest)
         store, self._on_host = segment.store, request.on_host
         downloader = self._on_host and store.gpu_uuid and self._downloader_of(segment)
         self._reader.copy = self._options.copy or bool(downloader)
@@ -164,5 +183,5 @@ class ConsumerPeer(Peer):
 def _downloaded(grant: Grant, downloads: list[tuple["Downloader", Segment]]) -> Grant:
     for downloader, segment in downloads:
         grant.runs = downloader.download(segment.store, segment.number, grant.runs)
-    grant.view = grant.past_hold = False
+    grant.view, grant.past_hold, grant.sent_at = False, False, time.monotonic()
     return grant

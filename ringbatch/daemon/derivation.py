@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import os
-import time
 from collections import deque
 from collections.abc import Iterable
 from itertools import accumulate
@@ -13,9 +12,10 @@ from ringbatch.errors import Error
 from ringbatch.frames.check import Offer
 from ringbatch.frames.chunk import Chunk, end_mark, lengths_of
 from ringbatch.ingest.sender import Sender
-from ringbatch.ring.events import End, Event, Grant
+from ringbatch.ring.events import End, Event, Grant, Revoked, TimedOut
 from ringbatch.ring.reader import Who
 from ringbatch.ring.settings import ReadOptions
+from ringbatch.ring.window import MAX_SOURCES
 from ringbatch.transform.originals import shown_label
 
 
@@ -34,6 +34,9 @@ class Derivation(Sender):
         options = dataclasses.replace(ReadOptions.checked(max_wait=0, copy=True), start=start)
         who = Who(pid=os.getpid(), program=f"stream {child.name}", is_model=False)
         self._reader = parent.audience.attach(self._deliver, options, who)
+        # For each source of the parent, how many of its frames have been read or counted as gaps.
+        self._passed = {name: source.count_before(start) for name, source in parent.ledger.window.sources.items()}
+        self._missed = 0
         self.follow_change()
         if before and not before._closed:
             before._after = self
@@ -56,6 +59,7 @@ class Derivation(Sender):
         """The child is removed. Returns how many of the parent's frames it won't get, which count as its gaps."""
         lost = self._before.give_up() if self._before else 0
         if not self._closed:
+            self._count_missed(self._missed + max(0, self.parent.ledger.window.tail - self._reader.rule.position), 0)
             lost += self.child.queue.tracker.lose_all(self.parent.ledger.window.records(self._reader.rule.position))
             self._close()
         return lost
@@ -70,16 +74,37 @@ class Derivation(Sender):
 
     def _deliver(self, event: Event) -> None:
         if isinstance(event, Grant):
+            self._count_missed(event.missed, event.runs[0].first)
+            self._ended = False
             self._leases.append([event.lease, self._add(event)])
-        elif not isinstance(event, End):
+        elif isinstance(event, End):
+            self._count_missed(event.missed, event.frames)
+            if event.removed:
+                self._until = event.frames
+            elif not self._ended:
+                self.child.queue.add_end(self, end_mark("", 0))
+            self._ended = True
+        elif isinstance(event, Revoked):
+            return self.hang_up()
+        elif not isinstance(event, TimedOut):
             return
-        elif event.removed:
-            self._until = event.frames
-        elif not self._ended:
-            self.child.queue.add_end(self, end_mark("", 0))
-        self._asking, self._ended = False, isinstance(event, End)
+        self._asking = False
         self.child.queue.wake()
         self.parent.loop.soon(self._ask)
+
+    def _count_missed(self, total: int, frame: int) -> None:
+        """A jump in seqs can't tell, since a source may have started again or gone in between."""
+        window, tracker = self.parent.ledger.window, self.child.queue.tracker
+        left, self._missed = total - self._missed, total
+        for name, source in window.sources.items() if left else ():
+            missed = min(left, source.count_before(max(frame, window.tail)) - self._passed.get(name, 0))
+            if missed > 0:
+                tracker.skip(name, tracker.session(name, None, None), missed)
+                self._passed[name], left = self._passed.get(name, 0) + missed, left - missed
+        if left:  # Of sources that the parent has forgotten.
+            tracker.skip("", tracker.session("", None, None), left)
+        if len(self._passed) > 2 * MAX_SOURCES:
+            self._passed = {name: count for name, count in self._passed.items() if name in window.sources}
 
     def _close(self) -> None:
         """Frames that it has read keep their leases until the child takes them, or hangs up."""
@@ -101,7 +126,7 @@ class Derivation(Sender):
                 self._close()
         elif not self._asking and self.in_flight < self._depth:
             self._asking = True
-            audience.deliver(ledger.ask(self._reader, math.inf, time.monotonic(), past_end=self._ended))
+            audience.ask(self._reader, math.inf, past_end=self._ended)
 
     def _add(self, grant: Grant) -> int:
         """Returns how many of its frames have joined the queue."""
@@ -119,12 +144,14 @@ class Derivation(Sender):
                     Offer(field.dtype, array, rows and lengths_of(rows))
                     for field, array, rows in zip(fields, part.arrays, part.bounds, strict=False)
                 ]
+                session = queue.tracker.session(label.source, None, label.seq)
+                session.info = None  # Each of the parent's frames has its own.
+                self._passed[label.source] = self._passed.get(label.source, 0) + record.frames
                 try:
-                    chunk = self._check.admit(offers, label)
+                    added += queue.add(self, self._check.admit(offers, label), session)
                 except Error as error:
                     queue.refusals.add(error)
-                else:
-                    added += queue.add(self, chunk, queue.tracker.session(label.source, None, label.seq))
+                    queue.tracker.skip(label.source, session, record.frames)
             row += run.frames
         return added
 

@@ -1,5 +1,6 @@
 """Copies a stream's input once, for its history and for recorders."""
 
+import contextlib
 import functools
 import socket
 import threading
@@ -59,7 +60,7 @@ class InputLog:
             since = int((window.arrival(window.tail) - _NOTED_BEFORE) * 1e9) if window.head > window.tail else now
         snapshot = history.snapshot() if history else {}
         past, packets_only = span_of(snapshot, since, request.follow), request.packets_only and not history
-        peer = InputPeer(connection, self._spec, past, set(snapshot), request.follow, packets_only)
+        peer = InputPeer(connection, self._spec, past, set(snapshot), request, packets_only)
         whole_since, capped = (history.whole_since(now), history.is_capped(now)) if history else (now, False)
         about = str(self._spec), table_of(self._spec), whole_since, capped, self.compressed, self._queue.id
         peer.start(InputWelcome(*about), lambda: self._queue.loop.post(functools.partial(self._leave, peer)))
@@ -78,7 +79,8 @@ class InputLog:
     def _clear_history(self) -> None:
         history, self.history = self.history, None
         if history:
-            threading.Thread(target=history.clear, name="ringbatch history", daemon=True).start()
+            with contextlib.suppress(RuntimeError):  # With no thread to spare, the loop frees it.
+                threading.Thread(target=history.clear, name="ringbatch history", daemon=True).start()
 
     def _leave(self, peer: InputPeer) -> None:
         self._peers.discard(peer)
@@ -106,6 +108,8 @@ class InputLog:
             try:  # Arrays beyond the spec's are room for originals.
                 copies = [_copy(array) for array in item.arrays[: self._fields]]
             except (MemoryError, RuntimeError) as error:
+                for peer in peers:
+                    peer.miss(item)
                 return self._queue.refusals.add(ResourceError(f"can't keep {item.count} frames of input: {error!r}"))
             for copy in copies:
                 size += copy.nbytes + _ARRAY_BYTES

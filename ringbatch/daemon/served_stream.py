@@ -1,5 +1,6 @@
 """A stream inside the daemon. It is one object for as long as its name and its spec's fields last."""
 
+import contextlib
 import logging
 import time
 from concurrent.futures import Executor
@@ -48,7 +49,7 @@ class ServedStream:
         self.stream, self.refusals = Stream(settings, segment), Refusals()
         self.ledger = self.stream.ledger
         self.audience = Audience(name, self.stream, loop, self.refusals, self._follow_ledger)
-        self.queue = IngestQueue(name, self.stream, loop, pool, self.refusals, self.audience.deliver, self._review)
+        self.queue = IngestQueue(name, self.stream, loop, pool, self.refusals, self.audience, self._review)
         self.queue.follow_change(settings.parent)
         self.input = InputLog(self.queue, settings)
         self._given_up = 0  # Frames that were on their way when its last consumer left.
@@ -76,7 +77,7 @@ class ServedStream:
         kept_from += [] if self.audience.recipients else [ledger.first_unread()]
         queue.life.remove()
         queue.hang_up()
-        on_the_way = sum(sender.in_flight for sender in {*queue.turns, *(fill[0] for fill in queue.fills.pending)})
+        on_the_way = sum(sender.in_flight for sender in {*queue.turns, *(fill.sender for fill in queue.fills.pending)})
         lost = ledger.window.head - min(kept_from) + on_the_way if kept_from else 0
         ledger.expect(0)
         self._review()
@@ -129,4 +130,5 @@ class ServedStream:
     def _close_on_a_worker(self, segments: list[Segment]) -> None:
         """The kernel takes a tenth of a second to free a gigabyte."""
         for segment in segments:
-            self.pool.submit(segment.close)
+            with contextlib.suppress(RuntimeError):  # With no thread to spare, it waits for one in the pool.
+                self.pool.submit(segment.close)

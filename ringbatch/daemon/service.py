@@ -49,7 +49,7 @@ class Service:
         with needing_descriptors(), ExitStack() as cleanup:
             claim = Claim(config.name, config.access)
             cleanup.callback(claim.close)
-            self.loop = Loop()
+            self.loop = Loop(self.refusals.add_any)
             cleanup.callback(self.loop.close)
             self.contents = cleanup.enter_context(make_contents(self.loop, self.refusals))
             self.contents.apply(config, self.contents.prepare(config))

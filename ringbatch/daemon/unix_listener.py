@@ -14,6 +14,7 @@ from msgspec import Raw
 
 from ringbatch import forks
 from ringbatch.daemon.consumer_peer import ConsumerPeer
+from ringbatch.daemon.loader_peer import LoaderPeer
 from ringbatch.daemon.served_stream import ServedStream
 from ringbatch.errors import ConfigError, Error, ResourceError, quoted
 from ringbatch.frames import unpacking
@@ -31,6 +32,7 @@ from ringbatch.protocol.messages import (
     LOCAL_PROTOCOL,
     Consume,
     Greeting,
+    Load,
     Refusal,
     Reload,
     Status,
@@ -176,6 +178,8 @@ class _Caller(Peer):
             raise ResourceError(OUT_OF_DESCRIPTORS)
         if isinstance(hello, Consume):
             ConsumerPeer(self.channel, served, hello, self._pid, self._host.stream)
+        elif isinstance(hello, Load):
+            LoaderPeer(self.channel, served, hello)
         elif isinstance(hello, ReadInput):
             served.input.send_to(self.channel.socket, hello)
             self.loop.unwatch(self.channel.socket.fileno())

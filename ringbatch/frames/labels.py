@@ -20,6 +20,8 @@ MAX_SOURCE_LENGTH = 256
 MAX_META_BYTES = 64 * 1024
 # Leaves room to count on from any seq within an int64.
 MAX_SEQ = 1 << 62
+# An empty map, packed. It clears a source's `info`, where no `info` at all would leave that as it is.
+NO_INFO = b"\x80"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 

@@ -144,6 +144,7 @@ static inline rb_result rb_flush(rb_producer *p, double timeout) {
     rb_call_ call;
     rb_result result = rb_begin_(p, &call, timeout);
     if (result || (result = rb_wait_(p, &call, RB_ALL_PUBLISHED_))) return result;
+    rb_tell_of_drops_(p);
     long long dropped = p->dropped - p->reported;
     p->reported = p->dropped;
     if (dropped <= 0) return RB_OK;
@@ -173,7 +174,7 @@ static inline rb_result rb_close(rb_producer *p, double timeout) {
     /* The daemon empties a lane even after its producer has gone, so this need not wait for a consumer. */
     if (p->oldest && !(result = rb_begin_(p, &call, timeout)))
         result = rb_wait_(p, &call, p->blocking ? RB_NONE_OWED_ : RB_ALL_PUBLISHED_);
-    rb_hang_up_(p);
+    rb_tell_of_drops_(p), rb_hang_up_(p);
     for (rb_frame_ *frame; (frame = p->oldest);) p->oldest = frame->next, rb_recycle_(p, frame);
     for (rb_frame_ *frame; (frame = p->spare);) p->spare = frame->next, free(frame->details.bytes), free(frame);
     rb_hold_info_(&p->info, NULL), rb_hold_info_(&p->info_sent, NULL);

@@ -165,6 +165,14 @@ static inline void rb_wake_at_(rb_producer *p, int64_t seq) {
     p->awaited = p->congested ? -1 : seq;
 }
 
+/* Only a later frame would show the daemon the gap that dropped ones leave, and there may be none. */
+static inline void rb_tell_of_drops_(rb_producer *p) {
+    unsigned char message[18] = {0x92, 0xa7, 's', 'k', 'i', 'p', '_', 't', 'o', 0xd3};
+    if (!p->state.start || p->owed || p->dropped <= p->reported) return;
+    for (int at = 0; at < 8; at++) message[17 - at] = (unsigned char)(p->seq >> 8 * at);
+    rb_say_(p, message, sizeof message);
+}
+
 /* Makes `*holder` one of the users of `info`, instead of what it held. */
 static inline void rb_hold_info_(rb_info_ **holder, rb_info_ *info) {
     rb_info_ *old = *holder;

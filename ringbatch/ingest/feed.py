@@ -23,6 +23,9 @@ class Connection(Protocol):
     def report(self) -> None:
         """The feed's progress has changed."""
 
+    def reassure(self) -> None:
+        """Shows the producer that the daemon is at work."""
+
     def dismiss_if_outdated(self) -> bool:
         """Tells the producer to connect again, if its welcome no longer holds. What it sends until then is taken."""
 
@@ -101,6 +104,14 @@ class Feed(Sender):
                 self._drain_decoder(lambda: self.queue.enqueue(self, fresh))
             return fresh.count
         return self.queue.add(self, chunk, self.session)
+
+    def skip_to(self, seq: int) -> None:
+        if seq > self.session.next_seq:
+            self.queue.tracker.skip(self.source, self.session, seq - self.session.next_seq)
+
+    def reassure(self) -> None:
+        for connection in self.connections:
+            connection.reassure()
 
     def end(self, seq: int) -> None:
         if seq < self.session.next_seq:  # It is sent again, from before frames that have come.

@@ -41,6 +41,7 @@ from ringbatch.protocol.messages import (
     OpenGpuLane,
     Produce,
     Refusal,
+    SkipTo,
     Wake,
     WakeAt,
 )
@@ -94,6 +95,9 @@ class LanePeer(Peer):
         for message in messages:
             if type(message) is WakeAt:
                 self._awaited = message.seq
+            elif type(message) is SkipTo:
+                self._read_notes()
+                self._feed.skip_to(message.seq)
             elif type(message) is OpenGpuLane:
                 self._open_gpu_lane()
         self._take_news(may_nap=True)
@@ -133,6 +137,9 @@ class LanePeer(Peer):
         self._feed.disconnect(self)
 
     hang_up = drop
+
+    def reassure(self) -> None:
+        self.send(Wake())
 
     def dismiss_if_outdated(self) -> bool:
         if self._terms() == self._welcomed_with:

@@ -19,7 +19,9 @@ Result = TypeVar("Result")
 class Loop:
     """A task does a little and asks for another turn, so a flood of work for one never starves the others."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_failure: Callable[[Exception], None]) -> None:
+        """A task that raises costs only its own work."""
+        self._on_failure = on_failure
         self._epoll = select.epoll()
         self._watchers: dict[int, Task] = {}
         self._ready: dict[Task, None] = {}
@@ -86,7 +88,10 @@ class Loop:
         for task in list(ready):
             if task in ready:
                 del ready[task]
-                task()
+                try:
+                    task()
+                except Exception as error:
+                    self._on_failure(error)
 
     def close(self) -> None:
         self._epoll.close()
@@ -98,4 +103,7 @@ class Loop:
     def _run_posted(self) -> None:
         os.eventfd_read(self._bell)
         for _ in range(len(self._posted)):
-            self._posted.popleft()()
+            try:
+                self._posted.popleft()()
+            except Exception as error:
+                self._on_failure(error)

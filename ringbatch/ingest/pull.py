@@ -21,13 +21,13 @@ from ringbatch.protocol.credit import messages_in_flight
 class _Pushers(Sender):
     """All the senders on one socket to one stream."""
 
-    def __init__(self, resume: Task) -> None:
+    def __init__(self, queue: IngestQueue, resume: Task) -> None:
         super().__init__()
-        self._resume = resume
+        self._fills, self._resume = queue.fills, resume
 
     @property
     def is_behind(self) -> bool:
-        return bool(self.chunks) or (not self.filling and self.in_flight >= PACKETS_IN_FLIGHT)
+        return bool(self.chunks) or (self.in_flight >= PACKETS_IN_FLIGHT and not self._fills.has_any_of(self))
 
     def settled(self, piece: Chunk, failed: bool) -> None:
         self._resume()
@@ -69,6 +69,6 @@ class Pull(ZmqInput):
         except Error as error:
             return refusals.add(error)
         if not (sender := self._senders.get(queue)):
-            sender = self._senders[queue] = _Pushers(lambda: self.loop.soon(self.read))
+            sender = self._senders[queue] = _Pushers(queue, lambda: self.loop.soon(self.read))
         queue.add(sender, chunk, queue.tracker.session(chunk.label.source, session, chunk.label.seq))
         self._waiting[queue] = sender

@@ -6,18 +6,19 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import Executor, Future
-from typing import Any, TypeVar
+from concurrent.futures import Executor
+from itertools import islice
+from typing import Any, Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from ringbatch.errors import ConfigError, ResourceError, quoted
+from ringbatch.errors import ConfigError, Error, ResourceError, quoted
 from ringbatch.frames.check import FrameCheck
 from ringbatch.frames.chunk import Chunk, joined
 from ringbatch.frames.packet import Encoded, Packet
 from ringbatch.frames.spec import Spec
 from ringbatch.ingest.decoding.processes import missing_module
-from ringbatch.ingest.fills import Fills
+from ringbatch.ingest.fills import Fill, Fills
 from ringbatch.ingest.loop import Loop, Task
 from ringbatch.ingest.refusals import Refusals
 from ringbatch.ingest.sender import Decoders, Sender, Slots
@@ -38,12 +39,23 @@ from ringbatch.transform.workers import PARALLEL_FILLS
 SMALL_BYTES = 16 << 10
 _SHORT_PIECE = 256 << 10
 _TURN = 0.001
+_RETRY = 0.01
 # A sender has the ring to itself when no other has written for this long.
 _ALONE = 2.0
 _Stream = TypeVar("_Stream")
 
 
+class Readers(Protocol):
+    def deliver(self, events: Events) -> None: ...
+
+    def make_room(self) -> None: ...
+
+    def repair(self) -> None: ...
+
+
 class IngestQueue:
+    """A step fails as a whole: values that must agree change in one statement, and `_recover` works out the rest."""
+
     def __init__(
         self,
         name: str,
@@ -51,11 +63,11 @@ class IngestQueue:
         loop: Loop,
         pool: Executor,
         refusals: Refusals,
-        deliver: Callable[[Events], None],
+        readers: Readers,
         review: Task,
     ) -> None:
         """`review` is called when something has happened that may move the stream's life on."""
-        self.name, self.stream, self.loop, self._deliver, self.review = name, stream, loop, deliver, review
+        self.name, self.stream, self.loop, self._readers, self.review = name, stream, loop, readers, review
         self.life, self.id = Life(), uuid.uuid4().hex
         self.refusals = refusals
         self.tracker = SeqTracker()
@@ -67,7 +79,7 @@ class IngestQueue:
         self.taps: list[Callable[[Chunk | Packet], None]] = []
         self.keeps_input = False  # Whether a tap copies them.
         self.turns: dict[Sender, None] = {}  # Those that have chunks, the next to be served first.
-        self.fills = Fills(loop, pool, self._settle_filled)
+        self.fills = Fills(loop, pool, self.pump)
         self._settling = False
         self._writer: Sender | None = None
         self._written_at = self._written_by_other_at = -math.inf
@@ -134,26 +146,22 @@ class IngestQueue:
         return given_up
 
     def pump(self) -> None:
-        """Writes a piece for each sender in turn, for about a millisecond."""
-        turns, skipped, now = self.turns, 0, time.monotonic()
-        stop = math.inf if self._gpu_writer else now + _TURN  # A GPU's fills are few, and take the loop no time.
-        while skipped < len(turns) and len(self.fills.pending) < self._most_filling:
-            sender = next(iter(turns))
-            if now > stop:
-                return self.loop.soon(self.pump)
-            if sender.chunks[0].count and self.stream.ledger.room(1) <= 0:
-                if any(self._take_end(other) for other in list(turns) if not other.chunks[0].count):
-                    continue
-                return  # It stays first, ahead of the sender that filled the ring.
-            moved = self._write(sender, now) if sender.chunks[0].count else self._take_end(sender)
-            skipped = 0 if moved else skipped + 1
-            if turns.pop(sender, self) is None and sender.chunks:
-                turns[sender] = None
-            now = time.monotonic()
+        """Settles what has been filled, and writes a piece for each sender in turn, for about a millisecond."""
+        try:
+            self._take_turns()
+        except Exception as error:
+            self._recover(error)
+
+    def tell_taps(self, item: Chunk | Packet) -> None:
+        for tap in self.taps:
+            try:
+                tap(item)
+            except Exception as error:  # The frame goes into the ring all the same.
+                self.refusals.add_any(error)
 
     def abort(self, ticket: Ticket) -> None:
         self.stream.ledger.abort(ticket)
-        self._deliver(())
+        self._readers.deliver(())
 
     def wake(self) -> None:
         """Follows any change to the ledger that may have made room."""
@@ -204,47 +212,85 @@ class IngestQueue:
         if self.decoders:
             self.decoders.close()
 
+    def _take_turns(self) -> None:
+        turns, pending, skipped, now = self.turns, self.fills.pending, 0, time.monotonic()
+        stop = math.inf if self._gpu_writer else now + _TURN  # A GPU's fills are few, and take the loop no time.
+        if pending:
+            self._settle_filled()
+        while skipped < len(turns) and len(pending) < self._most_filling:
+            sender = next(iter(turns))
+            if now > stop:
+                return self.loop.soon(self.pump)
+            if not sender.chunks:
+                moved = True
+            elif not sender.chunks[0].count:
+                moved = self._take_end(sender)
+            elif self.stream.ledger.room(1) > 0:
+                moved = self._write(sender, now)
+            elif any(self._take_end(other) for other in list(turns) if other.chunks and not other.chunks[0].count):
+                continue
+            else:
+                return  # It stays first, ahead of the sender that filled the ring.
+            skipped, now = 0 if moved else skipped + 1, time.monotonic()
+            if sender.chunks:
+                turns[sender] = turns.pop(sender, None)
+            else:
+                turns.pop(sender, None)
+
     def _write(self, sender: Sender, now: float) -> bool:
-        chunks, stream, slots = sender.chunks, self.stream, self.slots
+        stream, slots = self.stream, self.slots
         if slots and slots.sender is not sender and not slots.give_way(now):
             self.loop.no_later_than(now + _TURN, self.pump)
             return False
-        if self._joins and len(chunks) > 1 and not sender.start and not chunks[0].transform:
-            _join_leading_frames(chunks)
-        within = slots.room_for(chunks[0], sender.start) if slots and slots.sender is sender else None
-        work: Any = None
-        chunk, ticket, failure = chunks[0], None, None
+        if self._joins and len(sender.chunks) > 1 and not sender.start:
+            sender.chunks = _with_leading_frames_joined(sender.chunks)
+        chunk = sender.chunks[0]
+        within = slots.room_for(chunk, sender.start) if slots and slots.sender is sender else None
         try:
             if type(chunk.transform) is Conversion and chunk.transform is not self.check.transform:
                 chunk = replace(chunk, transform=carried_over(chunk.transform.spec, self.check.spec))
-            if not (place := stream.reserve(chunk, sender.start, now, within)):
-                if (relief := stream.ledger.leases.relief) > now:
-                    self.loop.no_later_than(relief, self.pump)
+            place = stream.reserve(chunk, sender.start, now, within)
+        except Error as error:
+            fill = Fill(sender, chunk.part(sender.start, sender.start + 1), None, error)
+        else:
+            if not place:
+                self._ask_for_room(now)
                 return False
-            ticket, piece = place
-            if sender.decodes:
-                work = sender.begin_fill(ticket)
-            elif self._gpu_writer:
-                fill = functools.partial(self._fill_from_gpu_writer, ticket, piece)
-                work = self.fills.on_gpu(self._gpu_writer, fill, Future())
-            elif piece.transform:
-                work = functools.partial(stream.fill, ticket, piece)
-            elif not (within and piece.in_ring):
-                stream.fill(ticket, piece)
-        except Exception as error:  # Such as a GPU with no memory left.
-            piece, failure = piece if ticket else chunk.part(sender.start, sender.start + 1), error
-        sender.start += piece.count
-        if sender.start == chunks[0].count:
-            sender.start = 0
-            chunks.popleft()
+            fill = Fill(sender, place[1], place[0])
+        sender.start, _ = sender.start + fill.piece.count, self.fills.pending.append(fill)  # type: ignore[func-returns-value]
+        _drop_first_if_written(sender)
         if sender is not self._writer:
             self._writer, self._written_by_other_at = sender, self._written_at
         self._written_at = now
-        if work or self.fills.pending:
-            self.fills.add(sender, ticket, piece, work, failure)
-        else:
-            self._settle(sender, ticket, piece, failure)
+        if fill.ticket:
+            self._begin(fill, fill.ticket, is_in_place=bool(within and fill.piece.in_ring))
+        self._settle_filled()
         return True
+
+    def _ask_for_room(self, now: float) -> None:
+        """The policy allows a frame, but consumers have pinned every byte."""
+        if (relief := self.stream.ledger.leases.relief) > now:
+            self.loop.no_later_than(relief, self.pump)
+        if self.stream.settings.overflow == "overwrite":
+            self._readers.make_room()
+            self.loop.no_later_than(now + _RETRY, self.pump)
+
+    def _begin(self, fill: Fill, ticket: Ticket, is_in_place: bool) -> None:
+        fills, piece = self.fills, fill.piece
+        try:
+            if fill.sender.decodes:
+                fill.job = fill.sender.begin_fill(ticket, fills.new_job())
+            elif self._gpu_writer:
+                work = functools.partial(self._fill_from_gpu_writer, ticket, piece)
+                fill.job = fills.on_gpu(self._gpu_writer, work, fills.new_job())
+            elif piece.transform:
+                fills.on_a_worker(fill, functools.partial(self.stream.fill, ticket, piece))
+            else:
+                if not is_in_place:
+                    self.stream.fill(ticket, piece)
+                fill.is_written = True
+        except Exception as error:
+            fill.failure = None if fill.job else error
 
     def _fill_from_gpu_writer(self, ticket: Ticket, piece: Chunk, uploads: Any) -> None:
         self.stream.fill(ticket, piece, uploads)
@@ -252,47 +298,73 @@ class IngestQueue:
             piece.arrays = [on_host(array) for array in piece.arrays]
 
     def _settle_filled(self) -> None:
-        for fill in self.fills.finished():
-            self._settle(*fill)
-        self.pump()
+        pending, ledger = self.fills.pending, self.stream.ledger
+        while pending and (not (fill := pending[0]).job or fill.job.done()):
+            piece, ticket = fill.piece, fill.ticket
+            failure = fill.failure or (fill.job.exception() if fill.job else None)
+            if ticket and ticket in ledger.tickets:
+                self.abort(ticket) if failure else self._commit(fill, ticket)
+            if not fill.is_counted:
+                self._count(fill, failure)
+            pending.popleft().sender.settled(piece, bool(failure))
+            if self.life.state is not State.OPEN:
+                self.review()
 
-    def _settle(self, sender: Sender, ticket: Ticket | None, piece: Chunk, failure: BaseException | None) -> None:
-        ledger, source = self.stream.ledger, piece.label.source
+    def _commit(self, fill: Fill, ticket: Ticket) -> None:
+        ledger, is_first_try = self.stream.ledger, fill.committed_at is None
+        fill.committed_at, self._settling = ledger.window.head, True  # A `pump` is running, so none need be woken.
+        if self.taps and is_first_try and not fill.sender.decodes:
+            self.tell_taps(fill.piece)
+        self._readers.deliver(ledger.commit(ticket, fill.piece.label, time.monotonic()))
+        self._settling = False
+
+    def _count(self, fill: Fill, failure: BaseException | None) -> None:
+        sender, count, source = fill.sender, fill.piece.count, fill.piece.label.source
+        sender.in_flight, fill.is_counted = sender.in_flight - count, True
         if failure:
-            if ticket:
-                self.abort(ticket)
-            self.tracker.lose(source, piece.count)
-            self.refusals.add(ResourceError(f"can't write {piece.count} frames of {quoted(source)}: {failure!r}"))
-        elif ticket:
-            for tap in () if sender.decodes else self.taps:
-                tap(piece)
-            self._settling = True  # A `pump` follows in any case.
-            try:
-                self._deliver(ledger.commit(ticket, piece.label, time.monotonic()))
-            finally:
-                self._settling = False
-        sender.in_flight -= piece.count
-        sender.settled(piece, bool(failure))
-        if self.life.state is not State.OPEN:
-            self.review()
+            self.tracker.lose(source, count)
+            self.refusals.add(ResourceError(f"can't write {count} frames of {quoted(source)}: {failure!r}"))
 
     def _take_end(self, sender: Sender) -> bool:
-        if sender.filling:
+        if self.fills.has_any_of(sender):
             return False
-        mark = sender.chunks.popleft()
-        if not sender.chunks:
-            del self.turns[sender]
         self.life.end(sender)
+        sender.settled(sender.chunks.popleft(), False)
         self.review()
-        sender.settled(mark, False)
         return True
 
+    def _recover(self, error: Exception) -> None:
+        """After an exception that nobody foresaw. It costs at most the piece that was being written."""
+        ledger, pending, self._settling = self.stream.ledger, self.fills.pending, False
+        self.refusals.add_any(error)
+        self._readers.repair()
+        for fill in pending:
+            is_half_committed = fill.ticket not in ledger.tickets and fill.committed_at == ledger.window.head
+            if is_half_committed or not (fill.job or fill.is_written):
+                fill.failure = fill.failure or error
+        for ticket in ledger.tickets.keys() - {fill.ticket for fill in pending}:
+            if ticket.frames:  # The others are slots ahead of time.
+                if self.slots:
+                    self.slots.retire()
+                ledger.abort(ticket)
+        for sender in self.turns:
+            _drop_first_if_written(sender)
+        self.loop.soon(self.review)
+        self.loop.no_later_than(time.monotonic() + _RETRY, self.pump)
 
-def _join_leading_frames(chunks: deque[Chunk]) -> None:
-    run = [chunks.popleft()]
-    while chunks and chunks[0].continues(run[-1]) and not chunks[0].transform and _on_host(run[-1], chunks[0]):
-        run.append(chunks.popleft())
-    chunks.appendleft(joined(run))
+
+def _drop_first_if_written(sender: Sender) -> None:
+    if sender.start and sender.start == sender.chunks[0].count:
+        sender.start, _ = 0, sender.chunks.popleft()
+
+
+def _with_leading_frames_joined(chunks: deque[Chunk]) -> deque[Chunk]:
+    run = [chunks[0]]
+    for chunk in islice(chunks, 1, None):
+        if run[0].transform or chunk.transform or not chunk.continues(run[-1]) or not _on_host(run[-1], chunk):
+            break
+        run.append(chunk)
+    return deque([joined(run), *islice(chunks, len(run), None)]) if len(run) > 1 else chunks
 
 
 def _on_host(*chunks: Chunk) -> bool:

@@ -27,12 +27,12 @@ class Refusals:
             self._add(error)
 
     def add_any(self, error: Exception) -> None:
-        """An error that nobody foresaw is a fault of ringbatch's. It costs one message. The first is traced."""
+        """An error that nobody foresaw is a fault of ringbatch's. The first is traced."""
         if not isinstance(error, Error):
             if not self._traced:
                 self._traced = True
-                log.error("an unforeseen error in one message. Please report it.", exc_info=error)
-            error = ResourceError(f"a message caused an unforeseen error: {quoted(error)}.")
+                log.error("an unforeseen error. The daemon goes on. Please report it.", exc_info=error)
+            error = ResourceError(f"there was an unforeseen error: {quoted(error)}.")
         self.add(error)
 
     def _add(self, error: Exception) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import zmq
 
-from ringbatch.errors import ConfigError, Error, FrameError
+from ringbatch.errors import ConfigError, Error, FrameError, quoted
 from ringbatch.ingest.feed import Feed, check_of
 from ringbatch.ingest.queue import IngestQueue, find
 from ringbatch.ingest.zmq_auth import ZmqAuth
@@ -18,8 +18,9 @@ from ringbatch.version import __version__
 
 # A ROUTER learns that a peer has gone only by sending to it. These messages are also a producer's sign of life.
 _ROLL_CALL = 1.0
-# libzmq hears a heartbeat only between parts, so this is also how long one part may take to cross a link.
-_SILENCE_MS = 10_000
+# After so many without an answer, a producer counts as gone. libzmq's own heartbeats would abort the process if they
+# fell on a full pipe whose peer has died.
+_UNANSWERED = 10
 # An acknowledgement wakes the producer, so one covers several frames unless the producer says that it is waiting.
 _ACKNOWLEDGE_WITHIN = 0.01
 _MORE_NOW = int(zmq.SNDMORE | zmq.NOBLOCK)
@@ -27,11 +28,31 @@ _MORE_NOW = int(zmq.SNDMORE | zmq.NOBLOCK)
 
 class _Connection:
     def __init__(self, router: "Router", peer: bytes, queue: IngestQueue, hello: Produce) -> None:
-        self._router, self._peer, self._finished = router, peer, hello.finished
+        self._router, self._peer, self._hello = router, peer, hello
         self.check, self._welcomed_with = check_of(queue, hello), queue.terms(hello.finished)
         self.feed = Feed.of(queue, hello, "zmq", None)
         self.feed.connect(self)
-        self._told, self._awaited = self.feed.progress, 0
+        self._told, self._awaited, self._unanswered = self.feed.progress, 0, 0
+
+    def heard(self) -> None:
+        """One that counted as gone was only stopped or busy, and goes on as it was."""
+        self._unanswered = 0
+        if self not in self.feed.connections:
+            if (queue := self.feed.queue).life.is_removed:
+                raise ConfigError(f"stream {quoted(queue.name)} has been removed, or has another spec.")
+            self.feed = Feed.of(queue, self._hello, "zmq", None)
+            self.feed.connect(self)
+            self.feed.follow_change()
+
+    def call_roll(self) -> bool:
+        """False if the connection has closed."""
+        self._unanswered += self._hello.answers
+        if self._unanswered == _UNANSWERED:
+            self.feed.disconnect(self)
+        return self._router.reply(self._peer, self.feed.progress)
+
+    def reassure(self) -> None:
+        self._router.reply(self._peer, self.feed.progress)
 
     def report(self) -> None:
         told = self._told.published
@@ -50,7 +71,7 @@ class _Connection:
             self._router.reply(self._peer, progress)
 
     def dismiss_if_outdated(self) -> bool:
-        if is_outdated := self.feed.queue.terms(self._finished) != self._welcomed_with:
+        if is_outdated := self.feed.queue.terms(self._hello.finished) != self._welcomed_with:
             self._dismiss()
         return is_outdated
 
@@ -70,7 +91,7 @@ class Router(ZmqInput):
         socket = auth.socket(zmq.ROUTER)
         socket.router_mandatory = True
         socket.sndhwm = 2 * MAX_QUEUED_FRAMES
-        socket.heartbeat_ivl, socket.heartbeat_timeout = int(_ROLL_CALL * 1000), _SILENCE_MS
+        socket.tcp_maxrt = int(_UNANSWERED * _ROLL_CALL * 1000)  # The kernel's, for producers that don't answer.
         self._connections: dict[bytes, _Connection] = {}
         super().__init__(socket, auth, endpoint, queues)
 
@@ -79,6 +100,8 @@ class Router(ZmqInput):
         known = self._connections.get(peer)
         try:
             name, fields = stream_name(parts), header.unpack(parts[1].bytes)
+            if known and fields.get("op") != "produce":
+                known.heard()
             if known and fields.get("op") == "frames":
                 known.feed.add(header.decode(known.check, fields, parts[2:]))
                 self.loop.soon(known.feed.queue.pump)
@@ -129,6 +152,7 @@ class Router(ZmqInput):
         if isinstance(message, EndAt):
             known.feed.end(message.seq)
             self.loop.soon(known.feed.queue.pump)
+        known.feed.skip_to(message.seq)
         known.hurry()
 
     def _greet(self, peer: bytes, queue: IngestQueue, fields: dict[Any, Any]) -> None:
@@ -147,7 +171,7 @@ class Router(ZmqInput):
 
     def _roll_call(self) -> None:
         for peer, connection in list(self._connections.items()):
-            if not self.reply(peer, connection.feed.progress):
+            if not connection.call_roll():
                 self.forget(peer)
         if self._connections:
             self.loop.no_later_than(time.monotonic() + _ROLL_CALL, self._roll_call)

@@ -20,10 +20,12 @@ class Sender:
         self.chunks: deque[Chunk] = deque()
         self.start = 0  # Of the first chunk, the first frame that has no ticket.
         self.in_flight = 0  # Frames that are not yet settled.
-        self.filling = 0  # Pieces that have a ticket.
 
     def settled(self, piece: Chunk, failed: bool) -> None:
         """The queue is done with these frames, or with an end mark."""
+
+    def reassure(self) -> None:
+        """Its packets wait for a decoder that is starting."""
 
     def follow_change(self) -> None:
         """A reload has changed the stream."""
@@ -31,8 +33,8 @@ class Sender:
     def hang_up(self) -> None:
         """The stream takes nothing more."""
 
-    def begin_fill(self, ticket: Ticket) -> "Future[None]":
-        """Only one that `decodes` fills its own tickets. It completes the future on the loop's thread."""
+    def begin_fill(self, ticket: Ticket, job: "Future[None]") -> "Future[None]":
+        """Only one that `decodes` fills its own tickets. It returns the job, and completes it on the loop's thread."""
         raise NotImplementedError
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ringbatch.frames.chunk import Chunk, Label, Record
+from ringbatch.frames.labels import NO_INFO
 from ringbatch.ring.window import MAX_SOURCES
 
 # Past this many, the session that has been silent longest is forgotten, and its duplicates would pass.
@@ -19,7 +20,6 @@ class Counts:
     gaps: int = 0
     duplicates: int = 0
     next_seq: int = 0
-    info: bytes | None = None  # The last that came.
 
 
 @dataclass
@@ -29,6 +29,7 @@ class Session:
     name: str | None
     next_seq: int
     failed: int = 0
+    info: bytes | None = None  # The last that came.
 
 
 class SeqTracker:
@@ -48,14 +49,15 @@ class SeqTracker:
         return self._sessions[key]
 
     def fresh(self, chunk: Chunk, session: Session) -> Chunk:
-        """The frames of a chunk that have not come before, with a seq and their source's `info`."""
+        """The frames of a chunk that have not come before, with a seq and their session's `info`."""
         label = chunk.label
         counts = self._counts(label.source)
-        counts.info = label.info or counts.info
         seq = counts.next_seq if label.seq is None else label.seq
-        if label.seq is None or label.info is not counts.info:
-            chunk.label = Label(label.source, seq, label.stamps, label.meta, label.redelivered, counts.info)
         ahead = 0 if label.seq is None else seq - session.next_seq
+        if label.info or (ahead < 0 and session.name is None):
+            session.info = None if label.info == NO_INFO else label.info
+        if label.seq is None or label.info is not session.info:
+            chunk.label = Label(label.source, seq, label.stamps, label.meta, label.redelivered, session.info)
         if ahead < 0 and session.name is not None:
             repeated = min(-ahead, chunk.count)
             counts.duplicates += repeated
@@ -72,6 +74,11 @@ class SeqTracker:
         counts = self._counts(source)
         counts.frames = max(0, counts.frames - frames)
         self._add_gap(counts, frames)
+
+    def skip(self, source: str, session: Session, frames: int) -> None:
+        """The session's next frames will never come."""
+        session.next_seq += frames
+        self._add_gap(self._counts(source), frames)
 
     def uncount(self, source: str) -> None:
         """For a packet that has a seq, but stands for no frame."""

@@ -14,6 +14,7 @@ from ringbatch.errors import ResourceError
 from ringbatch.frames.arrays import Array
 from ringbatch.frames.chunk import Chunk, Label, lengths_of
 from ringbatch.frames.copying import STREAMING_BYTES, Copy, copy_for, copy_past_cache
+from ringbatch.frames.labels import NO_INFO
 from ringbatch.frames.packet import Encoded
 from ringbatch.producer.burst import Burst
 from ringbatch.producer.link import Identity, Link
@@ -48,6 +49,7 @@ from ringbatch.protocol.messages import (
     OpenGpuLane,
     Produce,
     Progress,
+    SkipTo,
     Wake,
     WakeAt,
     Welcome,
@@ -101,7 +103,7 @@ class LaneLink(Link):
 
     def begin_burst(self, info: bytes | None) -> None:
         lane, state, field = self.lane, self._state, self.check and self.check.usual_field
-        if not lane or not state or not field or self.owed or info is not self._info_sent:
+        if not lane or not state or not field or self.owed or self._is_new(info):
             return
         self._refresh()
         words, area = state.words, lane.own
@@ -150,6 +152,7 @@ class LaneLink(Link):
             channel.interrupt()
 
     def close(self) -> None:
+        self.tell_of_drops()
         self.lane = self.burst = None
         self.flying.clear()
         self._hang_up()
@@ -161,6 +164,9 @@ class LaneLink(Link):
         hello = super()._hello()
         hello.lane = messages.LANE_PROTOCOL
         return hello
+
+    def _skip_to(self, seq: int) -> None:
+        self._say(SkipTo(seq))
 
     def _hang_up(self) -> None:
         self._close(self._dialer.channel)
@@ -187,7 +193,7 @@ class LaneLink(Link):
         try:
             if channel.wait(until, select.POLLIN if channel.flush() else select.POLLIN | select.POLLOUT):
                 for message in channel.read():
-                    self._awaited = -1
+                    self._awaited, self._heard_at = -1, time.monotonic()
                     if isinstance(message, GpuLane):
                         self._map_gpu_lane(channel, message.sizes)
             self._refresh()
@@ -212,7 +218,7 @@ class LaneLink(Link):
         state, label, check = self._state, chunk.label, self.check
         assert state and check
         words, stamp, details = state.words, label.stamps, b""
-        new_info = label.info is not self._info_sent and bool(chunk.count)
+        new_info = self._is_new(label.info) and bool(chunk.count)
         unusual = check.takes_other_shapes or check.spec.ragged or type(chunk) is Encoded
         if label.meta or new_info or type(stamp) is bytes or unusual:
             details, stamp = self._details(chunk, new_info), label.stamp(0)
@@ -224,7 +230,7 @@ class LaneLink(Link):
             NOTE.pack_into(state.notes, at, label.seq, stamp, len(details), chunk.count, flag | label.redelivered)
             if details:
                 state.notes[at + NOTE.size : at + size] = details
-                self._info_sent = label.info
+                self._info_sent = (label.info or NO_INFO) if new_info else self._info_sent
             state.fence()
             words[WRITTEN] = written + size
             state.fence()
@@ -251,7 +257,7 @@ class LaneLink(Link):
             return b""
         details = NoteDetails(label.stamps if isinstance(label.stamps, bytes) else None, label.meta)
         if new_info:
-            details.info = label.info
+            details.info = label.info or NO_INFO
         if type(chunk) is Encoded:
             details.encoding, details.packet_bytes = chunk.encoding, len(chunk.data)
             details.shown, details.frame_seq = chunk.shown, chunk.frame_seq

@@ -21,6 +21,7 @@ from ringbatch.frames.arrays import Array
 from ringbatch.frames.check import FrameCheck, Offer
 from ringbatch.frames.chunk import Chunk, Label, end_mark, lengths_of
 from ringbatch.frames.copying import copy_into
+from ringbatch.frames.labels import NO_INFO
 from ringbatch.frames.packet import PACKETS_IN_FLIGHT, Encoded
 from ringbatch.frames.spec import CARRIERS, Spec
 from ringbatch.producer.burst import Burst
@@ -38,7 +39,7 @@ _PIECE_BYTES = 1 << 20
 _LATE = 0.1
 # or that has just confirmed frames, as it does every 10 ms while it takes any.
 _BUSY = 0.02
-# The first packet may have to wait for a decoder process to start.
+# The first packet may have to wait for a decoder process to start. A daemon that lives says so meanwhile.
 _DECODER_START = 10.0
 _LOG_PAUSE = 10.0
 
@@ -63,10 +64,11 @@ class Link(ABC):
         self.burst: Burst | None = None  # While there is one, `end_burst` comes before any other call.
         self._session = uuid.uuid4().hex
         self._life = ""  # Of the ring that last welcomed it.
-        self._info_sent: bytes | None = None
+        self._info_sent: bytes | None = None  # None only until one has been sent.
+        self._told_dropped = 0
         self._first_packet: int | None = None  # Its seq, on this connection.
         self._progress = Progress(self.seq, self.seq, -1)
-        self._confirmed_at = self._dialled_at = self._lost_at = self._quiet_until = 0.0
+        self._heard_at = self._confirmed_at = self._dialled_at = self._lost_at = self._quiet_until = 0.0
 
     @property
     def failed(self) -> int:
@@ -100,6 +102,12 @@ class Link(ABC):
             self._quiet_until = now + _LOG_PAUSE
             log.warning("%s is slow or out of reach: source %r has dropped %d frames.", self, self.source, self.dropped)
 
+    def tell_of_drops(self) -> None:
+        """Only a later frame would show the daemon the gap, and there may be none."""
+        if self.lane and not self.owed and self.dropped != self._told_dropped:
+            self._told_dropped = self.dropped
+            self._skip_to(self.seq)
+
     def end(self) -> None:
         last = self.owed[-1] if self.owed else self.flying[-1][1] if self.flying else None
         if not last or last.count or last.label.seq != self.seq:
@@ -126,7 +134,8 @@ class Link(ABC):
         since = self.flying[0][0] if self.flying else self._dialled_at
         if patience is None:
             starting = self.flying and self.flying[0][1].label.seq == self._first_packet
-            return max(since + (_DECODER_START if starting else _LATE), self._confirmed_at + _BUSY)
+            reassured = min(self._heard_at + _LATE, since + _DECODER_START) if starting else 0.0
+            return max(since + _LATE, reassured, self._confirmed_at + _BUSY)
         return max(since, self._lost_at) + patience
 
     def published(self) -> bool:
@@ -183,6 +192,9 @@ class Link(ABC):
 
     @abstractmethod
     def _listen(self, until: float) -> None: ...
+
+    @abstractmethod
+    def _skip_to(self, seq: int) -> None: ...
 
     @abstractmethod
     def _hang_up(self) -> None: ...
@@ -270,6 +282,9 @@ class Link(ABC):
             else:
                 owed.popleft()
 
+    def _is_new(self, info: bytes | None) -> bool:
+        return info is not self._info_sent and not (info is None and self._info_sent is NO_INFO)
+
     def _reached(self, chunk: Chunk, seq: int) -> bool:
         stop = (chunk.label.seq or 0) + chunk.count
         return stop <= seq if chunk.count else stop < seq or stop <= self._progress.ended
@@ -298,7 +313,8 @@ class Link(ABC):
                 chunk.label.redelivered = True
             self._life, self._progress = welcome.life, progress
         self._acknowledged(progress)
-        self.blocking, self._info_sent, self._dialled_at = welcome.overflow == "block", None, time.monotonic()
+        self.blocking, self._dialled_at = welcome.overflow == "block", time.monotonic()
+        self._info_sent = None if self._info_sent is None else b""  # Which no frame has, so the next one tells its own.
         self.daemon_decodes, self.convert = welcome.decodes, welcome.convert
         if not self.check or spec != self.check.spec:
             self._change_check(check_for(self.stream, spec), progress.received)

@@ -25,7 +25,7 @@ from ringbatch.producer.lane_link import LaneLink
 from ringbatch.producer.link import Identity, Link
 from ringbatch.producer.loan import Loan
 from ringbatch.producer.loan_request import Request, Size
-from ringbatch.producer.send_loop import SLICE, SendLoop
+from ringbatch.producer.send_loop import CLOSE_PATIENCE, SLICE, SendLoop
 from ringbatch.producer.zmq_link import ZmqLink
 from ringbatch.protocol import keys
 from ringbatch.transform.decoding.target import check_takes_packets
@@ -64,7 +64,7 @@ class Producer:
         self._link: Link = ZmqLink(name, identity, curve) if remote else LaneLink(name, identity)
         self._by_lane = not remote
         self._send_loop = SendLoop(self._link)
-        self._abandon = weakref.finalize(self, self._send_loop.abandon)
+        weakref.finalize(self, self._send_loop.let_go)
         self._reported = 0
 
     @property
@@ -169,14 +169,9 @@ class Producer:
         """Ends the stream, once its other producers have ended or left: consumers' loops finish."""
         self._submit(None, None, 0, None, timeout)
 
-    def close(self, timeout: float | None = 5.0) -> None:
+    def close(self, timeout: float | None = CLOSE_PATIENCE) -> None:
         """Waits for the daemon to have the frames sent so far, raising `Timeout` if it doesn't, and disconnects."""
-        link, loop = self._link, self._send_loop
-        try:
-            if not loop.closed and loop.owes():
-                loop.run(timeout, loop.confirm, lambda: link.handed_over() if link.blocking else link.published())
-        finally:
-            self._abandon()
+        self._send_loop.close(timeout)
 
     def __enter__(self) -> "Producer":
         return self

@@ -1,6 +1,7 @@
 """Drives a producer's link: who has the turn, how long to wait for room, and what goes on between calls."""
 
 import contextlib
+import logging
 import select
 import threading
 import time
@@ -16,6 +17,9 @@ from ringbatch.producer.backlog import Admit, Backlog
 from ringbatch.producer.link import Link, checked_again
 from ringbatch.turn import Turn
 
+log = logging.getLogger("ringbatch")
+
+CLOSE_PATIENCE = 5.0
 # A wait is cut into slices of this length, so that `close` from another thread is noticed.
 SLICE = 0.25
 _BUSY_SLICE = 0.02
@@ -43,8 +47,9 @@ class SendLoop:
         self.backlog = Backlog()
         self.loan: OpenLoan | None = None
         self.closed = ""
-        self._inherited = self._tending = False
+        self._tending = False
         self._turn = Turn("this producer")
+        self._in_line: dict[int, float] = {}  # The threads that wait for a loan to end, and when each last looked.
         self._failure: Error | None = None  # Met by the thread, for the next call to raise.
         threading.Thread(target=self._tend, name="ringbatch producer", daemon=True).start()
         forks.disown_in_children(self)
@@ -58,7 +63,9 @@ class SendLoop:
                 patient = until if timeout is None else max(until, deadline.after(2 * SLICE))
                 return self._turn.run(patient, self._repair, self._work, loan, work, until, timeout, arguments)
             except _LoanIsOpen:
+                self._in_line[threading.get_ident()] = time.monotonic()
                 if deadline.passed(until):
+                    self._in_line.pop(threading.get_ident(), None)
                     raise Timeout(f"another thread still had a loan of this producer after {timeout} s.") from None
                 time.sleep(_LOAN_POLL)
             except Error:
@@ -126,6 +133,7 @@ class SendLoop:
             return False
 
         self.link.pump(0.0)
+        self.link.tell_of_drops()
         self.wait(done, until, timeout)
 
     def wait(self, done: Callable[[], object], until: float, timeout: float | None) -> None:
@@ -158,17 +166,40 @@ class SendLoop:
                     break
         return False
 
+    def close(self, timeout: float | None) -> None:
+        link = self.link
+        try:
+            if not self.closed and self.owes():
+                self.run(timeout, self.confirm, lambda: link.handed_over() if link.blocking else link.published())
+        finally:
+            self.abandon()
+
+    def let_go(self) -> None:
+        """The program has dropped its producer, or is ending, without `close`."""
+        link = self.link
+        if self.closed or not (self.backlog.calls or link.owed or link.flying or link.burst):
+            return self.abandon()
+        if threading.main_thread().is_alive():  # A finalizer must not wait. The program's end waits for this thread.
+            with contextlib.suppress(RuntimeError):
+                return threading.Thread(target=self._close_unasked, name="ringbatch producer", daemon=False).start()
+        self._close_unasked()
+
     def abandon(self) -> None:
         """Safe in a finalizer. If the link is in use, the thread closes it."""
-        if not self._inherited:
+        if not self.closed:
             self.closed = "this producer is closed."
             self.link.interrupt()
             with contextlib.suppress(Error):
                 self._turn.run(deadline.after(2 * SLICE), self._repair, self._close)
 
     def disown(self) -> None:
-        self._inherited = True
         self.closed = "this producer belongs to the parent process. Make a new one after the fork."
+
+    def _close_unasked(self) -> None:
+        try:
+            self.close(CLOSE_PATIENCE)
+        except Error as error:
+            log.warning("source %r was not closed, and its last frames may be lost: %s", self.link.source, error)
 
     def _push_usual(self, frame: NDArray[Any], stamp: int, info: bytes | None) -> bool:
         link = self.link
@@ -192,12 +223,24 @@ class SendLoop:
             if self.loan.thread == threading.get_ident():
                 raise ConfigError("this producer has a loan open. Leave that block first.")
             raise _LoanIsOpen
+        if self._in_line and not loan:
+            self._take_place_in_line()
         if not self.link.lane and not self.closed:
             self._ask_again_if_refused(until)
         if self._failure or self.closed:
             error, self._failure = self._failure or ClosedError(self.closed), None
             raise error
         return work(until, timeout, *arguments)
+
+    def _take_place_in_line(self) -> None:
+        """Else a thread that fills one loan after another would never let a waiting one in."""
+        me, recently = threading.get_ident(), time.monotonic() - SLICE
+        for thread, looked_at in list(self._in_line.items()):
+            if thread != me and looked_at > recently:
+                raise _LoanIsOpen
+            self._in_line.pop(thread, None)  # Or Ctrl-C has ended its wait.
+            if thread == me:
+                return
 
     def _ask_again_if_refused(self, until: float) -> None:
         """A refusal from before this call may no longer hold, since a reload can bring a stream back."""

@@ -13,6 +13,7 @@ from zmq.utils.monitor import recv_monitor_message
 from ringbatch import deadline
 from ringbatch.errors import ConfigError, Error, needing_descriptors, quoted
 from ringbatch.frames.chunk import Chunk
+from ringbatch.frames.labels import NO_INFO
 from ringbatch.frames.packet import Encoded
 from ringbatch.producer.link import Identity, Link
 from ringbatch.protocol import address, header, keys, messages
@@ -21,6 +22,8 @@ from ringbatch.protocol.messages import EndAt, Goodbye, Goto, Hurry, Progress, W
 
 # A daemon speaks every second, and nothing that is sent to it can delay that.
 _SILENCE = 4.0
+# It answers this often, since the daemon can't tell a dead link from a quiet one.
+_ANSWER = 2.0
 _FIRST_PATIENCE = 0.5
 _REDIAL = 0.1
 _LINGER_MS = 1000
@@ -39,7 +42,7 @@ class ZmqLink(Link):
         self._curve = curve
         with needing_descriptors():
             self._context = zmq.Context()
-        self._hurried = -1
+        self._hurried, self._answered_at = -1, time.monotonic()
         self._patience = deadline.after(_FIRST_PATIENCE)
         self._poller: zmq.Poller | None = None
         self._shaken = self._spurned = False
@@ -61,6 +64,7 @@ class ZmqLink(Link):
             self._send(encode(Hurry()), [])
 
     def close(self) -> None:
+        self.tell_of_drops()
         if self.lane:
             self._send(encode(Goodbye()), [])
         linger, self.lane = _LINGER_MS if self.lane else 0, None
@@ -117,7 +121,7 @@ class ZmqLink(Link):
             self._hang_up()
             raise ConfigError(f"can't connect to {quoted(self._endpoint)}: {error.strerror}.") from error
         hello = self._hello()
-        hello.protocol = messages.ZMQ_PROTOCOL
+        hello.protocol, hello.answers = messages.ZMQ_PROTOCOL, True
         self._send(encode(hello), [])
 
     def _break(self, daemon_lives: bool = False) -> None:
@@ -135,6 +139,9 @@ class ZmqLink(Link):
         if (collector := garbage.gc.thread) and collector in threading.enumerate() and not collector.is_alive():
             collector.is_alive = lambda: collector in threading.enumerate()  # type: ignore[method-assign]
 
+    def _skip_to(self, seq: int) -> None:
+        self._send(encode(Hurry(seq)), [])
+
     def _hang_up(self, linger: int = 0) -> None:
         polling, self._poller = self._poller, None
         if polling:
@@ -146,10 +153,10 @@ class ZmqLink(Link):
         assert self.check
         if not chunk.count:
             return self._send(encode(EndAt(chunk.label.seq or 0)), [])
-        fields = header.encode(self.check, chunk, with_info=chunk.label.info is not self._info_sent)
+        fields = header.encode(self.check, chunk, with_info=(new_info := self._is_new(chunk.label.info)))
         payloads = [chunk.data] if type(chunk) is Encoded else chunk.arrays
-        if sent := self._send(encode({"op": "frames", **fields}), payloads):
-            self._info_sent = chunk.label.info
+        if (sent := self._send(encode({"op": "frames", **fields}), payloads)) and new_info:
+            self._info_sent = chunk.label.info or NO_INFO
         return sent
 
     def _send(self, packed_header: bytes, arrays: list[Any]) -> bool:
@@ -164,8 +171,12 @@ class ZmqLink(Link):
         return True
 
     def _handle(self, reply: Any) -> None:
-        self._due = time.monotonic() + _SILENCE
+        self._heard_at = now = time.monotonic()
+        self._due = now + _SILENCE
         if isinstance(reply, list):
+            if now > self._answered_at + _ANSWER:
+                self._answered_at = now
+                self._send(encode(Hurry()), [])
             self._acknowledged(Progress(*reply[: len(Progress._fields)]))
         elif reply == messages.UNKNOWN:
             self._break(daemon_lives=True)

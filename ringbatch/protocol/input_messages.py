@@ -24,6 +24,7 @@ class ReadInput(Struct, tag_field="op", tag=READ_INPUT):
     since: int | None
     follow: bool  # Whether new input comes after the history.
     packets_only: bool = False  # For a stream whose other frames are in its ring just as they came.
+    until: int | None = None  # It wants nothing that comes later.
     protocol: int = LOCAL_PROTOCOL
 
 
@@ -48,6 +49,7 @@ class Piece(Struct, array_like=True):
     """A chunk, with a part for each field, or a packet, with one part."""
 
     arrival: int
+    missed: int  # The frames of its source that the recorder was too slow for, just before it.
     label: Label
     parts: list[Part]
     count: int = 1

@@ -15,8 +15,8 @@ from msgspec import Meta, Struct
 from ringbatch import errors
 from ringbatch.frames.labels import MAX_SEQ
 from ringbatch.frames.matching import Clock
-from ringbatch.ring.events import Complaint, End, Grant, Ready, TimedOut
-from ringbatch.ring.settings import ReadOptions
+from ringbatch.ring.events import Complaint, End, Grant, Ready, Revoked, TimedOut
+from ringbatch.ring.settings import Limit, ReadOptions
 from ringbatch.version import __version__
 
 # Producers of every release speak this to a `listen` socket. Keys may be added, and nothing else may change.
@@ -59,6 +59,7 @@ class Produce(_Map):
     protocol: int = LOCAL_PROTOCOL
     lane: int = 0
     revision: int = 0  # It is 1, except from producers of the first release, which are refused.
+    answers: bool = False  # Whether it sends a `Hurry` every few seconds over ZeroMQ.
 
 
 class Consume(_Map):
@@ -69,9 +70,19 @@ class Consume(_Map):
     arguments: int = 0  # A checksum of the program's, by which a model finds its own place again.
     protocol: int = LOCAL_PROTOCOL
     batches_in_ring: int = 0  # For a recorder, whose `batch_size` is lowered until this many fit.
+    worker_of: str = ""  # The `program` of a `Load`.
 
 
-Greeting: TypeAlias = Status | Reload | Produce | Consume
+class Load(_Map):
+    """From a program whose `DataLoader` has workers. It then sends the lease of each of their batches that it gets."""
+
+    stream: str
+    program: str
+    has_no_group: bool  # Whether it has made up the name of its workers' group.
+    protocol: int = LOCAL_PROTOCOL
+
+
+Greeting: TypeAlias = Status | Reload | Produce | Consume | Load
 
 
 class Progress(NamedTuple):
@@ -144,7 +155,9 @@ class EndAt(_Map, tag="end"):
 
 
 class Hurry(_Map):
-    """The producer is waiting for all that it has sent."""
+    """The producer is waiting for all that it has sent, or shows that it is alive."""
+
+    seq: Seq = 0  # It has dropped any frames below this that it hasn't sent.
 
 
 class Goodbye(_Map, tag="leave"):
@@ -162,6 +175,12 @@ class WakeAt(_Array, tag="wake_at"):
     """Asks for a `Wake` once the daemon is done with the frames below `seq`."""
 
     seq: int
+
+
+class SkipTo(_Array, tag="skip_to"):
+    """The producer has dropped the frames below `seq` that it hasn't sent."""
+
+    seq: Seq
 
 
 class OpenGpuLane(_Array, tag="open_gpu_lane"):
@@ -194,7 +213,7 @@ class NoteDetails(Struct, omit_defaults=True):
     frame_seq: Seq | None = None
 
 
-FromLane: TypeAlias = Wake | WakeAt | OpenGpuLane
+FromLane: TypeAlias = Wake | WakeAt | SkipTo | OpenGpuLane
 ToLane: TypeAlias = Wake | GpuLane
 
 
@@ -204,6 +223,7 @@ ToLane: TypeAlias = Wake | GpuLane
 class Ask(_Array):
     timeout: Annotated[float, Meta(ge=0)]
     past_end: bool = False
+    limit: Limit | None = None
 
 
 class Watch(_Array):
@@ -211,7 +231,7 @@ class Watch(_Array):
 
 
 class ReadClock(_Array, tag="read_clock"):
-    source: str
+    source: str | None
 
 
 class NoClock(_Array, tag="no_clock"):
@@ -253,7 +273,7 @@ class Leave(_Array):
 
 
 FromConsumer: TypeAlias = Ask | Watch | MapSegment | ReadClock | Resync | Leave
-ToConsumer: TypeAlias = Grant | End | TimedOut | Ready | Complaint | Clock | NoClock | Memory | Resync
+ToConsumer: TypeAlias = Grant | End | TimedOut | Revoked | Ready | Complaint | Clock | NoClock | Memory | Resync
 
 
 def consume(stream: str, options: ReadOptions, older: bool) -> Consume:

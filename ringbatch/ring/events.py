@@ -25,6 +25,7 @@ class Grant(_Event):
     past_hold: bool
     redelivered: bool
     demand: int = 0  # The batch sizes of all consumers that take views, added up. They share `hold`.
+    sent_at: float = 0.0  # On the monotonic clock.
 
     @property
     def segments(self) -> set[int]:
@@ -42,6 +43,12 @@ class End(_Event):
 
 class TimedOut(_Event):
     """No batch came by the deadline of an `ask`."""
+
+
+class Revoked(_Event):
+    """The writer needs the bytes of a batch whose copying has taken too long. A copy that is not yet whole is void."""
+
+    lease: int
 
 
 class Ready(_Event):
@@ -62,4 +69,4 @@ class Complaint(_Event):
 
 # An `ask` leads to exactly one of these.
 Answer: TypeAlias = Grant | End | TimedOut
-Event: TypeAlias = Answer | Ready | Due | Complaint
+Event: TypeAlias = Answer | Revoked | Ready | Due | Complaint

@@ -39,12 +39,22 @@ class Group:
 
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
-        self.redelivers = bool(rule.options.group) and rule.options.redeliver  # If its stream blocks.
+        self.last: Excerpt | None = None  # The last batch that the rule gave.
         self.members = 0
         self.untold = 0  # Missed frames that were counted while it had no members.
         self.accounted = 0
         self.returned: list[Excerpt] = []  # Batches to hand over again.
         self.ended_at = -1  # The last end that a member was told of.
+
+    @property
+    def redelivers(self) -> bool:
+        """If its stream blocks."""
+        return bool(self.rule.options.group) and self.rule.options.redeliver
+
+    def shed_older(self, arrival: float) -> None:
+        kept = [excerpt for excerpt in self.returned if excerpt.records[0].arrival >= arrival]
+        lost = sum(excerpt.fresh for excerpt in self.returned) - sum(excerpt.fresh for excerpt in kept)
+        self.accounted, self.returned = self.accounted - lost, kept
 
     def shed(self) -> None:
         self.accounted, self.returned = self.accounted - sum(excerpt.fresh for excerpt in self.returned), []
@@ -68,6 +78,9 @@ class Groups:
 
     def join(self, options: ReadOptions, kept: Group | None) -> Group:
         """`kept` has the empty place that it fills."""
+        if kept and not kept.rule.options.group and alike(replace(options, group=None), kept):
+            kept.rule.options = options
+            self._name(kept)
         group = self._named.get(options.group or "") or kept
         if group and alike(options, group):
             if not group.members and group is not kept:
@@ -80,6 +93,11 @@ class Groups:
             group = self._new(options, group)
         group.members += 1
         return group
+
+    def drop_name(self, group: Group) -> None:
+        """Any consumer can then take its place."""
+        self._named.pop(group.rule.options.group or "", None)
+        group.rule.options = replace(group.rule.options, group=None)
 
     def pinned_while_empty(self) -> Iterator[Run]:
         """An empty group holds nobody up, so once other consumers have moved on, it can't keep frames either."""
@@ -97,13 +115,18 @@ class Groups:
         group = Group(rule_for(window, options, min(old.rule.position, old.rule.floor()) if old else start))
         if old:
             group.accounted, group.untold = -old.give_up(group.rule.start), old.untold
-        if options.group:
-            self._named.pop(options.group, None)
+        self._name(group)
+        return group
+
+    def _name(self, group: Group) -> None:
+        if name := group.rule.options.group:
+            self._named.pop(name, None)
             if len(self._named) >= MAX_CONSUMERS:
                 del self._named[next(name for name, other in self._named.items() if not other.members)]
-            self._named[options.group] = group
-        return group
+            self._named[name] = group
 
 
 def alike(options: ReadOptions, group: Group) -> bool:
-    return replace(group.rule.options, start=options.start, copy=options.copy) == options
+    own = group.rule.options
+    redeliver = own.redeliver if own.group else options.redeliver
+    return replace(own, start=options.start, copy=options.copy, redeliver=redeliver) == options

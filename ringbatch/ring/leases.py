@@ -57,6 +57,9 @@ class Leases:
             if not (lease := self.open[number]).view:
                 yield from lease.runs
 
+    def overdue_copies(self, now: float) -> list[tuple[int, Lease]]:
+        return [(n, self.open[n]) for n, due in self._brief.items() if due <= now and not self.open[n].view]
+
     def pin_views(self) -> None:
         while self._unpinned:
             self._pin(self._unpinned.popitem()[1], +1)

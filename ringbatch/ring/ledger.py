@@ -16,13 +16,14 @@ from msgspec.structs import replace
 
 from ringbatch.errors import ConfigError, ResourceError
 from ringbatch.frames.chunk import Bounds, Label
-from ringbatch.ring.events import Complaint, Due, End, Event, Grant, Ready, TimedOut
+from ringbatch.ring.events import Complaint, Due, End, Event, Grant, Ready, Revoked, TimedOut
 from ringbatch.ring.groups import Groups
 from ringbatch.ring.leases import Leases
 from ringbatch.ring.placement import Placement, Run, Ticket
 from ringbatch.ring.places import Places
 from ringbatch.ring.reader import Reader, Who
-from ringbatch.ring.settings import MAX_CONSUMERS, ReadOptions, RingSettings
+from ringbatch.ring.receipts import Receipts
+from ringbatch.ring.settings import MAX_CAPACITY, MAX_CONSUMERS, Limit, ReadOptions, RingSettings
 from ringbatch.ring.window import Window
 
 Events: TypeAlias = Sequence[tuple[Reader, Event]]
@@ -44,6 +45,7 @@ class Ledger:
         self._floor = 0  # Under "block", no frame from here on may be dropped. Brought up to date only when it binds.
         self._ended_at, self._removed = -1, False
         self._waiting: dict[Reader, None] = {}
+        self._receipts: dict[str, Receipts] = {}
         self._wake_head = self.wake_time = math.inf
         self.change(settings)
 
@@ -227,7 +229,11 @@ class Ledger:
             tail = self.window.tail
             pinned = reader.working or reader.last_lease in self.leases.open
             intact = pinned or all(run.first >= tail for run in excerpt.runs if run.offsets)
-            again = intact and reader.rule.gives_again
+            again = intact and reader.rule.is_waited_for
+            if intact and not again and group.last is excerpt:
+                reader.rule.give_back(excerpt)
+            if reader.receipts:
+                reader.receipts.settle(reader.last_lease)
             returned = [excerpt, *group.returned] if again else group.returned
             accounted = group.accounted - (0 if again else excerpt.fresh)
             received = reader.received - excerpt.frames
@@ -237,12 +243,43 @@ class Ledger:
         self.leases.release_after(reader.holder, delivered)
         self.stop_waiting(reader)
 
+    def open_receipts(self, program: str) -> Receipts:
+        """For a program that loads batches by workers, or for one of those."""
+        receipts = self._receipts.setdefault(program, Receipts())
+        receipts.users += 1
+        return receipts
+
+    def close_receipts(self, program: str, now: float) -> Events:
+        """Once the program and its workers have all gone, the batches that it never had come again."""
+        self._receipts[program].users -= 1
+        if self._receipts[program].users or not (group := (receipts := self._receipts.pop(program)).give_back()):
+            return ()
+        if receipts.has_no_name and not group.members:
+            self._groups.drop_name(group)
+            self.places.count_unless_kept(group)
+        return self.answer(now)
+
+    def unpin_for_the_writer(self, now: float) -> Events:
+        """Under "overwrite", once no byte is free: all that has left the window and is not a view must go."""
+        for group in {reader.group for reader in self.readers}:
+            group.rule.forget_lapped()
+            if any(run.first < self.window.tail for excerpt in group.returned for run in excerpt.runs):
+                group.shed()
+        readers = {reader.holder: reader for reader in self.readers}
+        return [
+            (readers[lease.holder], Revoked(number))
+            for number, lease in self.leases.overdue_copies(now)
+            if lease.holder in readers and any(run.first < self.window.tail for run in lease.runs)
+        ]
+
     def stop_waiting(self, reader: Reader) -> None:
         self._waiting.pop(reader, None)
 
-    def ask(self, reader: Reader, deadline: float, now: float, past_end: bool = False) -> Events:
+    def ask(
+        self, reader: Reader, deadline: float, now: float, past_end: bool = False, limit: Limit | None = None
+    ) -> Events:
         """Leads to one answer, by the deadline. It also acknowledges the reader's last batch."""
-        reader.last, reader.working, reader.past_end = None, False, past_end
+        reader.last, reader.working, reader.past_end, reader.limit = None, False, past_end, limit
         events = self._wait(reader, deadline, False, now)
         if reader.group.redelivers and (self._removed or self._ended_at >= reader.rule.position):
             events += self.answer(now)  # Others may have been kept from the end by that batch.
@@ -290,6 +327,8 @@ class Ledger:
         """The frames that a reader may yet be given."""
         yield from self.window.runs(self.window.tail, self.window.head)
         yield from self._groups.pinned_while_empty()
+        for receipts in self._receipts.values():
+            yield from receipts.pinned()
         for reader in self.readers:
             yield from reader.last.runs if reader.working and reader.last else ()
         for group in {reader.group for reader in (*self.readers, *self.places.kept)}:
@@ -337,6 +376,9 @@ class Ledger:
             events.append((reader, answer))
         else:
             head, time = (math.inf, now) if rule.busy else rule.due()
+            if reader.limit and reader.limit.only_excess and not rule.busy:
+                left = self._left_unread(reader)
+                head, time = max(head + left, self.window.head + 1), time if time > now else math.inf
             self._wake_head = min(self._wake_head, head)
             before, reader.wake_time = reader.wake_time, min(time, reader.deadline)
             self.wake_time = min(self.wake_time, reader.wake_time)
@@ -348,6 +390,12 @@ class Ledger:
         if reader.past_end and ends and ends[0] <= group.ended_at and not group.returned:
             reader.ended_at = ends.popleft()
         stop, final = ends[0] if ends else self.window.head, bool(ends) or self._removed
+        if group.returned:
+            group.shed_older(reader.rule.oldest_arrival(now))
+        if limit := reader.limit:
+            near = stop if limit.stamp is None else reader.rule.stop_near(limit.stamp, stop)
+            if (near := min(near, self.window.head - (self._left_unread(reader) if limit.only_excess else 0))) < stop:
+                return self._next_before(reader, near, now)
         if (batch_stop := stop if group.returned else reader.rule.next_stop(stop, final, now)) is not None:
             return Ready() if reader.watching else self._grant(reader, batch_stop, now)
         if reader.rule.busy or (not final and (reader.past_end or reader.ended_at != stop)):
@@ -369,6 +417,17 @@ class Ledger:
             return End(stop, reader.missed, repeated=False, removed=True)
         return End(stop, reader.missed, repeated)
 
+    def _next_before(self, reader: Reader, stop: int, now: float) -> Event | None:
+        if stop <= self.window.tail or (batch_stop := reader.rule.next_stop(stop, False, now)) is None:
+            return None
+        return Ready() if reader.watching else self._grant(reader, batch_stop, now)
+
+    def _left_unread(self, reader: Reader) -> int:
+        """For `Limit.only_excess`."""
+        if not self._blocking or not reader.rule.is_waited_for:
+            return MAX_CAPACITY
+        return min(self._capacity // 2, self._capacity - reader.rule.options.batch_size)
+
     def _grant(self, reader: Reader, stop: int, now: float) -> Grant:
         rule, group = reader.rule, reader.group
         excerpt = group.returned[0] if group.returned else rule.take(stop)
@@ -380,14 +439,16 @@ class Ledger:
         lease = self.leases.grant(reader.holder, runs, view, now)
         if group.untold:
             self.places.hand_on_missed(reader)
-        passed, rest = rule.passed(), group.returned[1:]
+        if reader.receipts and self._blocking and rule.is_waited_for and not group.redelivers:
+            reader.receipts.add(lease, excerpt, self._capacity)
+        passed, rest, group.last = rule.passed(), group.returned[1:], excerpt
         missed = reader.missed + passed - group.accounted - (0 if group.returned else excerpt.fresh)
         working = group.redelivers and self._blocking
         reader.last_lease, reader.working, reader.received = lease, working, reader.received + excerpt.frames
         reader.last, reader.missed, group.accounted, group.returned = excerpt, missed, passed, rest
         records, lengths = excerpt.records, excerpt.lengths
         redelivered, demand = excerpt.redelivered, self._demand
-        return Grant(lease, excerpt.frames, runs, lengths, records, missed, view, past_hold, redelivered, demand)
+        return Grant(lease, excerpt.frames, runs, lengths, records, missed, view, past_hold, redelivered, demand, now)
 
     def _raise_floor(self) -> None:
         if not self._awaited and (self.readers or not self._lossless):

@@ -74,6 +74,11 @@ class Places:
                 return place.group
         return None
 
+    def count_unless_kept(self, group: Group) -> None:
+        """For a group that nobody will ask for by name."""
+        if all(place.group is not group for place in self.kept):
+            self._pass_over(group, self._window.tail)
+
     def hand_on_missed(self, reader: Reader) -> None:
         untold = reader.group.untold
         reader.missed, self._missed, reader.group.untold = reader.missed + untold, self._missed - untold, 0

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from ringbatch.ring.groups import Group
 from ringbatch.ring.leases import Holder
+from ringbatch.ring.receipts import Receipts
+from ringbatch.ring.settings import Limit
 from ringbatch.ring.window import Excerpt
 
 
@@ -31,6 +33,8 @@ class Reader:
         # While it waits: until when, when to try again at the latest, and whether it wants only to be told.
         self.deadline = self.wake_time = math.inf
         self.watching = False
+        self.limit: Limit | None = None
+        self.receipts: Receipts | None = None
         self.past_end = False  # Whether it waits for frames after an end that its group knows of.
         self.ends: deque[int] = deque()  # Ends of the stream that it has yet to reach.
         self.ended_at = -1

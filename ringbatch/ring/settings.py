@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ringbatch import checks
 from ringbatch.errors import ConfigError, quoted
@@ -53,8 +53,15 @@ class RingSettings:
             "pinned" if str(device).strip().lower() == "pinned" else device_name(device),
             checks.choice("overflow", overflow, ("overwrite", "block")),
             checks.whole("consumers", consumers, 0, MAX_CONSUMERS),
-            None if consumer_timeout is None else _patience(consumer_timeout),
+            None if consumer_timeout is None else _positive("consumer_timeout", consumer_timeout, "wait for ever"),
         )
+
+
+class Limit(NamedTuple):
+    """How far one request may read. `Sync` sets it."""
+
+    stamp: int | None = None  # A consumer with `latest` skips no frame that is past this stamp.
+    only_excess: bool = False  # It takes only frames that a "block" stream would else soon have to wait for.
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,7 @@ class ReadOptions:
     # "sample" or "peek", for a reader with no place in the stream.
     visits: str | None
     one_per_source: bool = False
+    max_age: float | None = None
 
     @property
     def wants_every_frame(self) -> bool:
@@ -95,6 +103,7 @@ class ReadOptions:
         tolerance: Any = None,
         visits: Any = None,
         one_per_source: Any = False,
+        max_age: Any = None,
     ) -> "ReadOptions":
         batch_size = checks.whole("batch_size", batch_size, 1, MAX_CAPACITY)
         latest, one_per_source = checks.switch("latest", latest), checks.switch("one_per_source", one_per_source)
@@ -124,13 +133,14 @@ class ReadOptions:
             None if tolerance is None else min(checks.seconds("tolerance", tolerance), _ANY_STAMP),
             None if visits is None else checks.choice("visits", visits, ("sample", "peek")),
             one_per_source,
+            None if max_age is None else _positive("max_age", max_age, "take frames of any age"),
         )
 
 
-def _patience(seconds: object) -> float:
-    if not (patience := checks.seconds("consumer_timeout", seconds)):
-        raise ConfigError("consumer_timeout must be above 0. Leave it out to wait for ever.")
-    return patience
+def _positive(key: str, value: object, default: str) -> float:
+    if not (seconds := checks.seconds(key, value)):
+        raise ConfigError(f"{key} must be above 0. Leave it out to {default}.")
+    return seconds
 
 
 def _sources(sources: object) -> tuple[str, ...]:

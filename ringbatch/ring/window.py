@@ -1,7 +1,7 @@
 """The frames that a ring has now, numbered from 0 in the order in which it took them."""
 
 import weakref
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
@@ -18,9 +18,11 @@ MAX_SOURCES = 4096
 ABSENT = -1
 # About what Python's heap spends on each frame that was pushed alone, without its `meta`.
 RECORD_BYTES = 500
+# A source is dead after a silence of this many nanoseconds and of its periods. One frame shows no period.
+_DEAD_AFTER, _DEAD_AFTER_PERIODS, _DEAD_AFTER_ONE_FRAME = 1e9, 3, 10e9
 
 _FIRST, _INDEX, _STRETCH, _LAP_NUMBER = map(attrgetter, ("first", "index", "stretch", "lap.number"))
-_RECORD = attrgetter("record")
+_RECORD, _ARRIVAL = attrgetter("record"), attrgetter("record.arrival")
 
 
 class Stored(Struct, gc=False):
@@ -79,6 +81,15 @@ class Source:
         at = bisect_right(self.stored, number, key=_LAP_NUMBER)
         return self.stored[at].first if at < len(self.stored) else None
 
+    def count_arrived_before(self, arrival: float) -> int:
+        at = bisect_left(self.stored, arrival, key=_ARRIVAL)
+        return self.stored[at].index if at < len(self.stored) else self.count
+
+    def is_dead(self, now: float) -> bool:
+        """Whether its newest frame would be stale. `now` is in nanoseconds."""
+        patience = max(_DEAD_AFTER, _DEAD_AFTER_PERIODS * self.period) if self.count > 1 else _DEAD_AFTER_ONE_FRAME
+        return now - self.stored[-1].record.arrival > patience
+
     def clock(self) -> Clock | None:
         return Clock(self.stamp, self.stored[-1].record.arrival, self.lap) if self.stored else None
 
@@ -103,8 +114,19 @@ class Window:
         source = self._followed[name] = self.sources.get(name) or self._followed.get(name) or Source(name)
         return source
 
-    def clock(self, name: str) -> Clock | None:
-        return self.sources[name].clock() if name in self.sources else None
+    def clock(self, name: str | None) -> Clock | None:
+        """Without a name, of the source that was heard last."""
+        source = next(reversed(self.sources.values()), None) if name is None else self.sources.get(name)
+        return source.clock() if source else None
+
+    def first_since(self, arrival: float) -> int:
+        """The first frame that arrived then, in nanoseconds, or later. It may have left the window."""
+        at = bisect_left(self._stored, arrival, key=_ARRIVAL)
+        return self._stored[at].first if at < len(self._stored) else self.head
+
+    def stamp(self, frame: int) -> int:
+        stored = self.find(frame)
+        return stored.record.label.stamp(frame - stored.first)
 
     def append(self, ticket: Ticket, placement: Placement, label: Label, arrival: int) -> None:
         source = self.sources.get(label.source) or self._admit(label.source)

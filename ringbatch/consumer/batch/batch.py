@@ -175,6 +175,11 @@ def copy_of_rows(pieces: Sequence[tuple[Batch, int, int]]) -> Batch:
     return joined
 
 
+def nbytes_of(batch: Batch) -> int:
+    fields = [*batch._fields.values(), *([batch._originals.images] if batch._originals else [])]
+    return sum(_values(field).nbytes for field in fields)
+
+
 def _values(field: torch.Tensor | Ragged) -> torch.Tensor:
     return field.values if isinstance(field, Ragged) else field
 

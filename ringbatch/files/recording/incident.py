@@ -67,7 +67,10 @@ def record_last(
     chosen = chosen_streams(running, format, last=True)
     options = WriteOptions(chosen, format, checks.switch("overwrite", overwrite), bool(after), note)
     with Incident(name, running, options, trigger, seconds, after) as incident, Writer(Path(path), options) as writer:
-        return incident.save(writer, lambda: False)
+        covered = incident.save(writer, lambda: False)
+    if incident.missed:
+        raise ResourceError(f"record_last was too slow for {incident.missed} frames. {path} has the rest.")
+    return covered
 
 
 class Incident:
@@ -96,7 +99,8 @@ class Incident:
         with contextlib.ExitStack() as stack:
             for stream, about in stored.items():  # Before the rings are copied, so that no frame falls between.
                 if after or running[stream].get("history"):
-                    link = InputLink(name, ReadInput(stream, self._since, bool(after)), about, self._clock)
+                    request = ReadInput(stream, self._since, bool(after), until=self._until)
+                    link = InputLink(name, request, about, self._clock)
                     self._links[stream] = stack.enter_context(contextlib.closing(link))
             self._reached = time.monotonic_ns()
             self._pasts = [self._past(stream, about, self._links.get(stream)) for stream, about in stored.items()]

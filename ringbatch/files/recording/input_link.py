@@ -88,8 +88,6 @@ class InputLink:
         except (OSError, EOFError):
             self.lost = True
             return [], False
-        if entries and page.missed > self.missed:
-            entries[0].missed = page.missed - self.missed
         self.missed, self.awaited = page.missed, page.awaited
         return entries, page.more
 
@@ -103,7 +101,7 @@ class InputLink:
         buffers = [self._read(math.prod(part.shape) * CARRIERS[part.dtype].itemsize) for part in piece.parts]
         if piece.encoding:
             packet = Packet(piece.encoding, buffers[0], label, piece.key, piece.shown)
-            yield Entry(self._stream, arrival, label, {}, False, packet)
+            yield Entry(self._stream, arrival, label, {}, False, packet, piece.missed)
             return
         arrays: list[object] = []
         for part, buffer in zip(piece.parts, buffers, strict=True):
@@ -122,6 +120,7 @@ class InputLink:
             entry = Entry(self._stream, arrival, replace(frame.label, stamps=frame.label.stamp(0)), fields)
             if not piece.finished:
                 entry = self._as_input(entry) if takes_images_of(spec, came_to) else converted(entry, came_to)
+            entry.missed = 0 if number else piece.missed
             yield entry
 
     def _as_input(self, entry: Entry) -> Entry:

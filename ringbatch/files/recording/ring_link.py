@@ -18,8 +18,8 @@ from ringbatch.frames.chunk import Label
 from ringbatch.frames.spec import Spec
 from ringbatch.protocol.channel import Channel, Disconnected
 from ringbatch.protocol.dialer import Dialer
-from ringbatch.protocol.messages import Ask, Leave, MapSegment, Memory, ToConsumer, Welcome, consume, parsed
-from ringbatch.ring.events import End, Grant, TimedOut
+from ringbatch.protocol.messages import Ask, Leave, MapSegment, Memory, Resync, ToConsumer, Welcome, consume, parsed
+from ringbatch.ring.events import End, Grant, Ready, Revoked, TimedOut
 from ringbatch.ring.memory.host import Descriptors, HostMirror
 from ringbatch.ring.settings import ReadOptions
 from ringbatch.transform.conversion import converting, stored_spec
@@ -66,7 +66,7 @@ class RingLink:
     def take(self, until: float) -> list[Entry]:
         """The batch that was asked for, if it comes in time. It is a copy if the options say so."""
         try:
-            while self._channel and self._asked and (answer := self._channel.receive(until)):
+            while self._channel and self._asked and (answer := self._receive(until)):
                 self._asked = not isinstance(answer, Grant | End | TimedOut)
                 if isinstance(answer, End):
                     raise EndOfStream("the stream has ended.")
@@ -96,6 +96,7 @@ class RingLink:
         self._pipe = Descriptors(channel.fds)
         channel.expect(ToConsumer)
         self._channel, self._asked, self._delivered, self._missed = channel, False, 0, 0
+        self._revoked = 0
         self.life, self.blocks = welcome.life, welcome.overflow == "block"
         self._segments: dict[int, tuple[Spec, list[HostMirror]]] = {}
         try:
@@ -109,7 +110,7 @@ class RingLink:
         """Keeps its stored spec, and the mirrors of its ring and then of its spare."""
         assert self._channel
         self._channel.send(MapSegment(segment, on_host=True))
-        if not isinstance(memory := self._channel.receive(deadline.after(_PATIENCE)), Memory):
+        if not isinstance(memory := self._receive(deadline.after(_PATIENCE)), Memory):
             raise Disconnected
         fds, spec = Descriptors(self._channel.fds), converting(Spec(self._spec.fields), memory.convert)
         if segment is None:
@@ -122,17 +123,38 @@ class RingLink:
     def _taken(self, grant: Grant) -> list[Entry]:
         for number in grant.segments - self._segments.keys():
             self._map(number)
+        if self._revoked == grant.lease:
+            return self._give_back(grant)
         self._segments = {number: self._segments[number] for number in grant.segments}
         columns = [self._column(grant, index) for index in range(len(self._spec.fields))]
         if grant.view:
             self._viewed = grant.lease
         else:
             self._release(grant.lease)
+            if self._was_revoked(grant):
+                return self._give_back(grant)
         entries = list(self._entries(grant, columns))
         if entries:
             entries[0].missed, self._missed = grant.missed - self._missed, grant.missed
         self._delivered = grant.lease
         return entries
+
+    def _was_revoked(self, grant: Grant) -> bool:
+        """Whether the writer may have changed its bytes while they were being copied."""
+        with contextlib.suppress(Disconnected):  # Which the next `take` finds too.
+            self._receive(0.0)
+        return self._revoked == grant.lease
+
+    def _give_back(self, grant: Grant) -> list[Entry]:
+        assert self._channel
+        self._channel.send(Resync(grant.lease - 1, b""))
+        return []
+
+    def _receive(self, until: float) -> Any:
+        assert self._channel
+        while isinstance(message := self._channel.receive(until), Revoked | Ready | Resync):
+            self._revoked = message.lease if isinstance(message, Revoked) else self._revoked
+        return message
 
     def _release(self, lease: int) -> None:
         os.write(self._pipe[1], lease.to_bytes(8, "little"))

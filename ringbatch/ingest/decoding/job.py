@@ -230,5 +230,4 @@ class Job(ABC):
         while entries and entries[number := next(iter(entries))].known:
             if (entry := entries.pop(number)).packet.data:
                 for outlet in entry.outlets:
-                    for tap in outlet.queue.taps:
-                        tap(entry.packet)
+                    outlet.queue.tell_taps(entry.packet)

@@ -88,12 +88,13 @@ class Outlet(Sender):
         self.queue.turns.pop(self, None)
         return was_waiting
 
-    def begin_fill(self, ticket: Ticket) -> "Future[None]":
-        self._future, self._ticket, self.asked, self.label = Future(), ticket, True, None
+    def begin_fill(self, ticket: Ticket, job: "Future[None]") -> "Future[None]":
+        self._ticket, self.label = ticket, None
         self._via = None if self._in_place and not ticket.spare else self._scratch
         places = zip(ticket.starts, self._store.ring, strict=True)
         self._job.ask_for_fill(self, None if self._via else [start % block.size for start, block in places])
-        return self._future
+        self._future, self.asked = job, True
+        return job
 
     def filled(self, error: str | None) -> None:
         """Or else the process has ended."""
@@ -114,8 +115,7 @@ class Outlet(Sender):
         self.failed, self.label = failed, None
         if self.taps_frames and self.queue.taps and not failed:
             fields = len(self.queue.check.spec.fields)
-            for tap in self.queue.taps:
-                tap(Chunk(1, self._rows()[:fields], piece.bounds[:fields], piece.label))
+            self.queue.tell_taps(Chunk(1, self._rows()[:fields], piece.bounds[:fields], piece.label))
         self._job.outlet_settled(self)
 
     def hang_up(self) -> None:

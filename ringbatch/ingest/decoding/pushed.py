@@ -21,6 +21,7 @@ from ringbatch.transform.decoding.decoder import NO_KEY_FRAME, Coded
 _IDLE = 30.0
 # Past this many in a stream, a new source takes the place of one that is idle.
 _KEPT_JOBS = 128
+_REASSURE = 0.025
 
 
 class _PushedJob(Job):
@@ -28,6 +29,7 @@ class _PushedJob(Job):
         super().__init__(source, [queue], processes)
         self._queue, self._session = queue, session
         self._numbers = itertools.count()
+        self._starting_for: Sender | None = None
         self._units = AccessUnits("")
         self._next_seq: int | None = None
         self._unshown = 0  # Packets that have used a seq, and stand for no frame.
@@ -60,7 +62,7 @@ class _PushedJob(Job):
 
         sender.in_flight += 1
         self.expect(number, Packet(chunk.encoding, unit.data * unit.has_picture, label, unit.key, shown), self.outlets)
-        problem = wrong_start(chunk.data, chunk.encoding) if is_rubbish else unit.has_picture and self._started()
+        problem = wrong_start(chunk.data, chunk.encoding) if is_rubbish else unit.has_picture and self._started(sender)
         if problem and shown:
             self.lose(number, problem.rstrip("."))
         sent = bool(self.peer and unit.has_picture)
@@ -77,6 +79,7 @@ class _PushedJob(Job):
         self.peer.send(Drain(number))
 
     def take(self, message: Any) -> None:
+        self._starting_for = None
         self._finish_unsent()
         self._waiting.popleft()[1]()
         self._finish_unsent()
@@ -96,14 +99,22 @@ class _PushedJob(Job):
         self._session.failed += bool(refusal)
         self._explained = False
 
-    def _started(self) -> str | None:
+    def _started(self, sender: Sender) -> str | None:
         """Else why not."""
         try:
             if not self.peer:
                 self.start()
+                self._starting_for = sender
+                self._reassure()
         except Error as error:
             return str(error)
         return None
+
+    def _reassure(self) -> None:
+        """Until the first packet is settled, so that the sender can tell a slow start from a frozen daemon."""
+        if self.peer and self._starting_for:
+            self._starting_for.reassure()
+            self._queue.loop.no_later_than(time.monotonic() + _REASSURE, self._reassure)
 
     def _finish_unsent(self) -> None:
         while self._waiting and self._waiting[0][0] is None:

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringbatch.errors import OutOfMemory, ResourceError
+from ringbatch.on_drop import OnDrop
 
 # From Linux's headers, the same on x86-64 and ARM. Python doesn't name them.
 _PROT_NONE = 0
@@ -66,21 +67,16 @@ class Mapping:
 
     def __init__(self, size: int) -> None:
         self.start, self.size = _map(0, size, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1), size
-        self._unmap: Callable[[], object] = functools.partial(_libc.munmap, self.start, size)
-        self._finalizer = weakref.finalize(self, self._unmap)
-        self._finalizer.atexit = False
+        self._on_drop = OnDrop(functools.partial(_libc.munmap, self.start, size))
         self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (self.start, False)}
 
     def unmap_through(self, tidy: Callable[[Callable[[], object]], object]) -> None:
         """After the last array, `tidy` is given the call that unmaps it."""
-        self._finalizer.detach()
-        self._unmap = functools.partial(tidy, self._unmap)
-        self._finalizer = weakref.finalize(self, self._unmap)
-        self._finalizer.atexit = False
+        self._on_drop.__del__ = functools.partial(tidy, self._on_drop.__del__)
 
     def abandon(self) -> None:
         """For a range with a hole in it, which another thread may have taken by now. It is never unmapped."""
-        self._finalizer.detach()
+        self._on_drop.__del__ = int  # Which does nothing.
 
 
 def mapping_of(array: Any) -> Mapping | None:

@@ -49,6 +49,15 @@ class Clips(Rule):
         partial.frames, partial.seen, partial.first_seq = kept, len(kept), partial.first_seq + step
         return clip
 
+    def pass_over_stale(self, stop: int, final: bool, now: float) -> bool:
+        oldest, partial = self.oldest_arrival(now), self._full()
+        if not partial or partial.frames[0][0].record.arrival >= oldest:
+            return False
+        fresh = [frame for frame in partial.frames if frame[0].record.arrival >= oldest]
+        partial.frames, partial.seen = fresh, max(0, partial.seen - len(partial.frames) + len(fresh))
+        self.position = max(self.position, min(self.window.first_since(oldest), stop))
+        return True
+
     def passed(self) -> int:
         return super().passed() - sum(len(partial.frames) - partial.seen for partial in self._partials.values())
 

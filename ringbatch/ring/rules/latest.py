@@ -17,6 +17,16 @@ class Latest(Rule):
         excerpt.fresh, self.position = stop - self.position, stop
         return excerpt
 
+    def give_back(self, excerpt: Excerpt) -> None:
+        if self.position == excerpt.runs[0].first + excerpt.frames:
+            self.position -= excerpt.fresh
+
+    def stop_near(self, stamp: int, stop: int) -> int:
+        least = max(self.position + 1, max(self.window.tail, self.edge) + self.options.batch_size)
+        while stop > least and self.window.stamp(stop - 1) > stamp:
+            stop -= 1
+        return stop
+
     def due(self) -> tuple[int, float]:
         return self.window.head + 1, self.short_batch_time()
 

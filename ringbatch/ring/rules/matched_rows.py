@@ -1,8 +1,9 @@
 """`sources=` with `tolerance=`: a row for each source, with frames whose stamps agree."""
 
+import math
 from collections.abc import Iterator
 
-from ringbatch.frames.matching import Item, Lap, Matcher, Track, last_lap
+from ringbatch.frames.matching import SECOND, Item, Lap, Matcher, Track, last_lap
 from ringbatch.ring.placement import Run
 from ringbatch.ring.rules.rows import Rows
 from ringbatch.ring.rules.rule import BUDGET
@@ -17,6 +18,7 @@ class MatchedRows(Rows):
 
     def __init__(self, window: Window, options: ReadOptions, start: int) -> None:
         self._found: list[tuple[Stored, int] | None] = []
+        self._taken = self._found
         super().__init__(window, options, start)
         self._matcher = Matcher(options.tolerance or 0, together=0)  # In one ring, the order of arrival is exact.
         self._tracks = [Track(source.name, source.clock) for source in self._sources]
@@ -27,22 +29,40 @@ class MatchedRows(Rows):
 
     def ready(self, stop: int, final: bool, now: float) -> bool:
         self.position, self._budget = stop, BUDGET + 2 * len(self._tracks)
+        if not self._found and self._still_lacks_a_row(final, now):
+            return False
         self._counts = [self._count(source, stop) for source in self._sources]
         for row, source in enumerate(self._sources):
-            first = min(self._first_intact(source), self._counts[row])
-            if first > self._cursors[row]:
-                self._tracks[row].items.clear()
-                self._cursors[row] = first
+            self._skip_to(row, self._first_intact(source))
             self._refill(row)
         while (self.options.latest or not self._found) and self._complete():
             self._found = self._pop_rows()
         self.busy = self._budget <= 0 and (self.options.latest or not self._found)
+        self._note_lack([] if self.busy else [row for row, track in enumerate(self._tracks) if not track.items])
         if self.busy or self._found or self.options.max_wait is None:
             return bool(self._found) and not self.busy
-        return any(track.items for track in self._tracks) and (final or now >= self._partial_time())
+        return any(track.items for track in self._tracks) and (final or now >= self._due)
+
+    def pass_over_stale(self, stop: int, final: bool, now: float) -> bool:
+        """Without `latest`, old frames are a backlog, and only `max_age` passes them over."""
+        oldest, latest, before, self._lacking = self.oldest_arrival(now), self.options.latest, self.passed(), None
+        for row, source in enumerate(self._sources if latest or oldest > -math.inf else ()):
+            is_dead = latest and source.stored and self.is_stale(source, final, now)
+            if self._found and (frame := self._found[row]) and (is_dead or frame[0].record.arrival < oldest):
+                self._found = []
+            self._skip_to(row, source.count if is_dead else source.count_arrived_before(oldest) * (oldest > -math.inf))
+        return self.passed() != before
+
+    def give_back(self, excerpt: Excerpt) -> None:
+        self._found, self._lacking = self._found or self._taken, None
 
     def take(self, stop: int) -> Excerpt:
-        window, found, self._found = self.window, self._found or self._pop_rows(), []
+        if self.options.latest and not self._found:  # A row is absent, and the others must not be old for that.
+            for row, count in enumerate(self._counts):
+                self._skip_to(row, count - 1)
+                self._refill(row)
+        window, found = self.window, self._found or self._pop_rows()
+        self._found, self._taken = [], found
         rows = zip(found, self._sources, strict=True)
         return window.join([window.frame(*frame) if frame else source.name for frame, source in rows])
 
@@ -77,8 +97,14 @@ class MatchedRows(Rows):
             self.repair()
 
     def repair(self) -> None:
+        super().repair()
         for track in self._tracks:
             track.items.clear()
+
+    def _skip_to(self, row: int, index: int) -> None:
+        if (index := min(index, self._counts[row])) > self._cursors[row]:
+            self._tracks[row].items.clear()
+            self._cursors[row] = index
 
     def _refill(self, row: int) -> None:
         items, source = self._tracks[row].items, self._sources[row]
@@ -114,10 +140,22 @@ class MatchedRows(Rows):
             first, last = stamps.index(low), stamps.index(high)
             pair = tracks[last], tracks[last].items[0], tracks[first], tracks[first].items[0]
             is_leftover = matcher.distance(*pair) < 0 or self._has_looped(last, first)
-            self._drop(last if is_leftover or matcher.is_stray(*pair) else first)
+            is_wrong = is_leftover or matcher.is_stray(*pair)
+            for row in [last] if is_wrong else self._as_early_as(first, high):
+                self._drop(row)
             self._budget -= len(tracks) // 32
             self.complaint = self.complaint or matcher.complaint(tracks[last], tracks[first])
         return False
+
+    def _as_early_as(self, first: int, high: int) -> list[int]:
+        """The rows that go with the first. One at a time, each would cost a look at them all."""
+        if self.options.max_wait is not None or len(self._tracks) < 3:  # Those that stay can still make a batch.
+            return [first]
+        laps = [track.items[0].lap.number - track.lap_at_match for track in self._tracks]
+        earliest, too_early = self._tracks[first].items[0].stamp, high - self._matcher.tolerance
+        if min(laps) != max(laps) or too_early - earliest > SECOND // 4:
+            return [first]
+        return [row for row, track in enumerate(self._tracks) if track.items[0].stamp < too_early]
 
     def _has_looped(self, late: int, early: int) -> bool:
         """Whether the early source is in a new lap, and the late one will be after its oldest frame."""

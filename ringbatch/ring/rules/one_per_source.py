@@ -8,7 +8,7 @@ from ringbatch.ring.rules.rule import Rule
 from ringbatch.ring.settings import ReadOptions
 from ringbatch.ring.window import MAX_SOURCES, Excerpt, Source, Window
 
-# A source is taken for dead when it has been silent for twice its longest recent pause, within these seconds.
+# A batch doesn't wait for a source that has been silent for twice its longest recent pause, within these seconds.
 _SILENCE = 0.05, 1.0
 
 
@@ -22,17 +22,39 @@ class OnePerSource(Rule):
         self._served: dict[str, int] = {}  # By source: the end of its last frame that was read or given up.
         self._settled = max(start, window.tail)  # No frame before this one waits.
         self._due = math.inf
+        # After a look that found no batch: the source that it waits for longest, and those that have a frame.
+        self._awaited: Source | None = None
+        self._heard: set[Source] = set()
 
     def ready(self, stop: int, final: bool, now: float) -> bool:
-        self.position = max(self.position, stop)
-        waiting, self._due = self._waiting(stop), math.inf
+        looked, self.position = self.position, max(self.position, stop)
+        if self._awaited and not final and now < self._due:  # A frame then costs the same however many sources.
+            self._heard.update(self._waiting(stop, since=looked))
+            if self._awaited not in self._heard and len(self._heard) < self.options.batch_size:
+                return False
+        waiting, self._due, self._awaited = self._waiting(stop), math.inf, None
         if not waiting:
             return False
         if not final and len(waiting) < self.options.batch_size:
             first = min(source.find(source.count_before(self._read_to(source))).record.arrival for source in waiting)
-            self._due = min(self.patience_ends(first / 1e9), self._others_die(set(waiting), now))
+            self._heard = set(waiting)
+            silent_at, self._awaited = self._last_to_fall_silent(self._heard, now)
+            self._due = min(self.patience_ends(first / 1e9), silent_at)
             return now >= self._due
         return True
+
+    def pass_over_stale(self, stop: int, final: bool, now: float) -> bool:
+        stale, self._awaited = [source for source in self._waiting(stop) if self.is_stale(source, final, now)], None
+        self._served.update({source.name: source.stored[-1].stop for source in stale})
+        return bool(stale)
+
+    def give_back(self, excerpt: Excerpt) -> None:
+        frames = (run.first + at for run in excerpt.runs for at in range(run.frames))
+        self._served.update({record.label.source: frame for record, frame in zip(excerpt.records, frames, strict=True)})
+        self._settled, self._awaited = min(self._settled, excerpt.runs[0].first), None
+
+    def repair(self) -> None:
+        self._awaited = None
 
     def take(self, stop: int) -> Excerpt:
         waiting = sorted(self._waiting(stop), key=lambda source: self._served.get(source.name, 0))
@@ -48,7 +70,7 @@ class OnePerSource(Rule):
 
     def give_up(self, stop: int) -> None:
         super().give_up(stop)
-        self._settled = max(self._settled, stop)
+        self._settled, self._awaited = max(self._settled, stop), None
 
     def due(self) -> tuple[int, float]:
         return self.window.head + 1, self._due
@@ -60,35 +82,37 @@ class OnePerSource(Rule):
         window = self.window
         lapped = [source.stored[-1] for source in self._waiting(window.tail)]
         for number, stored in enumerate(lapped):
-            if number < window.capacity and window.arrival(window.head - 1) - stored.record.arrival / 1e9 < _SILENCE[1]:
+            newest = window.find(window.head - 1).record.arrival
+            if number < window.capacity and not window.sources[stored.record.label.source].is_dead(newest):
                 yield from window.frame(stored, stored.stop - 1).runs
             else:
-                self._served[stored.record.label.source] = stored.stop
+                self._served[stored.record.label.source], self._awaited = stored.stop, None
 
     def forget_lapped(self) -> None:
-        self._settled = max(self._settled, self.window.tail)
+        self._settled, self._awaited = max(self._settled, self.window.tail), None
 
     def _read_to(self, source: Source) -> int:
         return max(self._served.get(source.name, 0), self.start)
 
-    def _waiting(self, stop: int) -> list[Source]:
+    def _waiting(self, stop: int, since: int = 0) -> list[Source]:
         """The sources whose newest frame is unread, and before `stop`. The one heard from last comes first."""
         waiting = []
         for source in reversed(self.window.sources.values()):
             if source.stored:
-                if (end := source.stored[-1].stop) <= self._settled:
+                if (end := source.stored[-1].stop) <= self._settled or end <= since:
                     break
                 if self._served.get(source.name, 0) < end <= stop:
                     waiting.append(source)
         return waiting
 
-    def _others_die(self, waiting: set[Source], now: float) -> float:
-        """When all the sources that have no frame waiting will have been silent for too long."""
-        latest = -math.inf
+    def _last_to_fall_silent(self, waiting: set[Source], now: float) -> tuple[float, Source | None]:
+        """When all the sources that have no frame waiting will have been silent for too long, and the last of them."""
+        latest, last = -math.inf, None
         for source in reversed(self.window.sources.values()):
             if source.stored and source not in waiting:
                 if (arrival := source.stored[-1].record.arrival / 1e9) + _SILENCE[1] < now:
                     break
                 patience = min(max(2 * source.period / 1e9, _SILENCE[0]), _SILENCE[1]) if source.period else _SILENCE[1]
-                latest = max(latest, arrival + patience)
-        return latest
+                if arrival + patience > latest:
+                    latest, last = arrival + patience, source
+        return latest, last

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from ringbatch.ring.placement import Run
 from ringbatch.ring.settings import ReadOptions
-from ringbatch.ring.window import Excerpt, Window
+from ringbatch.ring.window import Excerpt, Source, Window
 
 # Frames that a rule looks at one by one before it lets other work have a turn: about 2 ms.
 BUDGET = 500
@@ -25,19 +25,50 @@ class Rule(ABC):
         self.edges = window.recipe_edges if self.spans_segments else window.segment_edges
         self.busy = False  # Whether `ready` ran out of its budget.
         self.complaint: str | None = None
-        # Whether a batch that never reached its user is still wanted.
-        self.gives_again = not (options.latest or options.one_per_source or options.visits)
         self.is_waited_for = options.wants_every_frame
 
     def next_stop(self, stop: int, final: bool, now: float) -> int | None:
         """What `take` must be given, if there is a batch. An edge ends the frames before it, as an end would."""
         edges = self.edges
         while edges and edges[-1] > self.edge and (edge := edges[bisect_right(edges, self.edge)]) < stop:
-            if self.is_waited_for and edge > self.window.tail and (self.ready(edge, True, now) or self.busy):
+            if self.is_waited_for and edge > self.window.tail and (self._has_fresh_batch(edge, True, now) or self.busy):
                 return None if self.busy else edge
             self.give_up(edge)
             self.edge = edge
-        return stop if self.ready(stop, final, now) else None
+        return stop if self._has_fresh_batch(stop, final, now) else None
+
+    def _has_fresh_batch(self, stop: int, final: bool, now: float) -> bool:
+        while self.ready(stop, final, now):
+            if not self.pass_over_stale(stop, final, now):
+                return True
+        return False
+
+    def pass_over_stale(self, stop: int, final: bool, now: float) -> bool:
+        """Before a batch is taken. Returns whether there were any such frames."""
+        if self.options.max_age is None:
+            return False
+        first = min(self.window.first_since(self.oldest_arrival(now)), stop)
+        if first <= max(self.edge, self.window.tail):
+            return False
+        self.give_up(first)
+        self.edge = first
+        return True
+
+    def oldest_arrival(self, now: float) -> float:
+        """That `max_age` allows, in nanoseconds."""
+        return -math.inf if self.options.max_age is None else (now - self.options.max_age) * 1e9
+
+    def is_stale(self, source: Source, final: bool, now: float) -> bool:
+        """Whether its newest frame is. At the end of a stream, the others' silence is no sign of their death."""
+        then = self.window.find(self.window.head - 1).record.arrival if final else now * 1e9
+        return source.stored[-1].record.arrival < self.oldest_arrival(now) or source.is_dead(then)
+
+    def give_back(self, excerpt: Excerpt) -> None:  # noqa: B027 (only for rules that want the newest frames)
+        """The last batch never reached its user. Its frames are unread again, until newer ones replace them."""
+
+    def stop_near(self, stamp: int, stop: int) -> int:
+        """For `Limit.stamp`."""
+        return stop
 
     @abstractmethod
     def ready(self, stop: int, final: bool, now: float) -> bool:
