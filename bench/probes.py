@@ -1,5 +1,6 @@
 """Ways that isolate one step of ringbatch, and their peers."""
 
+import contextlib
 import itertools
 import os
 import pty
@@ -17,6 +18,7 @@ import torch
 
 import ringbatch as rb
 from ringbatch.cli.benchmark.case import Frames
+from ringbatch.cli.benchmark.harness import Trial
 from ringbatch.cli.benchmark.ours import Lane
 from ringbatch.cli.benchmark.way import Frame, Way
 from ringbatch.frames.spec import notation
@@ -126,3 +128,21 @@ class Watched(Lane):
             assert b"ringbatch_stream_frames_total" in fetch(url).read()
             os.read(screen, 1 << 16)
             time.sleep(1)
+
+
+def many_sources(rule: str, counts: tuple[int, ...], rounds: int) -> dict[str, list[Trial]]:
+    """Every source sends a frame in turn, and a consumer that waits for them all looks after each frame."""
+    trials: dict[str, list[Trial]] = {f"{count} sources": [] for count in counts}
+    for count in counts * rounds:
+        names = [f"camera {number}" for number in range(count)]
+        options: dict[str, Any] = {"sources": names, rule: 0} if rule == "tolerance" else {rule: True}
+        with rb.Ring("float32[16]", 2048, device="cpu") as ring:
+            consumer, frame, began = ring.consumer(count, **options), np.zeros(16, np.float32), time.process_time()
+            for tick in range(laps := 12_000 // count):
+                for name in names:
+                    ring.push(frame, source=name, stamp=tick)
+                    with contextlib.suppress(rb.Timeout):
+                        consumer.get(0)
+            cost = (time.process_time() - began) / (laps * count)
+        trials[f"{count} sources"].append(Trial(1 / cost, cost, 0, []))
+    return trials

@@ -1,5 +1,6 @@
 """ringbatch against its peers, on a host ring. Run with `pytest bench`."""
 
+import functools
 from dataclasses import replace
 
 import pytest
@@ -115,3 +116,9 @@ def test_clips(compare, name):
 def test_being_watched(compare, name):
     compare.run(**on(replace(LARGE[name], seconds=4), watched=probes.Watched, unwatched=ours.Lane))
     compare.ratio(f"{name}, lane, with metrics and top", "watched", "unwatched", at_least=0.95)
+
+
+@pytest.mark.parametrize("rule", ["one_per_source", "tolerance"])
+def test_many_sources(compare, rule):
+    compare.take(functools.partial(probes.many_sources, rule, (1000, 30)))
+    compare.ratio(f"CPU time for a frame, {rule}", "1000 sources", "30 sources", at_most=1.5, metric="CPU/frame")

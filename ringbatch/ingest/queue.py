@@ -342,10 +342,10 @@ class IngestQueue:
             is_half_committed = fill.ticket not in ledger.tickets and fill.committed_at == ledger.window.head
             if is_half_committed or not (fill.job or fill.is_written):
                 fill.failure = fill.failure or error
+        if self.slots:  # They may have moved on by a frame that has no ticket.
+            self.slots.retire()
         for ticket in ledger.tickets.keys() - {fill.ticket for fill in pending}:
             if ticket.frames:  # The others are slots ahead of time.
-                if self.slots:
-                    self.slots.retire()
                 ledger.abort(ticket)
         for sender in self.turns:
             _drop_first_if_written(sender)

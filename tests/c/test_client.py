@@ -12,8 +12,8 @@ import pytest
 
 import ringbatch as rb
 from ringbatch.ingest.lane import LanePeer
-from ringbatch.ingest.queue import IngestQueue
 from ringbatch.protocol.lane import IN_RING
+from ringbatch.ring.memory.store import Store
 from ringbatch.transform.conversion import Conversion
 from tests.c.programs import BAD_FRAME, DROPPED, MISUSE, NOW, OK, REFUSED, SYSTEM, TIMEOUT, numbers_of, pattern
 from tests.support import roles
@@ -282,8 +282,7 @@ def test_a_daemons_reason_for_hanging_up_becomes_the_error(driver_of, daemon):
 
 
 def test_flush_tells_of_frames_that_the_daemon_could_not_write(driver_of, daemon, monkeypatch):
-    settle = IngestQueue._settle
-    monkeypatch.setattr(IngestQueue, "_settle", lambda *call: settle(*call[:4], MemoryError()))
+    monkeypatch.setattr(Store, "write", lambda *_: bytearray(1 << 60))
     daemon("uint8[9]", direct=False)
     (driver := driver_of()).push(0, 9, frames=3)
     assert '3 frames were dropped, as daemon "robot" couldn\'t write' in driver("flush", PATIENCE, gives=DROPPED)

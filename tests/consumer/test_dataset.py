@@ -346,3 +346,28 @@ def test_ctrl_c_while_a_batch_is_being_fetched_loses_none(daemon, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         next(iter(loader))
     assert frames(loader) == list(range(40))
+
+
+def train(pipe, options, steps):
+    loader, seen = DataLoader(rb.Dataset("robot", "s", 5, **options), batch_size=None, num_workers=2), []
+    for batch in itertools.islice(loader, steps):
+        seen.append((batch.tensor.tolist(), batch.redelivered))
+    pipe.send(seen)
+
+
+@pytest.mark.parametrize("options", [{"group": "train"}, {}], ids=["a named group", "no group"])
+def test_a_script_that_is_run_again_gets_what_its_loader_had_prefetched(spawn, options):
+    with rb.Server({"streams": {"s": "int64[]"}, "overflow": "block", "capacity": 32, "device": "cpu"}):
+        with rb.Producer("robot", "s") as producer:
+            first = spawn(train, options, 3)
+            producer.extend(list(range(32)))
+            producer.flush()
+            producer.extend(list(range(32, 45)))
+            before = first.hear()
+            first.process.join()
+            second = spawn(train, options, 99)
+            producer.extend(list(range(45, 100)))
+            producer.end()
+            after = second.hear()
+        assert {number for numbers, _ in before + after for number in numbers} == set(range(100))
+        assert any(redelivered for _, redelivered in after)

@@ -1,6 +1,8 @@
 import os
 import signal
 
+import psutil
+
 import ringbatch as rb
 from tests.support import roles
 from tests.support.helpers import PATIENCE, freeze, numbered, numbers, run, wait_until
@@ -56,3 +58,27 @@ def test_a_peek_is_no_consumer(make_served):
     rig.producer().extend(numbered(4, 6))
     assert numbers(rb.peek(rig.name, "s", 3).tensor) == [1, 2, 3]
     assert numbers(rig.consumer(4).get(PATIENCE).tensor) == [0, 1, 2, 3]
+
+
+def test_any_number_of_frozen_consumers_leave_an_overwrite_stream_going(make_served, spawn):
+    rig, frozen = make_served("int32[4096]", capacity=16, hold=0), []
+    for count in range(1, 10):
+        frozen.append(child := spawn(read_one, rig.name))
+        wait_until(lambda count=count: len(rig.status()["consumers"]) == count)
+        child.hear()
+        wait_until(lambda child=child: psutil.Process(child.process.pid).status() == "sleeping")
+        freeze(child.process.pid)
+        rig.extend(numbered(16 * count, 16 * count + 16, (4096,)))
+    rig.extend(numbered(160, 192, (4096,)))
+    assert rig.status()["gaps"] == 0
+    for child in frozen:
+        os.kill(child.process.pid, signal.SIGCONT)
+        found = child.hear()
+        assert found == list(range(found[0], found[0] + 16))
+
+
+def read_one(pipe, name):
+    consumer = rb.Consumer(name, "s", 16, start="now", copy=True)
+    consumer.connect()
+    pipe.send("attached")
+    pipe.send(numbers(consumer.get().tensor))

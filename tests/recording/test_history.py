@@ -1,5 +1,8 @@
 """`history`, and saving it."""
 
+import os
+import re
+import signal
 import threading
 import time
 
@@ -20,7 +23,7 @@ from ringbatch.frames.chunk import Label
 from ringbatch.frames.packet import Packet
 from ringbatch.protocol.input_messages import ReadInput
 from tests.support import video
-from tests.support.helpers import PATIENCE, numbered, numbers, run, wait_until
+from tests.support.helpers import PATIENCE, freeze, numbered, numbers, run, wait_until
 from tests.support.recordings import command, held, recorded, same
 
 SECOND = 10**9
@@ -192,3 +195,28 @@ def test_frames_that_a_producer_wrote_into_the_ring_outlast_its_laps(cleanup, tm
         producer.extend(numbered(0, 100, (10_000,)), timeout=PATIENCE)
     rb.record_last("robot", path := tmp_path / "run.mcap", format="ringbatch")
     assert numbers(torch.stack([item.frame for item in rb.Recording(path)])) == list(range(100))
+
+
+def record_through_a_pause(pipe, path):
+    try:
+        rb.record_last("robot", path, after=1.5)
+    except rb.ResourceError as error:
+        pipe.send(str(error))
+
+
+@pytest.mark.slow
+def test_record_last_raises_if_it_was_too_slow_and_the_file_says_where(spawn, tmp_path):
+    config = {"streams": {"s": "uint8[8000000]"}, "device": "cpu", "history": 1, "capacity": 4}
+    with rb.Server(config), rb.Producer("robot", "s", source="cam") as producer:
+        producer.push(frame := np.zeros(8_000_000, np.uint8), timeout=PATIENCE)
+        recorder = spawn(record_through_a_pause, path := tmp_path / "run.mcap")
+        wait_until(lambda: path.exists() and path.stat().st_size)
+        freeze(recorder.process.pid)
+        for _ in range(80):
+            producer.push(frame, timeout=PATIENCE)
+        os.kill(recorder.process.pid, signal.SIGCONT)
+        while not recorder.pipe.poll(0.05):
+            producer.push(frame, timeout=PATIENCE)
+    lacking = int(re.search(r"too slow for (\d+) frames", recorder.hear())[1])
+    seqs = [item.seq for item in rb.Recording(path)]
+    assert seqs[-1] + 1 - len(seqs) == lacking

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import ringbatch as rb
 from ringbatch import deadline
-from ringbatch.consumer import local
+from ringbatch.consumer import consumer, local
 from ringbatch.ring import embedded
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -18,6 +18,11 @@ RULES = [
     {},
     {"max_wait": 0},
     {"latest": True},
+    {"max_age": 0.5},
+    {"latest": True, "max_age": 0.5},
+    {"step": 1, "max_age": 0.5},
+    {"one_per_source": True, "max_age": 0.5},
+    {"sources": ["a", "b"], "tolerance": 0, "max_age": 0.5},
     {"step": 1},
     {"step": 3},
     {"one_per_source": True},
@@ -58,7 +63,7 @@ class Clock:
 def test_received_and_missed_add_up_to_sent(rule, capacity, size, ring, group, script):
     with pytest.MonkeyPatch.context() as patch:
         clock = Clock()
-        for module in (local, embedded, deadline):
+        for module in (local, embedded, deadline, consumer):
             patch.setattr(module, "time", clock)
         play(rule, max(capacity, 2 * ("sources" in rule)), size, ring, group, script, clock)
 
