@@ -80,14 +80,14 @@ class Dataset(IterableDataset[Batch]):
         with consumer:
             iter(consumer)  # Begins the wait at an old end.
             # An item of several batches is completed, if the frames for it are there.
-            while not signals.stop or taken % signals.batches_per_item:
+            while (not signals.stop or taken % signals.batches_per_item) and os.getppid() == parent:
                 try:
                     batch = consumer.get(_POLL)
                     receipts.taken.append(consumer.receipt)
                     yield batch
                     taken += 1
                 except Timeout:
-                    if signals.stop or os.getppid() != parent:
+                    if signals.stop:
                         return
                 except EndOfStream:
                     signals.seen_end = consumer.seen_end

@@ -49,6 +49,8 @@ class Sync:
             )
         self._consumers, self._on = dict(consumers), on
         self._max_wait = math.inf if max_wait is None else checks.seconds("max_wait", max_wait)
+        if max_wait is not None and (max_age := consumers[on]._options.max_age) is not None:
+            self._max_wait = min(self._max_wait, max_age / 2)  # Else it would go stale while it waits for a partner.
         self._matcher = Matcher(checks.seconds("tolerance", tolerance), together=SECOND)
         self._tracks = {
             name: SyncTrack(name, consumer, self._matcher, keeps_late=name in self._between)
@@ -72,6 +74,7 @@ class Sync:
         while True:
             for track in self._tracks.values():
                 track.clock_reader.forget()
+                track.drop_stale()
             if anchors and not self._consumers[self._on]._options.wants_every_frame:
                 self._catch_up()
             while not anchors and self._pull(self._on):

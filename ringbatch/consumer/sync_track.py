@@ -21,7 +21,7 @@ class SyncTrack(Track):
     def __init__(self, name: str, consumer: Consumer, matcher: Matcher, keeps_late: bool) -> None:
         self.clock_reader = _ClockReader(consumer)
         super().__init__(name, self.clock_reader)
-        self.unmatched = 0
+        self.unmatched, self._max_age = 0, consumer._options.max_age
         self._leads = 0  # Matches in a row at which a clock was ahead, or -1 once that has been said.
         self._matcher, self._keeps_late = matcher, keeps_late
         self._newest: Item | None = None
@@ -68,6 +68,12 @@ class SyncTrack(Track):
         del self.items[at]
         self.note_passed(item)
         self.unmatched += 0 if item.used else item.frames
+
+    def drop_stale(self) -> None:
+        if self._max_age is not None:
+            oldest = time.monotonic_ns() - self._max_age * 1e9
+            while self.items and self.items[0].arrival < oldest:
+                self.drop()
 
     def keep_since(self, arrival: float, most_bytes: int) -> None:
         """The last one before that stays too, since it may be the nearest."""

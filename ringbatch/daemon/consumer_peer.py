@@ -62,6 +62,7 @@ class ConsumerPeer(Peer):
             if self._program:
                 self._reader.receipts = self._ledger.open_receipts(self._program)
                 self._reader.receipts.group = self._reader.group
+                self._reader.receipts.hang_up_on_workers.append(self.drop)
             super().__init__(channel, served.loop, served.refusals, FromConsumer)
             self.send(served.queue.welcome(), [read_end, write_end])
         self.loop.watch(read_end, self._collect_leases)
@@ -126,7 +127,8 @@ class ConsumerPeer(Peer):
     def _detach(self, finished: bool) -> None:
         self._audience.detach(self._reader, finished)
         program, self._program = self._program, ""
-        if program:
+        if program and self._reader.receipts:
+            self._reader.receipts.hang_up_on_workers.remove(self.drop)
             self._audience.deliver(self._ledger.close_receipts(program, time.monotonic()))
         self._release_if_gone()
 

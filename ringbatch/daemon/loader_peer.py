@@ -24,5 +24,8 @@ class LoaderPeer(Peer):
         self._served.audience.deliver(())
 
     def drop(self) -> None:
+        """The workers of a program that was killed live on for seconds, and its next run must not wait for them."""
         super().drop()
+        for hang_up in self._receipts.hang_up_on_workers.copy():
+            hang_up()
         self._served.audience.deliver(self._served.ledger.close_receipts(self._program, time.monotonic()))

@@ -1,6 +1,6 @@
 """The batches that a `DataLoader`'s workers have taken from a "block" stream, until their program has had them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
@@ -15,6 +15,7 @@ _MOST_KEPT = 4
 class Receipts:
     def __init__(self) -> None:
         self.users = 0  # The program and its workers.
+        self.hang_up_on_workers: list[Callable[[], None]] = []
         self.group: Group | None = None
         self.has_no_name = False  # Whether the group's name was made up, so that the next run has another.
         self._open: dict[int, Excerpt] = {}  # By lease.

@@ -167,3 +167,14 @@ def test_sync_reads_a_backlog_in_steps_that_keep_its_timeout(cleanup):
     with pytest.raises(rb.Timeout, match='backlog of "imu"'):
         sync.get(0)
     assert sync.get(PATIENCE)["imu"].tensor.item() == 2990
+
+
+def test_a_batch_that_goes_stale_while_sync_waits_for_its_partner_is_not_given(cleanup):
+    a, b = rings(cleanup, "a", "b")
+    sync = rb.Sync({"a": a.consumer(max_age=0.05), "b": b.consumer()}, on="a", tolerance=0.02)
+    a.push(0, stamp=0)
+    with pytest.raises(rb.Timeout):
+        sync.get(0.06)
+    b.push(0, stamp=0)
+    with pytest.raises(rb.Timeout):
+        sync.get(0)
