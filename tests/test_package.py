@@ -24,6 +24,7 @@ deadline frames
 turn
 ring transform
 protocol
+video
 ingest producer consumer
 daemon files ring.embedded
 cluster

@@ -16,8 +16,8 @@ from ringbatch.cli.children import Children
 from ringbatch.cli.demo_roles import HEIGHT, NAME, STREAM, WIDTH
 from ringbatch.cli.terminal import console, plain, table
 from ringbatch.daemon.config import Config
-from ringbatch.ingest.cameras.urls import source_name
 from ringbatch.url_secrets import is_url
+from ringbatch.video.camera.urls import source_name
 
 SPEC = f"float32[3,{HEIGHT},{WIDTH}]"
 _MAX_WAIT = 0.1

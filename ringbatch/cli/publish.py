@@ -19,7 +19,7 @@ from ringbatch.files.video.packets import wants_packets
 from ringbatch.files.video.source import LiveVideo, VideoFile
 from ringbatch.frames.packet import Packet
 from ringbatch.frames.spec import Spec
-from ringbatch.ingest.cameras.demuxing import notice_lost_rtp_packets
+from ringbatch.video.camera.ffmpeg_log import take_over_ffmpeg_log
 
 _SEVERAL = "Files are sent one after the other. Several cameras or URLs are read at once, each as a source of its own."
 
@@ -49,7 +49,7 @@ def publish(
     if not sources:
         raise typer.Exit(1)
     if any(opened.live for opened in sources):
-        notice_lost_rtp_packets()
+        take_over_ffmpeg_log()
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     progress = Progress(*columns, console=errors)
 

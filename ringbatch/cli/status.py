@@ -52,7 +52,7 @@ def cameras(report: dict[str, Any]) -> list[RenderableType]:
     """Those that are not live come first."""
     listed = sorted(report.get("cameras", {}).items(), key=lambda item: (item[1]["state"] == "live", item[0]))
     rows = [
-        {"lost": None, **row, "camera": name, "frames/s": f"{row['rate']:.1f}", "cpu": f"{row['cpu']:.0%}"}
+        {**row, "camera": name, "frames/s": f"{row['rate']:.1f}", "cpu": f"{row['cpu']:.0%}", "video": _video(row)}
         for name, row in listed
     ]
     lines = [
@@ -60,8 +60,13 @@ def cameras(report: dict[str, Any]) -> list[RenderableType]:
         for row in rows
         if row["last_error"]
     ]
-    columns = "camera", *["daemon"] * ("daemons" in report), "state", "frames/s", "lost", "reconnects", "cpu"
+    columns = "camera", *["daemon"] * ("daemons" in report), "state", "frames/s", "lost", "reconnects", "cpu", "video"
     return [Text(), table(rows, *columns), *lines] if rows else []
+
+
+def _video(camera: dict[str, Any]) -> str | None:
+    keys = f", key/{camera['key_interval']:.2g} s" if camera["key_interval"] and camera["codec"] != "jpeg" else ""
+    return camera["codec"] and f"{camera['codec']} {camera['size'] or ''} {camera['bit_rate'] / 1e6:.2g} Mbit/s{keys}"
 
 
 def _show(report: dict[str, Any]) -> None:

@@ -25,8 +25,8 @@ from ringbatch.cluster.shares import Shares
 from ringbatch.cluster.site import SILENCE, Orders, Site
 from ringbatch.daemon.config import Config
 from ringbatch.errors import Error, ResourceError, quoted
-from ringbatch.ingest.cameras.settings import CameraSettings
 from ringbatch.protocol import address
+from ringbatch.video.camera.settings import CameraSettings
 
 log = logging.getLogger("ringbatch")
 

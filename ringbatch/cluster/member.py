@@ -10,9 +10,9 @@ from ringbatch.daemon.config import Config
 from ringbatch.daemon.process import dedicate
 from ringbatch.daemon.server import Server
 from ringbatch.errors import Error, ResourceError
-from ringbatch.ingest.cameras.camera import check_can_open
-from ringbatch.ingest.cameras.settings import CameraSettings
+from ringbatch.ingest.decoding.camera import check_can_open
 from ringbatch.protocol.dialer import status
+from ringbatch.video.camera.settings import CameraSettings
 
 # A coordinator asks for reports several times a second. One that hasn't for this long can be succeeded.
 LEASE = 3.0

@@ -7,8 +7,8 @@ from typing import Any
 from ringbatch.cluster.shares import Shares
 from ringbatch.cluster.site import Site
 from ringbatch.daemon.config import Config
-from ringbatch.ingest.cameras.settings import CameraSettings
 from ringbatch.url_secrets import without_secrets
+from ringbatch.video.camera.settings import CameraSettings
 
 _NO_STATUS: dict[str, Any] = {"listen": [None], "streams": {}, "cameras": {}, "refused": 0, "last_refusal": None}
 # Calls to Ray hang while its head is out of reach. After this long, what the daemons last said is no longer shown.
@@ -42,10 +42,10 @@ def _waiting(camera: CameraSettings, error: str | None) -> dict[str, Any]:
         "url": without_secrets(camera.url),
         "streams": list(camera.streams),
         "state": "waiting",
-        **dict.fromkeys(("rate", "cpu"), 0.0),
+        **dict.fromkeys(("rate", "cpu", "bit_rate"), 0.0),
         **dict.fromkeys(("frames", "lost", "reconnects"), 0),
         "last_error": error,
-        **dict.fromkeys(("clock", "pid")),
+        **dict.fromkeys(("age", "codec", "size", "key_interval", "clock", "pid")),
     }
 
 

@@ -8,8 +8,8 @@ from ringbatch.cluster.assignments import Assignments
 from ringbatch.cluster.camera_plan import CameraPlan, Daemon
 from ringbatch.cluster.site import SILENCE, Site
 from ringbatch.daemon.config import Config
-from ringbatch.ingest.cameras.settings import CameraSettings
 from ringbatch.ingest.inputs import Input
+from ringbatch.video.camera.settings import CameraSettings
 
 # A daemon gets cameras from working daemons only when it has been up for this long.
 STEADY_AFTER = 10.0

@@ -13,7 +13,7 @@ from ringbatch.cluster.member import Member, Report, Superseded
 from ringbatch.cluster.models import Models, ModelSettings
 from ringbatch.daemon.config import Config
 from ringbatch.errors import Error, ResourceError
-from ringbatch.ingest.cameras.settings import CameraSettings
+from ringbatch.video.camera.settings import CameraSettings
 
 # A daemon that leaves a question unanswered for this long counts as down. Ray takes far longer to give up on a node.
 # A producer asks where to send after 4 s, and must not be sent back.

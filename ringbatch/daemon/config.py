@@ -18,13 +18,13 @@ from ringbatch.frames.chunk import Label
 from ringbatch.frames.spec import Spec
 from ringbatch.ingest.access import KEYS as ACCESS_KEYS
 from ringbatch.ingest.access import Access
-from ringbatch.ingest.cameras.settings import CameraSettings, checked_cameras
 from ringbatch.ingest.inputs import Input
 from ringbatch.protocol import address
 from ringbatch.ring.settings import RingSettings
 from ringbatch.transform.conversion import converting
 from ringbatch.transform.image_check import check_for
 from ringbatch.url_secrets import lacks_scheme
+from ringbatch.video.camera.settings import CameraSettings, checked_cameras
 
 DEFAULT_NAME = "robot"
 MAX_FILE_BYTES = 4 << 20

@@ -20,8 +20,8 @@ from ringbatch.graph_capture import relaxed_if_torch_uses_cuda
 from ringbatch.ingest.queue import SMALL_BYTES, IngestQueue
 from ringbatch.protocol.input_messages import InputWelcome, ReadInput
 from ringbatch.transform.conversion import table_of
-from ringbatch.transform.decoding.target import decoding_spec
 from ringbatch.transform.image import Image
+from ringbatch.transform.packets import decoding_spec
 
 # Each has a thread, and may keep as much memory alive again as the history has.
 MAX_RECORDERS = 8

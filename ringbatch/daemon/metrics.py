@@ -50,6 +50,8 @@ _CAMERA_METRICS = [
     ("frames", "frames_total", "Frames that it has given."),
     ("lost", "lost_frames_total", "Frames that were damaged, skipped or refused."),
     ("reconnects", "reconnects_total", "How often it has failed, and been opened again."),
+    ("bit_rate", "bits_per_second", "What it has sent lately."),
+    ("key_interval", "key_interval_seconds", "Between its last two key frames."),
     ("cpu", "cpu_cores", "What reading, decoding and converting it has taken lately."),
 ]
 _LABELS = {"stream": [], "source": ["source"], "consumer": ["id", "pid", "program"]}
@@ -139,6 +141,7 @@ def _families(report: dict[str, Any]) -> Iterator[Any]:
             for name, stream in report["streams"].items()
             for row in stream.get(f"{subject}s", [stream])
         ]
+        rows += _unheard_cameras(report) if subject == "source" else ()
         yield from _filled(subject, metrics, ["stream", *_LABELS[subject]], rows)
     if cameras := report.get("cameras"):
         rows = [([name], row | {"up": row["state"] == "live"}) for name, row in cameras.items()]
@@ -146,6 +149,17 @@ def _families(report: dict[str, Any]) -> Iterator[Any]:
         rows = [([name, row["state"], row["last_error"] or ""], {"one": 1}) for name, row in cameras.items()]
         metrics = [("one", "info", "Always 1. Its labels have the camera's state and last error.")]
         yield from _filled("camera", metrics, ["camera", "state", "last_error"], rows)
+
+
+def _unheard_cameras(report: dict[str, Any]) -> Iterator[tuple[list[str], Any]]:
+    """A camera that has never given a frame must trip an alert on a source's age too."""
+    streams = report["streams"].items()
+    heard = {(name, row["source"]) for name, stream in streams for row in stream["sources"] if row["age"] is not None}
+    for camera, row in report.get("cameras", {}).items():
+        for stream in row["streams"]:
+            name = f"{row['daemon']}/{stream}" if row.get("daemon") else stream
+            if (name, camera) not in heard:
+                yield [name, camera], {"age": row["age"]}
 
 
 def _filled(

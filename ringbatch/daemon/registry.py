@@ -12,7 +12,7 @@ from ringbatch.daemon.derivation import Derivation
 from ringbatch.daemon.report import describe
 from ringbatch.daemon.served_stream import ServedStream, new_segment
 from ringbatch.errors import Error, ResourceError, needing_descriptors
-from ringbatch.ingest.cameras.camera import Camera, check_can_open
+from ringbatch.ingest.decoding.camera import Camera, check_can_open
 from ringbatch.ingest.decoding.processes import DecoderProcesses
 from ringbatch.ingest.decoding.pushed import PushedPackets
 from ringbatch.ingest.inputs import Input
@@ -166,6 +166,7 @@ class Registry:
                 else:
                     camera = None
             cameras[name] = camera or Camera(name, settings, queues, self._decoders)
+            cameras[name].allow_logins()
         for name, camera in old.items():
             if camera is not cameras.get(name):
                 camera.close()

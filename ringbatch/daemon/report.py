@@ -60,7 +60,7 @@ def _history(served: ServedStream) -> dict[str, Any] | None:
 
 def _source(source: str, counts: Counts, newest: Clock | None, now: float) -> dict[str, Any]:
     age = delay = None
-    if newest:
+    if newest and not counts.is_retired:
         age = now - newest.arrival / 1e9
         delay = (time.time_ns() - newest.stamp) / 1e9 - (time.monotonic() - newest.arrival / 1e9)
     counted = {"frames": counts.frames, "gaps": counts.gaps, "duplicates": counts.duplicates}

@@ -18,7 +18,7 @@ from ringbatch.transform.converter import Converter
 from ringbatch.transform.image import Image
 from ringbatch.transform.images import as_declared, with_channels
 from ringbatch.transform.recipe import Recipe
-from ringbatch.transform.video_frames import image_of
+from ringbatch.video.frames import image_of
 
 # An array is RGB `[H,W,3]` or grey `[H,W]`, of any dtype.
 Pixels: TypeAlias = Image | NDArray[Any]

@@ -46,7 +46,7 @@ from ringbatch.protocol.messages import (
     WakeAt,
 )
 from ringbatch.ring.memory.host import HostBlock
-from ringbatch.transform.decoding.target import check_takes_packets
+from ringbatch.transform.packets import check_takes_packets
 
 _decode_details = msgspec.msgpack.Decoder(NoteDetails).decode
 _NO_DETAILS = NoteDetails()

@@ -242,7 +242,7 @@ class IngestQueue:
         if slots and slots.sender is not sender and not slots.give_way(now):
             self.loop.no_later_than(now + _TURN, self.pump)
             return False
-        if self._joins and len(sender.chunks) > 1 and not sender.start:
+        if self._joins and len(sender.chunks) > 1 and not sender.start and not sender.decodes:
             sender.chunks = _with_leading_frames_joined(sender.chunks)
         chunk = sender.chunks[0]
         within = slots.room_for(chunk, sender.start) if slots and slots.sender is sender else None
@@ -278,8 +278,8 @@ class IngestQueue:
     def _begin(self, fill: Fill, ticket: Ticket, is_in_place: bool) -> None:
         fills, piece = self.fills, fill.piece
         try:
-            if fill.sender.decodes:
-                fill.job = fill.sender.begin_fill(ticket, fills.new_job())
+            if not piece.arrays:
+                fill.job = fill.sender.begin_fill(ticket, piece, fills.new_job())
             elif self._gpu_writer:
                 work = functools.partial(self._fill_from_gpu_writer, ticket, piece)
                 fill.job = fills.on_gpu(self._gpu_writer, work, fills.new_job())

@@ -33,8 +33,8 @@ class Sender:
     def hang_up(self) -> None:
         """The stream takes nothing more."""
 
-    def begin_fill(self, ticket: Ticket, job: "Future[None]") -> "Future[None]":
-        """Only one that `decodes` fills its own tickets. It returns the job, and completes it on the loop's thread."""
+    def begin_fill(self, ticket: Ticket, piece: Chunk, done: "Future[None]") -> "Future[None]":
+        """For a frame with no arrays, which its decoder has yet to make. `done` is completed on the loop's thread."""
         raise NotImplementedError
 
 

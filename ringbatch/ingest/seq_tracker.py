@@ -20,6 +20,7 @@ class Counts:
     gaps: int = 0
     duplicates: int = 0
     next_seq: int = 0
+    is_retired: bool = False  # It was a camera that a reload has removed, so its silence means nothing.
 
 
 @dataclass
@@ -65,7 +66,7 @@ class SeqTracker:
             chunk, seq = chunk.part(repeated, chunk.count), session.next_seq
         elif ahead > 0:
             self._add_gap(counts, ahead)
-        counts.frames += chunk.count
+        counts.frames, counts.is_retired = counts.frames + chunk.count, False
         counts.next_seq = session.next_seq = seq + chunk.count
         return chunk
 
@@ -79,6 +80,10 @@ class SeqTracker:
         """The session's next frames will never come."""
         session.next_seq += frames
         self._add_gap(self._counts(source), frames)
+
+    def retire(self, source: str) -> None:
+        if counts := self.sources.get(source):
+            counts.is_retired = True
 
     def uncount(self, source: str) -> None:
         """For a packet that has a seq, but stands for no frame."""

@@ -28,8 +28,8 @@ from ringbatch.producer.burst import Burst
 from ringbatch.protocol.lane import Area, Lane
 from ringbatch.protocol.messages import Produce, Progress, Welcome
 from ringbatch.transform.conversion import for_senders
-from ringbatch.transform.decoding.target import check_takes_packets
 from ringbatch.transform.image_check import check_for
+from ringbatch.transform.packets import check_takes_packets
 
 log = logging.getLogger("ringbatch")
 

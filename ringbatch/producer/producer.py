@@ -28,7 +28,7 @@ from ringbatch.producer.loan_request import Request, Size
 from ringbatch.producer.send_loop import CLOSE_PATIENCE, SLICE, SendLoop
 from ringbatch.producer.zmq_link import ZmqLink
 from ringbatch.protocol import keys
-from ringbatch.transform.decoding.target import check_takes_packets
+from ringbatch.transform.packets import check_takes_packets
 
 _numbers = itertools.count()
 

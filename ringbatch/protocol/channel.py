@@ -79,10 +79,13 @@ class Channel:
 
     def flush(self) -> bool:
         try:
-            if self._unsent_fds and self.unsent:
-                del self.unsent[: socket.send_fds(self.socket, [self.unsent], self._unsent_fds, _NO_SIGNAL)]
-                _close_all(self._unsent_fds)
-            elif self.unsent:
+            while self._unsent_fds and self.unsent:
+                fds = self._unsent_fds[:_MAX_FDS]
+                data = self.unsent[:1] if len(self._unsent_fds) > _MAX_FDS else self.unsent
+                del self.unsent[: socket.send_fds(self.socket, [data], fds, _NO_SIGNAL)]
+                del self._unsent_fds[: len(fds)]
+                _close_all(fds)
+            if self.unsent:
                 del self.unsent[: self.socket.send(self.unsent, _NO_SIGNAL)]
         except BlockingIOError:
             pass

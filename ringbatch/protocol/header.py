@@ -14,7 +14,7 @@ from ringbatch.frames.check import FrameCheck, Offer
 from ringbatch.frames.chunk import Chunk, Label, lengths_of
 from ringbatch.frames.packet import Encoded, encoding_named
 from ringbatch.frames.spec import CARRIERS, MAX_AXES, notation
-from ringbatch.transform.decoding.target import check_takes_packets
+from ringbatch.transform.packets import check_takes_packets
 
 # Room for a stamp and a length for each frame of a long chunk.
 MAX_HEADER_BYTES = 2 << 20

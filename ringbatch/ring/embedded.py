@@ -25,10 +25,11 @@ from ringbatch.ring.placement import Ticket
 from ringbatch.ring.settings import DEFAULT_CAPACITY, RingSettings
 from ringbatch.ring.stream import Segment, Stream
 from ringbatch.transform.conversion import converting, stored_spec, warm_up
-from ringbatch.transform.decoding.local import LocalDecoder
-from ringbatch.transform.decoding.target import Target, check_takes_packets
 from ringbatch.transform.image_check import check_for
+from ringbatch.transform.packets import check_takes_packets
 from ringbatch.turn import Turn
+from ringbatch.video.local import LocalDecoder
+from ringbatch.video.target import Target
 
 # Finalizers can't wake anyone, so a waiting writer looks this often for ended leases and for abandoned consumers.
 _LEASE_POLL = 0.002

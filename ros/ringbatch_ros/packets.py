@@ -5,7 +5,7 @@ from typing import Any
 from sensor_msgs.msg import CompressedImage
 
 from ringbatch.transform.conversion import recipe_of
-from ringbatch.transform.decoding.access_units import AccessUnits
+from ringbatch.video.bitstream import AccessUnits
 
 _VIDEO = {"h264": "h264", "h265": "h265", "hevc": "h265"}
 # A PNG's bytes 24 and 25 are its bits and its kind of colour. With 16 bits it may be depth, which needs checks.

@@ -43,7 +43,7 @@ def numbers_of(found, source):
 
 
 def decoders():
-    return [child for child in psutil.Process().children() if "decoding.worker" in " ".join(child.cmdline())]
+    return [child for child in psutil.Process().children() if "video.process" in " ".join(child.cmdline())]
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import ringbatch as rb
-from ringbatch.transform.decoding.access_units import AccessUnits
+from ringbatch.video.bitstream import AccessUnits
 from tests.rehearsal.knobs import REHEARSING
 from tests.support.helpers import PATIENCE, wait_until
 from tests.support.rig import Rig
@@ -59,7 +59,7 @@ def test_all_sources_of_a_gpu_share_one_process(cleanup):
     for source in "abc":
         rig.producer(source).push_encoded(clip("h264", 1, 0, SIZE)[0][1], "h264")
     assert sorted(rig.consumer(3).get(PATIENCE).sources) == ["a", "b", "c"]
-    assert sum("decoding.worker" in " ".join(child.cmdline()) for child in psutil.Process().children()) == 1
+    assert sum("video.process" in " ".join(child.cmdline()) for child in psutil.Process().children()) == 1
 
 
 @pytest.mark.parametrize(("encoding", "more"), [("h264", ""), ("h265", ""), ("h265", ":temporal-layers=3")])

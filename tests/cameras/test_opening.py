@@ -8,8 +8,8 @@ import pytest
 
 import ringbatch as rb
 from ringbatch.cli.app import main
-from ringbatch.ingest.cameras import demuxing
-from ringbatch.ingest.cameras.settings import CameraSettings
+from ringbatch.video.camera import opening
+from ringbatch.video.camera.settings import CameraSettings
 
 REFUSAL = b"RTSP/1.0 401 Unauthorized\r\nCSeq: 1\r\n\r\n"
 PAGE = b"HTTP/1.0 200 OK\r\nContent-Type: text/html\r\n\r\n<html>login</html>"
@@ -31,11 +31,11 @@ def test_a_failure_to_open_names_its_cause(monkeypatch, scheme, reply, delay, le
             time.sleep(delay)
             connection.sendall(reply)
 
-    monkeypatch.setattr(demuxing, "_LEAST_TO_OPEN", least)
+    monkeypatch.setattr(opening, "_LEAST_TO_OPEN", least)
     with socket.create_server(("127.0.0.1", 0)) as server:
         threading.Thread(target=answer, daemon=True).start()
         with pytest.raises(rb.ResourceError, match=message):
-            demuxing.Demuxer(CameraSettings(f"{scheme}://127.0.0.1:{server.getsockname()[1]}/a", timeout=0.1))
+            opening.open_camera(CameraSettings(f"{scheme}://127.0.0.1:{server.getsockname()[1]}/a", timeout=0.1))
 
 
 @pytest.mark.parametrize(

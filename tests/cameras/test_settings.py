@@ -1,22 +1,18 @@
-"""Camera configs as users type them, URLs with secrets, stamps and thinning."""
+"""Camera configs as users type them, and URLs with secrets."""
 
-import random
+import dataclasses
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import numpy as np
 import pytest
 
 import ringbatch as rb
 from ringbatch.daemon.config import Config
-from ringbatch.ingest.cameras.demuxing import _how_to_open
-from ringbatch.ingest.cameras.stamps import Stamps
-from ringbatch.ingest.cameras.thinning import Thinning
-from ringbatch.ingest.cameras.urls import expanded, source_name
 from ringbatch.url_secrets import without_secrets
+from ringbatch.video.camera.opening import how_to_open
+from ringbatch.video.camera.urls import expanded, source_name
 
 STREAMS = {"cam": "uint8[3,8,8]", "lidar": "float32[<=9,3]", "small": {"spec": "uint8[3,8,8]", "from": "cam"}}
-MS = 1_000_000
 
 
 def camera(**entry):
@@ -32,7 +28,7 @@ def test_a_camera_typed_loosely_is_the_same_camera(tmp_path):
     cameras = Config.load(path).cameras
     assert cameras["door"] == camera(url="/dev/video0", fps=5, size=[1280, 720], format="mjpeg", rate=30.0)
     assert cameras["file"].url == str(tmp_path / "a.mp4") and camera(**cameras["file"].table()) == cameras["file"]
-    options = _how_to_open("/dev/video0", cameras["door"], is_device=True)[1]["options"]
+    options = how_to_open(dataclasses.replace(cameras["door"], url="/dev/null"))[1]["options"]
     assert (options["video_size"], options["framerate"], options["input_format"]) == ("1280x720", "30.0", "mjpeg")
 
 
@@ -102,61 +98,3 @@ def test_the_host_that_is_shown_is_the_host_that_is_used(monkeypatch):
     for url in "http://u:x@y@host/cam", "http://host/a@2x.mp4", "http://host:80/x?pwd=a@b", "http://[::1]/a@b":
         shown, used = urlsplit(without_secrets(url)), urlsplit(expanded(url))
         assert shown.hostname == used.hostname
-
-
-def stamped(stamps, pts, delays, camera_offset=None):
-    """A stream whose frames are taken at an hour past their presentation times."""
-    found = []
-    for time, delay in zip(pts, delays, strict=True):
-        taken = time + 3600_000 * MS
-        stamps.observe(time, taken + delay, None if camera_offset is None else taken + camera_offset)
-        found.append(stamps.stamp(time) - taken)
-    return np.array(found) / MS
-
-
-def test_stamps_stay_a_period_apart_through_jitter_and_a_stall():
-    jitter, pts = random.Random(0), range(0, 30_000 * MS, 40 * MS)
-    delays = [max(20 * MS + jitter.randrange(30 * MS), (13_000 * MS - time) * (time > 10_000 * MS)) for time in pts]
-    errors = stamped(Stamps("auto", "c"), pts, delays)
-    assert np.abs(np.diff(errors)).max() < 0.41 and 20 <= errors[100:].min() <= errors[100:].max() < 22
-
-
-def test_stamps_follow_a_camera_s_clock_unless_it_is_not_set(caplog):
-    pts = range(0, 30_000 * MS, 40 * MS)
-    delays, hour = [200 * MS] * len(pts), 3600_000
-    assert stamped(Stamps("auto", "c"), pts, delays, 0)[-1] == 0
-    assert stamped(Stamps("arrival", "c"), pts, delays, 0)[-1] == 200
-    assert stamped(Stamps("camera", "c"), pts, delays, hour * MS)[-1] == hour
-    assert not caplog.text
-    assert stamped(Stamps("auto", "c"), pts, delays, hour * MS)[-1] == 200 and caplog.text.count("is off by") == 1
-
-
-def test_stamps_go_on_when_presentation_times_start_again():
-    stamps, found = Stamps("auto", "c"), []
-    for index in range(400):
-        stamps.observe(index % 200 * 40 * MS, index * 40 * MS, None)
-        found.append(stamps.stamp(index % 200 * 40 * MS))
-    assert set(np.diff(found)) == {40 * MS}
-
-
-@pytest.mark.parametrize(
-    ("fps", "gop", "shown", "decoded"), [(5, 1, 20, 60), (5, 50, 20, 60), (1, 10, 4, 28), (100, 10, 100, 100)]
-)
-def test_fps_thins_frames_and_decodes_only_what_they_need(fps, gop, shown, decoded):
-    thinning = Thinning()  # Four seconds at 25 a second, in which no frame is built on an odd one.
-    choices = [thinning.choose(fps, n * 40 * MS, n % gop == 0, gop > 1 and n % 2 == 1) for n in range(100)]
-    assert sum(choice[0] for choice in choices) == shown and shown <= sum(choice[1] for choice in choices) <= decoded
-
-
-@pytest.mark.parametrize("keys", [{0, 75, 78, 178}, {0, 1, 2, 3, 4, 200}, {0, *range(100, 160, 2)}])
-def test_key_frames_that_are_close_together_cost_no_frame(keys):
-    thinning = Thinning()
-    choices = [thinning.choose(5, n * 40 * MS, n in keys, False) for n in range(250)]
-    assert choices == [(n % 5 == 0, True) for n in range(250)]
-
-
-def test_frames_that_are_due_before_a_late_key_frame_are_asked_for_so_that_their_loss_is_counted():
-    thinning, keys = Thinning(), {*range(0, 101, 5), *range(150, 300, 5)}
-    choices = [thinning.choose(5, n * 40 * MS, n in keys, False) for n in range(300)]
-    assert [n for n in range(50, 100) if choices[n][1]] == list(range(50, 100, 5))
-    assert sum(shown for shown, _ in choices) == 60 and all(needed for _, needed in choices[106:])

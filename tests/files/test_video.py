@@ -11,7 +11,7 @@ import pytest
 import ringbatch as rb
 from ringbatch.files.picture import Picture
 from ringbatch.frames.spec import Spec
-from ringbatch.transform.video_frames import image_of
+from ringbatch.video.frames import image_of
 from tests.support.helpers import sensor_file
 
 av = pytest.importorskip("av")

@@ -15,7 +15,7 @@ from ringbatch.files.recording.writer import FORMATS, WriteOptions, Writer
 from ringbatch.frames.check import Offer
 from ringbatch.frames.chunk import Label
 from ringbatch.frames.packet import Packet
-from ringbatch.transform.decoding.access_units import AccessUnits
+from ringbatch.video.bitstream import AccessUnits
 from tests.support import video
 from tests.support.helpers import COMMAND, PATIENCE, numbered, numbers, wait_until
 from tests.support.recordings import numbered_entry, numbered_options

@@ -17,7 +17,7 @@ from ringbatch.files.recording.writer import WriteOptions, Writer, chosen_stream
 from ringbatch.files.source import fail
 from ringbatch.frames.chunk import Label
 from ringbatch.frames.packet import Packet
-from ringbatch.transform.decoding.access_units import AccessUnits
+from ringbatch.video.bitstream import AccessUnits
 from tests.support import video
 from tests.support.helpers import PATIENCE, wait_until
 from tests.support.recordings import command, held

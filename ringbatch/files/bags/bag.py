@@ -14,8 +14,10 @@ from ringbatch.files.bags.storage import Message, Storage, Topic, decompressed, 
 from ringbatch.files.items import Item, ItemSource
 from ringbatch.files.ros import images, messages
 from ringbatch.files.source import unreadable
-from ringbatch.files.video.decoding import Decoder, Gap, gap_text, packet_of
-from ringbatch.transform.video_frames import image_of
+from ringbatch.files.video.in_order import Gap, InOrder
+from ringbatch.frames.packet import VIDEO_ENCODINGS
+from ringbatch.video.bitstream import AccessUnits
+from ringbatch.video.decoder import Coded, Picture
 
 VIDEO = "foxglove_msgs/msg/CompressedVideo"
 VIDEO_DEFINITION = "builtin_interfaces/Time timestamp\nstring frame_id\nuint8[] data\nstring format"
@@ -109,12 +111,12 @@ class _VideoTopic:
 
     def __init__(self, codec: str, name: str) -> None:
         self._name, self._count = name, 0
-        self._decoder = Decoder(import_extra("av", "video").CodecContext.create(codec, "r"), name)
+        self._units, self._decoder = AccessUnits(codec), InOrder(name, codec in VIDEO_ENCODINGS)
 
     def add(self, message: Any, stamp: int) -> Iterator[Item | FrameError]:
-        packet = packet_of(message.data)
-        packet.pts = stamp
-        return self._items(self._decoder.decode(packet) if packet.size else ())
+        unit = self._units.read(bytes(message.data))
+        packet = Coded(stamp, self._units.encoding, unit.data, unit.key, True, unit.follows)
+        return self._items(self._decoder.decode(packet) if unit.has_picture and unit.data else ())
 
     def lose(self) -> Iterator[Item | FrameError]:
         return self._items(self._decoder.lose("a message is missing"))
@@ -122,18 +124,18 @@ class _VideoTopic:
     def finish(self) -> Iterator[Item | FrameError]:
         return self._items(self._decoder.finish())
 
-    def _items(self, runs: Iterable[list[Any] | Gap]) -> Iterator[Item | FrameError]:
+    def _items(self, runs: Iterable[list[Picture] | Gap]) -> Iterator[Item | FrameError]:
         for run in runs:
             if isinstance(run, Gap):
-                yield unreadable(self._name, gap_text(run, self._count))
+                yield unreadable(self._name, run.text(self._count))
                 continue
-            for frame, stamp in zip(run, sorted(frame.pts for frame in run), strict=True):
-                yield Item(f"{self._name}, frame {self._count}", functools.partial(_stamped_image, frame, stamp))
+            for picture, stamp in zip(run, sorted(picture.token for picture in run), strict=True):
+                yield Item(f"{self._name}, frame {self._count}", functools.partial(_stamped_image, picture, stamp))
                 self._count += 1
 
 
-def _stamped_image(frame: Any, stamp: int) -> tuple[Any, int]:
-    return image_of(frame), stamp
+def _stamped_image(picture: Picture, stamp: int) -> tuple[Any, int]:
+    return picture.image, stamp
 
 
 def _entries(part: Storage | FrameError, topic: Topic) -> Iterator[Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ringbatch.errors import FrameError, import_extra
+from ringbatch.errors import FrameError
 from ringbatch.files import columns
 from ringbatch.files.bags.bag import Bag
 from ringbatch.files.picture import Picture
@@ -16,13 +16,13 @@ from ringbatch.files.recording.fitting import converted
 from ringbatch.files.recording.seeking import Seeker
 from ringbatch.files.ros import images
 from ringbatch.files.source import unreadable
-from ringbatch.files.video.decoding import packet_of
 from ringbatch.frames.check import Offer
 from ringbatch.frames.chunk import Label
 from ringbatch.frames.packet import Packet
 from ringbatch.frames.spec import Spec
 from ringbatch.transform.conversion import ConvertingSpec, converting
-from ringbatch.transform.images import MAX_PIXELS
+from ringbatch.video.bitstream import AccessUnits
+from ringbatch.video.decoder import Coded, Decoder
 
 
 class BagFrames:
@@ -34,11 +34,13 @@ class BagFrames:
         self.spec = converting(self._bag.natural_spec() if spec is None else Spec.parse(spec), convert)
         self._picture = Picture(self.spec) if self._bag.pictures else None
         self._places = self._bag.places()
+        self._codec = next((images.video_codec(message) for _, message, _ in self._messages()), None)
+        # For some rows of a video: the bytes that must go before its message's, and whether no picture is missing.
+        self._leads: dict[int, tuple[bytes, bool]] = {}
         rows = np.zeros(len(self._places), index.ROW)
         rows["seq"], rows["flags"] = np.arange(len(rows)), index.KEY | index.SHOWN
-        self._codec = next((images.video_codec(message) for _, message, _ in self._messages()), None)
         if self._codec:
-            self._find_key_frames(rows, self._codec)
+            rows = self._index_video(rows, self._codec)
         self.table = index.table_of(rows)
         self._seeker = Seeker(self.table, self._packet, None)
 
@@ -71,18 +73,36 @@ class BagFrames:
             except FrameError:
                 continue  # It raises again when it is asked for.
 
-    def _find_key_frames(self, rows: Any, name: str) -> None:
-        """A bag doesn't mark them, so this reads the topic once. A key frame is one that a new decoder can give."""
-        av = import_extra("av", "video")
+    def _index_video(self, rows: Any, encoding: str) -> Any:
+        """A bag doesn't mark key frames, so this reads the topic once. Only messages with a picture keep their rows."""
         rows["flags"], rows["seq"] = index.VIDEO | index.SHOWN, (1 << 63) - 1
+        units, keeps, left_out, first_key = AccessUnits(encoding), np.ones(len(rows), bool), 0, None
         for row, message, stamp in self._messages():
-            codec, rows["seq"][row] = av.CodecContext.create(name, "r"), stamp
-            codec.skip_frame, codec.thread_count, codec.options = "NONKEY", 1, {"max_pixels": str(MAX_PIXELS)}
-            with contextlib.suppress(av.FFmpegError):
-                if any(frame.key_frame for frame in codec.decode(packet_of(message.data)) + codec.decode(None)):
-                    rows["flags"][row] |= index.KEY
+            unit, rows["seq"][row] = units.read(data := bytes(message.data)), stamp
+            rows["flags"][row] |= index.KEY * unit.key
+            if not unit.has_picture:
+                keeps[row], left_out = False, left_out + 1
+            elif not unit.follows or len(unit.data) > len(data):
+                self._leads[row - left_out] = unit.data[: len(unit.data) - len(data)], unit.follows
+            if unit.key and first_key is None:
+                first_key = row - left_out if unit.refreshes else len(rows)
+        self._places, rows = self._places[keeps], rows[keeps]
+        decoder = Decoder()
+        for row in range(len(rows) if first_key is None else first_key, len(rows)):  # Until the refresh has gone round.
+            with contextlib.suppress(FrameError):
+                data, is_key = self._data_of(row)[0], bool(rows["flags"][row] & index.KEY)
+                if whole := [
+                    run for run in decoder.decode(Coded(row, encoding, data, is_key)) if isinstance(run, list)
+                ]:
+                    rows["flags"][: min(picture.token for picture in whole[0])] &= index.KEY | index.VIDEO
+                    break
+        return rows
+
+    def _data_of(self, row: int) -> tuple[bytes, int]:
+        message, stamp = self._bag.message_at(self._places[row])
+        return self._leads.get(row, (b"",))[0] + bytes(message.data), stamp
 
     def _packet(self, row: int) -> Entry:
-        message, stamp = self._bag.message_at(self._places[row])
-        label, key = Label(self._bag.name, row, stamp), bool(self.table.rows["flags"][row] & index.KEY)
-        return Entry(self._bag.name, stamp, label, {}, False, Packet(str(self._codec), bytes(message.data), label, key))
+        (data, stamp), key = self._data_of(row), bool(self.table.rows["flags"][row] & index.KEY)
+        label, follows = Label(self._bag.name, row, stamp), self._leads.get(row, (b"", True))[1]
+        return Entry(self._bag.name, stamp, label, {}, False, Packet(str(self._codec), data, label, key), not follows)

@@ -10,8 +10,9 @@ from ringbatch.files.recording.entry import Entry, RecordedStream
 from ringbatch.frames.check import Offer
 from ringbatch.frames.packet import Packet
 from ringbatch.frames.spec import Spec
-from ringbatch.transform.decoding.decoder import Coded, Decoder, Loss, Outcome
-from ringbatch.transform.decoding.target import Target, decoding_spec
+from ringbatch.transform.packets import decoding_spec
+from ringbatch.video.decoder import Coded, Decoder, Loss, Outcome
+from ringbatch.video.target import Target
 
 
 @functools.lru_cache(64)
@@ -29,17 +30,16 @@ class SourceDecoder:
         self.fed = 0
 
     def feed(self, number: int, entry: Entry) -> dict[int, Entry | FrameError]:
-        """The frames that are now settled, in the order in which they are shown, by their rising numbers.
-
-        Numbers count this source's packets alone: a picture that is many numbers behind is given up.
-        """
+        """The frames that are now settled, by their numbers, in the order in which they are shown."""
         self.fed += 1
         packet = entry.packet
         assert packet
         if packet.shown:
             self.waiting[number] = entry
         return self._settled(
-            self._decoder.decode(Coded(number, packet.encoding, packet.data, packet.key, packet.shown))
+            self._decoder.decode(
+                Coded(number, packet.encoding, packet.data, packet.key, packet.shown, not entry.missed)
+            )
         )
 
     def flush(self) -> dict[int, Entry | FrameError]:
@@ -49,13 +49,13 @@ class SourceDecoder:
         settled: dict[int, Entry | FrameError] = {}
         for outcome in outcomes:
             if isinstance(outcome, Loss):
-                lost = self.waiting.pop(outcome.number)
+                lost = self.waiting.pop(outcome.token)
                 text = f"frame {lost.seq} of {quoted(lost.label.source)} doesn't decode: {outcome.cause}."
-                settled[outcome.number] = FrameError(text)
+                settled[outcome.token] = FrameError(text)
                 continue
             for picture in outcome:
-                entry, fields = self.waiting.pop(picture.number), {"": Offer(picture.image.dtype, picture.image)}
-                settled[picture.number] = replace(entry, packet=None, fields=fields, reduction=picture.reduction)
+                entry, fields = self.waiting.pop(picture.token), {"": Offer(picture.image.dtype, picture.image)}
+                settled[picture.token] = replace(entry, packet=None, fields=fields, reduction=picture.reduction)
         return settled
 
 

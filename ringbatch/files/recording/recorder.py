@@ -21,7 +21,7 @@ from ringbatch.frames.check import Offer
 from ringbatch.protocol.input_messages import ReadInput
 from ringbatch.ring.settings import ReadOptions
 from ringbatch.transform.conversion import ConvertingSpec
-from ringbatch.transform.decoding.target import decoding_spec
+from ringbatch.transform.packets import decoding_spec
 
 _BATCH_BYTES = 8 << 20
 _MAX_BATCH = 256

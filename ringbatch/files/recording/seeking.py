@@ -6,6 +6,7 @@ from ringbatch.errors import FrameError
 from ringbatch.files.recording.decoding import SourceDecoder, decoded_alone
 from ringbatch.files.recording.entry import Entry, RecordedStream
 from ringbatch.files.recording.index import KEY, VIDEO, Table
+from ringbatch.video.bitstream import REFRESH_ROUNDS, begins_refresh
 
 _MAX_CURSORS = 32
 # The pictures that each keeps: those that came out early, and those that an overlapping clip will want again.
@@ -32,6 +33,7 @@ class Seeker:
     def __init__(self, table: Table, load: Callable[[int], Entry], stream: RecordedStream | None) -> None:
         self._rows, self._load, self._stream = table.rows, load, stream
         self._cursors: dict[int, _Cursor] = {}  # By source.
+        self._refreshing: dict[int, bool] = {}  # By the row of a key frame.
 
     def at(self, row: int) -> Entry:
         """With an image in the place of a packet."""
@@ -47,6 +49,9 @@ class Seeker:
         rows, start = self._rows, self._key_before(row)
         if rows["seq"][row] < rows["seq"][start]:
             start = self._key_before(max(0, start - 1))
+        for _ in range(REFRESH_ROUNDS):
+            earlier = self._key_before(max(0, start - 1))
+            start = earlier if rows["source"][earlier] == rows["source"][row] and self._refreshes(start) else start
         # While it is in use it is nobody else's, and after an error or an interrupt it is not used again.
         cursor = self._cursors.pop(source := int(rows["source"][row]), None)
         if not cursor or not cursor.reaches(row, start):
@@ -66,6 +71,12 @@ class Seeker:
         found = cursor.ready.get(row) or FrameError("the recording's index is damaged.")
         self._cursors[source] = cursor
         return found
+
+    def _refreshes(self, row: int) -> bool:
+        if row not in self._refreshing:
+            packet = self._load(row).packet
+            self._refreshing[row] = bool(packet and begins_refresh(packet.encoding, packet.data))
+        return self._refreshing[row]
 
     def _following(self, at: int, wanted: int) -> Entry | None:
         """Damage after the packet that is wanted only ends the video there."""

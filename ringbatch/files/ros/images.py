@@ -5,21 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from ringbatch.errors import FrameError, import_extra, quoted
+from ringbatch.errors import FrameError, quoted
 from ringbatch.files.picture import Pixels
 from ringbatch.files.ros.depth import compressed_depth
 from ringbatch.files.ros.grid import grid
-from ringbatch.files.video.decoding import Decoder, packet_of
 from ringbatch.transform.image import Image
 from ringbatch.transform.images import decode_image
-from ringbatch.transform.video_frames import image_of
+from ringbatch.video.bitstream import AccessUnits
+from ringbatch.video.decoder import Coded, Decoder
 
 _CHANNELS = {"mono": 1, "rgb": 3, "bgr": 3, "rgba": 4, "bgra": 4}
 _NAMED = re.compile(r"(mono|rgba?|bgra?|bayer_(?:rggb|bggr|gbrg|grbg))(8|16)")
 _OPENCV = re.compile(r"(8u|8s|16u|16s|32s|32f|64f)c([134]?)")
 _PAIRS = {"yuv422": "uyvy", "uyvy": "uyvy", "yuv422_yuy2": "yuyv", "yuyv": "yuyv"}
 _SEMIPLANAR = "nv12", "nv21", "nv24"
-_VIDEO_CODECS = {"h264": "h264", "h265": "hevc", "hevc": "hevc", "vp9": "vp9", "av1": "libdav1d"}
+_VIDEO_CODECS = {"h264": "h264", "h265": "h265", "hevc": "h265", "vp9": "vp9", "av1": "av1"}
 
 
 def raw(message: Any) -> Pixels:
@@ -62,19 +62,17 @@ def compressed(message: Any) -> Pixels:
 
 
 def video_codec(message: Any) -> str | None:
-    """FFmpeg's name for the decoder, if the message is a packet of a video."""
+    """The encoding, if the message is a packet of a video."""
     return _VIDEO_CODECS.get(getattr(message, "format", "").strip().lower().replace(".", ""))
 
 
 def key_frame(message: Any) -> Pixels:
     if not (codec := video_codec(message)):
         raise FrameError(f"its format is {quoted(message.format)}, not one of {', '.join(_VIDEO_CODECS)}.")
-    av = import_extra("av", "video")
-    decoder, packet = Decoder(av.CodecContext.create(codec, "r"), codec), packet_of(message.data)
-    packet.is_keyframe = True
-    for run in [*decoder.decode(packet), *decoder.finish()]:
-        if isinstance(run, list) and run[0].key_frame:
-            return image_of(run[0])
+    decoder, unit = Decoder(), AccessUnits(codec).read(bytes(message.data))
+    for run in decoder.decode(Coded(None, codec, unit.data, unit.key)) + decoder.drain():
+        if isinstance(run, list):
+            return run[0].image
     raise FrameError("it is not a whole key frame. The other frames of a video can only be read in order, from a bag.")
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,12 +13,12 @@ from ringbatch.files.video.packets import SENT_AS_THEY_ARE
 from ringbatch.frames.chunk import Label
 from ringbatch.frames.packet import Packet
 from ringbatch.frames.spec import Spec
-from ringbatch.ingest.cameras.backlog import Backlog
-from ringbatch.ingest.cameras.reader import CameraReader, Failure
-from ringbatch.ingest.cameras.settings import CameraSettings
-from ringbatch.ingest.cameras.urls import expanded, source_name
-from ringbatch.transform.decoding import decoder as decoding
 from ringbatch.url_secrets import is_url
+from ringbatch.video import decoder as decoding
+from ringbatch.video.camera.backlog import Backlog
+from ringbatch.video.camera.reader import CameraReader, Failure
+from ringbatch.video.camera.settings import CameraSettings
+from ringbatch.video.camera.urls import expanded, source_name
 
 log = logging.getLogger("ringbatch")
 
@@ -64,27 +65,26 @@ class LiveVideo(Source):
 
     def _pictures(self, as_packets: bool) -> Iterator[tuple[decoding.Picture | Packet | str, int]]:
         """Or else what has gone wrong."""
-        with contextlib.closing(CameraReader(self._settings, self.name)) as reader:
-            backlog, decoder, stamps, fruitless = Backlog(reader), decoding.Decoder(), dict[int, int](), 0
+        has_news = threading.Event()
+        with contextlib.closing(CameraReader(self._settings, self.name, has_news.set)) as reader:
+            backlog, decoder, fruitless = Backlog(), decoding.Decoder(), 0
             while True:
-                if not (event := reader.take(1.0)[0]):
+                has_news.clear()
+                if not (event := reader.take()):
+                    has_news.wait()
                     continue
                 if isinstance(event, Failure):
                     yield event.cause, 0
                     continue
-                if not (coded := backlog.next_step(event)[1]):
+                if as_packets and event.packet.encoding in SENT_AS_THEY_ARE:
+                    for coded in backlog.next_step(event, event.stamp, reader)[0]:
+                        label = Label("", None, event.stamp)
+                        yield Packet(coded.encoding, coded.data, label, coded.key, coded.shown), event.stamp
                     continue
-                if as_packets and coded.encoding in SENT_AS_THEY_ARE:
-                    label = Label("", None, event.stamp)
-                    yield Packet(coded.encoding, coded.data, label, coded.key, coded.shown), event.stamp
-                    continue
-                if coded.shown:
-                    stamps[coded.number] = event.stamp
-                for outcome in decoder.decode(coded, event.packet.context):
+                for outcome in backlog.decode(event, event.stamp, decoder, reader):
                     if isinstance(outcome, decoding.Loss):
-                        del stamps[outcome.number]
                         if not (fruitless := (fruitless + 1) % _HOPELESS):
                             yield f"it sends no whole frame: {outcome.cause}", 0
                     else:
-                        in_order, fruitless = sorted(stamps.pop(picture.number) for picture in outcome), 0
+                        in_order, fruitless = sorted(picture.token for picture in outcome), 0
                         yield from zip(outcome, in_order, strict=True)

@@ -10,9 +10,10 @@ from ringbatch.files.video.containers import flaw
 from ringbatch.frames.chunk import Label
 from ringbatch.frames.packet import Packet
 from ringbatch.frames.spec import Spec
-from ringbatch.ingest.cameras.demuxing import Demuxer, on_one_timeline
-from ringbatch.ingest.cameras.settings import CameraSettings
 from ringbatch.transform.conversion import recipe_of
+from ringbatch.video.camera.demuxer import Demuxer, on_one_timeline
+from ringbatch.video.camera.opening import open_camera
+from ringbatch.video.camera.settings import CameraSettings
 
 SENT_AS_THEY_ARE = "h264", "h265", "jpeg"
 
@@ -29,7 +30,7 @@ def packets_of(path: Path, on_error: OnError) -> Iterator[Reading] | None:
     A reading's own stamp says when to send it. That of its frame is in the packet.
     """
     try:
-        demuxer = Demuxer(CameraSettings(str(path)))
+        demuxer = Demuxer(settings := CameraSettings(str(path)), open_camera(settings))
     except ResourceError:
         return None
     if demuxer.encoding not in SENT_AS_THEY_ARE or flaw(path, demuxer.format):
@@ -39,15 +40,17 @@ def packets_of(path: Path, on_error: OnError) -> Iterator[Reading] | None:
 
 
 def _readings(demuxer: Demuxer, name: str, on_error: OnError) -> Iterator[Reading]:
-    count, whole = 0, True
+    count, whole = 0, False
     with contextlib.closing(demuxer):
         try:
             for packet, stamp, latest in on_one_timeline(demuxer.packets()):
-                if whole and not packet.follows:
+                if whole and not packet.unit.follows:
                     on_error(unreadable(name, f"it is damaged after {count} frames. It goes on at the next key frame"))
-                if whole := packet.key or (whole and packet.follows):
+                if whole := packet.unit.key or (whole and packet.unit.follows):
                     label, count = Label("", None, stamp), count + packet.shown
-                    yield Reading(Packet(packet.encoding, packet.data, label, packet.key, packet.shown), latest)
+                    yield Reading(
+                        Packet(packet.encoding, packet.unit.data, label, packet.unit.key, packet.shown), latest
+                    )
         except ResourceError as error:
             on_error(unreadable(name, f"it is damaged after {count} frames ({error})"))
     if not count:

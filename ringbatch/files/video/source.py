@@ -1,7 +1,7 @@
 """A video file."""
 
+import contextlib
 from collections.abc import Iterator
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +9,17 @@ from ringbatch.errors import FrameError, ResourceError, import_extra
 from ringbatch.files.picture import Picture, natural_spec
 from ringbatch.files.source import OnError, Reading, Source, unreadable
 from ringbatch.files.video.containers import CUT_OFF, flaw, mp4_cut_at
-from ringbatch.files.video.decoding import Decoder, Gap, gap_text
+from ringbatch.files.video.in_order import Gap, InOrder
 from ringbatch.files.video.live import LiveVideo as LiveVideo
 from ringbatch.files.video.packets import packets_of
+from ringbatch.frames.packet import VIDEO_ENCODINGS
 from ringbatch.frames.spec import Spec
-from ringbatch.ingest.cameras.demuxing import open_container, video_of
-from ringbatch.transform.video_frames import image_of
+from ringbatch.video import decoder
+from ringbatch.video.camera.demuxer import Demuxed, Demuxer
+from ringbatch.video.camera.opening import open_container, video_of
+from ringbatch.video.camera.settings import CameraSettings
 
-_FALLBACK_RATE = 30
+_SECOND = 1_000_000_000
 
 
 class VideoFile(Source):
@@ -31,7 +34,7 @@ class VideoFile(Source):
         errors = []
         for decoded in self._frames():
             if not isinstance(decoded, FrameError):
-                return natural_spec(image_of(decoded[0]))
+                return natural_spec(decoded[0].image)
             errors.append(decoded)
         raise errors[0]
 
@@ -47,7 +50,7 @@ class VideoFile(Source):
                 on_error(decoded)
                 continue
             try:
-                reading = Reading(picture.fit_video(decoded[0]), decoded[1])
+                reading = Reading(picture.fit_video(decoded[0].frame), decoded[1])
             except FrameError as error:
                 if str(error) != refusal:  # Most causes hold for every frame.
                     on_error(unreadable(self.name, error))
@@ -56,45 +59,49 @@ class VideoFile(Source):
                 refusal = None
                 yield reading
 
-    def _frames(self) -> Iterator[tuple[Any, int] | FrameError]:
+    def _frames(self) -> Iterator[tuple[decoder.Picture, int] | FrameError]:
         try:
-            container, stream = self._open()
+            demuxer = Demuxer(CameraSettings(str(self._path)), self._open()[0], decodes_here=True)
         except FrameError as error:
             yield error
             return
-        with container:
-            clock, count, gap = _Clock(stream), 0, None
-            for run in self._runs(container, stream):
+        with contextlib.closing(demuxer):
+            clock, count, gap, found = _Clock(), 0, None, flaw(self._path, demuxer.format)
+            for run in self._runs(demuxer, is_cut=bool(found)):
                 if isinstance(run, list):
-                    yield from zip(run, clock.stamps(run), strict=True)
+                    yield from zip(run, clock.stamps([picture.token for picture in run]), strict=True)
                     count += len(run)
                 elif not (gap := run).final:
-                    yield unreadable(self.name, gap_text(gap, count))
-            found = flaw(self._path, container.format.name)
+                    yield unreadable(self.name, gap.text(count))
         if found == CUT_OFF:
             yield unreadable(self.name, f"it is cut off after {count} frames")
         elif gap and gap.final:
-            yield unreadable(self.name, gap_text(gap, count))
+            yield unreadable(self.name, gap.text(count))
         elif found and not gap:
             yield unreadable(self.name, f"it is {found}, so frames may be missing among its {count}")
         elif not count:
             yield unreadable(self.name, "it has no whole frame")
 
-    def _runs(self, container: Any, stream: Any) -> Iterator[list[Any] | Gap]:
-        decoder, last = Decoder(stream.codec_context, self.name), None
+    def _runs(self, demuxer: Demuxer, is_cut: bool) -> Iterator[list[decoder.Picture] | Gap]:
+        in_order, last, failure = InOrder(self.name, demuxer.codec in VIDEO_ENCODINGS), None, None
+
+        def decode(packet: Demuxed) -> Iterator[list[decoder.Picture] | Gap]:
+            unit = packet.unit
+            coded = decoder.Coded(packet, packet.encoding, unit.data, unit.key, packet.shown, unit.follows)
+            return in_order.decode(coded, packet.context)
+
         try:
-            for packet in container.demux(stream):
-                if packet.size:
-                    yield from decoder.decode(last) if last else ()
-                    last = packet
+            for packet in demuxer.packets():
+                yield from decode(last) if last else ()
+                last = packet
             # A transport stream doesn't give the length of a frame, so the last one of a cut file passes for whole.
-            if last and container.format.name == "mpegts" and flaw(self._path, "mpegts"):
-                last.is_corrupt = True
-            yield from decoder.decode(last) if last else ()
-        except self._av.FFmpegError as error:
-            yield from decoder.decode(last) if last else ()
-            yield from decoder.lose(error.strerror)
-        yield from decoder.finish()
+            if last and demuxer.format == "mpegts" and is_cut:
+                last.unit.data = b""
+        except ResourceError as error:
+            failure = str(error)
+        yield from decode(last) if last else ()
+        yield from in_order.lose(failure) if failure else ()
+        yield from in_order.finish()
 
     def _open(self) -> tuple[Any, Any]:
         try:
@@ -111,23 +118,20 @@ class VideoFile(Source):
 class _Clock:
     """Stamps that never go back."""
 
-    def __init__(self, stream: Any) -> None:
-        self._tick = stream.time_base
-        self._period = 1 / Fraction(stream.guessed_rate or stream.average_rate or _FALLBACK_RATE)
-        self._shift = self._next = Fraction()
-        self._last: Fraction | None = None
+    def __init__(self) -> None:
+        self._shift = self._next = 0
+        self._last: int | None = None
 
-    def stamps(self, run: list[Any]) -> Iterator[int]:
+    def stamps(self, run: list[Demuxed]) -> Iterator[int]:
         # AVI, and MP4 from some writers, give times in the order of decoding. Each run still has the right set of them.
-        known = sorted(frame.pts for frame in run if frame.pts is not None)
-        for at, frame in enumerate(run):
-            seconds = known[at] * self._tick + self._shift if len(known) == len(run) else self._next
-            if self._last is not None and seconds < self._last - 1:  # Recordings were joined, or a clock was set.
-                self._shift += self._next - seconds
-                seconds = self._next
-            self._last = seconds if self._last is None else max(seconds, self._last)
-            self._next = self._last + (frame.duration * self._tick if frame.duration else self._period)
-            yield round(self._last * 1_000_000_000)
+        known = sorted(packet.pts for packet in run if packet.pts is not None)
+        for at, packet in enumerate(run):
+            stamp = known[at] + self._shift if len(known) == len(run) else self._next
+            if self._last is not None and stamp < self._last - _SECOND:  # Recordings were joined, or a clock was set.
+                self._shift, stamp = self._shift + self._next - stamp, self._next
+            self._last = stamp if self._last is None else max(stamp, self._last)
+            self._next = self._last + packet.duration
+            yield self._last
 
 
 def _open(where: str, name: str, **options: Any) -> tuple[Any, Any]:

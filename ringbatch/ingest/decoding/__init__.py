@@ -1,1 +1,1 @@
-"""Decoding for a daemon. FFmpeg reads what comes from outside, so it runs in processes that may crash or hang."""
+"""The daemon's end of its decoder processes, whose own code is in `video/process`."""

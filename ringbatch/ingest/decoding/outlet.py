@@ -1,25 +1,27 @@
-"""Takes a decoder's pictures into one ring, one at a time. The decoder's process fills the slot."""
+"""Takes a job's pictures into one ring. A small frame is copied from scratch memory. A large one is made in place."""
 
 import fcntl
-import functools
 import itertools
 from concurrent.futures import Future
 from typing import Any, Protocol
 
 import msgpack
 
-from ringbatch.errors import ConfigError, ResourceError
+from ringbatch.errors import ConfigError, FrameError, ResourceError
 from ringbatch.frames.chunk import Chunk, Label
 from ringbatch.frames.labels import unpack_meta
+from ringbatch.ingest.decoding.processes import DecoderProcess
 from ringbatch.ingest.queue import IngestQueue
 from ringbatch.ingest.sender import Sender
-from ringbatch.protocol.decoding import Plan, StreamLayout
 from ringbatch.ring.memory.host import HostBlock
-from ringbatch.ring.memory.store import Store
 from ringbatch.ring.placement import Ticket
 from ringbatch.transform.conversion import recipe_of, table_of
-from ringbatch.transform.decoding.target import NEEDS, Planned, decoding_spec
+from ringbatch.transform.packets import NEEDS, decoding_spec
+from ringbatch.video.camera.backlog import BEHIND
+from ringbatch.video.messages import SLOTS, Fill, Offer, Release, StreamLayout
 
+# Below this size, copying a frame costs less than asking for its place first.
+_IN_PLACE_BYTES = 512 << 10
 _F_SEAL_FUTURE_WRITE = 0x10
 
 _numbers = itertools.count()
@@ -27,33 +29,35 @@ _numbers = itertools.count()
 
 class Owner(Protocol):
     edition: int
+    number: int
+    process: DecoderProcess | None
 
     def reopen(self) -> None: ...
 
-    def ask_for_fill(self, outlet: "Outlet", offsets: list[int] | None) -> None: ...
+    def frame_settled(self, refusal: str | None) -> None: ...
 
-    def outlet_settled(self, outlet: "Outlet") -> None: ...
+
+class _Offered(Chunk, gc=False, kw_only=True):
+    """It has no arrays if it is yet to be made."""
+
+    number: int
+    slot: int
+    sent_label: Label  # Without what the conversion adds.
+    process: DecoderProcess | None  # That must be told when the slot is free.
+    taps_frame: bool
 
 
 class Outlet(Sender):
-    """Where the process can't write the ring, it writes the frame to scratch memory, and the daemon copies that."""
-
     decodes = True
 
     def __init__(self, queue: IngestQueue, job: Owner) -> None:
         super().__init__()
         self.queue, self._job, self.number = queue, job, next(_numbers)
         self.first_edition = job.edition + 1
-        self.label: Label | None = None  # Of the picture that it has, until that has a ticket.
+        self.pictures = self.pictures_settled = 0
+        # By number: the labels of pictures whose offers a reload has made void, and whether taps want their frames.
+        self._unplanned: dict[int, tuple[Label, bool]] = {}
         self._scratch: list[HostBlock] = []
-        self._future: Future[None] | None = None
-        self._in_place = False
-        self.asked = self.failed = False  # Of the latest frame.
-        self.taps_frames = False  # For a source whose packets can't travel, taps get the finished frame.
-
-    @property
-    def is_being_filled(self) -> bool:
-        return bool(self._future)
 
     def follow_change(self) -> None:
         self._job.reopen()
@@ -62,81 +66,101 @@ class Outlet(Sender):
         store, spec = self.queue.stream.store, self.queue.check.spec
         if not decoding_spec(spec):
             raise ConfigError(NEEDS)
-        self._scratch = [HostBlock(field.max_bytes, populate=False, writers="anyone") for field in store.spec.fields]
+        self._take_back_offers()
+        self._fields = store.spec.fields
+        self._scratch = [HostBlock(SLOTS * field.max_bytes, populate=False, writers="anyone") for field in self._fields]
         if store.gpu_uuid:  # A CUDA context in each decoder process is worth its memory only for NVDEC.
             recipe = recipe_of(spec)
             fds = [block.fd for block in store.ring] if recipe and recipe.decoder == "nvdec" else []
         else:
             fds = [block.writable_fd for block in store.host_ring]
-            fds *= not fcntl.fcntl(fds[0], fcntl.F_GET_SEALS) & _F_SEAL_FUTURE_WRITE
+            is_sealed = fcntl.fcntl(fds[0], fcntl.F_GET_SEALS) & _F_SEAL_FUTURE_WRITE
+            fds *= store.spec.max_bytes >= _IN_PLACE_BYTES and not is_sealed
         sizes = [block.size for block in self._scratch], [block.size for block in store.ring if fds]
         about = self.number, self.queue.name, str(spec), table_of(spec)
         return StreamLayout(*about, *sizes, store.gpu_uuid if fds else None), [b.fd for b in self._scratch] + fds
 
-    def offer(self, plan: Plan) -> None:
-        assert self.label
-        label, self._in_place = self.label.part(0, 1), plan.in_place
-        if plan.meta:
-            label.meta = msgpack.packb(unpack_meta(label.meta) | unpack_meta(plan.meta)) if label.meta else plan.meta
-        self.queue.enqueue(self, Chunk(1, [], plan.bounds, label, Planned(None)))
+    def take(self, number: int, label: Label, taps_frame: bool, offer: Offer, edition: int) -> None:
+        """With `taps_frame`, its packet can't travel, so taps get the finished frame."""
+        self.pictures += 1
+        if edition == self._job.edition or offer is None or isinstance(offer, str):
+            self._enqueue(number, label, taps_frame, offer)
+        else:
+            self._unplanned[number] = label, taps_frame
 
-    def take_back_offer(self) -> bool:
-        """True if its picture was waiting for room. It then needs another plan."""
-        was_waiting = bool(self.chunks)
-        self.chunks.clear()
-        self.in_flight -= was_waiting
-        self.queue.turns.pop(self, None)
-        return was_waiting
+    def take_again(self, offers: dict[int, Offer]) -> None:
+        """The other pictures among them had their tickets before the reload."""
+        unplanned, self._unplanned = self._unplanned, {}
+        for number, (label, taps_frame) in unplanned.items():
+            self._enqueue(number, label, taps_frame, offers.get(number))
 
-    def begin_fill(self, ticket: Ticket, job: "Future[None]") -> "Future[None]":
-        self._ticket, self.label = ticket, None
-        self._via = None if self._in_place and not ticket.spare else self._scratch
-        places = zip(ticket.starts, self._store.ring, strict=True)
-        self._job.ask_for_fill(self, None if self._via else [start % block.size for start, block in places])
-        self._future, self.asked = job, True
-        return job
+    def begin_fill(self, ticket: Ticket, piece: Chunk, done: "Future[None]") -> "Future[None]":
+        assert isinstance(piece, _Offered) and piece.process
+        process, store = piece.process, self.queue.stream.store
+        in_slot = self._rows(piece.slot, piece.bounds) if ticket.spare else None
+        offsets = [start % block.size for start, block in zip(ticket.starts, store.ring, strict=True)]
 
-    def filled(self, error: str | None) -> None:
-        """Or else the process has ended."""
-        future, self._future = self._future, None
-        if not future:
-            return
-        if error:
-            return future.set_exception(ResourceError(error))
-        if self._via:
-            copy = functools.partial(self._store.write, self._ticket, self._rows())
-            if writer := self._store.gpu_writer:
-                self.queue.fills.on_gpu(writer, copy, future)
-                return
-            copy()
-        future.set_result(None)
+        def filled(error: str | None) -> None:
+            if error:
+                return done.set_exception(ResourceError(error))
+            if in_slot:
+                store.write(ticket, in_slot)
+            if piece.taps_frame:
+                piece.arrays = store.slots(ticket)
+            done.set_result(None)
+
+        process.fill(Fill(self._job.number, self.number, piece.number, None if in_slot else offsets), filled)
+        piece.process = process if in_slot else None
+        return done
 
     def settled(self, piece: Chunk, failed: bool) -> None:
-        self.failed, self.label = failed, None
-        if self.taps_frames and self.queue.taps and not failed:
+        assert isinstance(piece, _Offered)
+        if piece.taps_frame and not failed:
             fields = len(self.queue.check.spec.fields)
-            self.queue.tell_taps(Chunk(1, self._rows()[:fields], piece.bounds[:fields], piece.label))
-        self._job.outlet_settled(self)
+            self.queue.tell_taps(Chunk(1, piece.arrays[:fields], piece.bounds[:fields], piece.label))
+        if piece.process and piece.process is self._job.process:
+            piece.process.order(Release(self._job.number, self.number, piece.number))
+        self.pictures_settled += 1
+        self._job.frame_settled(self.queue.refusals.last or "its frame was given up." if failed else None)
 
     def hang_up(self) -> None:
-        """Gives up a picture that has no ticket."""
-        if self.label:
-            self.take_back_offer()
-            self.queue.tracker.lose(self.label.source, 1)
-            self.failed, self.label = True, None
-            self._job.outlet_settled(self)
+        """Gives up the pictures that have no ticket."""
+        self._take_back_offers()
+        while self._unplanned:
+            number, (label, _) = self._unplanned.popitem()
+            if self._job.process:
+                self._job.process.order(Release(self._job.number, self.number, number))
+            self._lose(label, "its frame was given up")
 
-    @property
-    def _store(self) -> Store:
-        return self.queue.stream.segments[self._ticket.segment].store
+    def _enqueue(self, number: int, sent: Label, taps_frame: bool, plan: Offer) -> None:
+        if plan is None or isinstance(plan, str):
+            if plan:
+                self.queue.refusals.add(FrameError(plan))
+            return self._lose(sent, plan or BEHIND)
+        meta = plan.meta or sent.meta
+        if plan.meta and sent.meta:
+            meta = msgpack.packb(unpack_meta(sent.meta) | unpack_meta(plan.meta))
+        label = Label(sent.source, sent.seq, sent.stamps, meta, sent.redelivered, sent.info)
+        arrays, process = self._rows(plan.slot, plan.bounds) if plan.is_written else [], self._job.process
+        about = {"number": number, "slot": plan.slot, "sent_label": sent, "process": process, "taps_frame": taps_frame}
+        self.queue.enqueue(self, _Offered(1, arrays, plan.bounds, label, **about))  # type: ignore[arg-type]
+        if process:
+            process.pumps[self.queue.pump] = None
 
-    def _rows(self) -> list[Any]:
-        """Where the process has written the latest frame."""
-        if not self._via:
-            return self._store.slots(self._ticket)
-        places = zip(self._via, self._store.spec.fields, _sizes(self._ticket), strict=True)
-        return [block.mirror.array(0, (size // f.row_bytes, *f.row_shape), f.carrier) for block, f, size in places]
+    def _lose(self, label: Label, cause: str) -> None:
+        self.queue.tracker.lose(label.source, 1)
+        self.pictures_settled += 1
+        self._job.frame_settled(cause)
 
+    def _take_back_offers(self) -> None:
+        offered: list[Any] = list(self.chunks)
+        self._unplanned = {each.number: (each.sent_label, each.taps_frame) for each in offered} | self._unplanned
+        self.in_flight -= len(offered)
+        self.chunks.clear()
+        self.queue.turns.pop(self, None)
 
-def _sizes(ticket: Ticket) -> list[int]:
-    return [end - start for start, end in zip(ticket.starts, ticket.ends, strict=True)]
+    def _rows(self, slot: int, bounds: Any) -> list[Any]:
+        return [
+            block.mirror.array(slot * field.max_bytes, (rows[1] if rows else 1, *field.row_shape), field.carrier)
+            for block, field, rows in zip(self._scratch, self._fields, bounds, strict=True)
+        ]

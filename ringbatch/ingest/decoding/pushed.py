@@ -13,9 +13,9 @@ from ringbatch.ingest.decoding.processes import DecoderProcesses
 from ringbatch.ingest.queue import IngestQueue
 from ringbatch.ingest.sender import Sender
 from ringbatch.ingest.seq_tracker import Session
-from ringbatch.protocol.decoding import Drain
-from ringbatch.transform.decoding.access_units import AccessUnits
-from ringbatch.transform.decoding.decoder import NO_KEY_FRAME, Coded
+from ringbatch.video.bitstream import AccessUnits
+from ringbatch.video.decoder import NO_KEY_FRAME, Coded
+from ringbatch.video.messages import Decode
 
 # A source with no producer keeps its decoder for this many seconds, since it may come back between two key frames.
 _IDLE = 30.0
@@ -36,11 +36,13 @@ class _PushedJob(Job):
         self._explained = False  # Whether the frames that are now being lost have had their refusal.
         # For each packet or drain that the process has: its number, or None if it wasn't sent, and what follows it.
         self._waiting: deque[tuple[int | None, Callable[[], None]]] = deque()
+        # For each that it has done: how many pictures must be settled first, and what follows then.
+        self._finishing: deque[tuple[int, Callable[[], None]]] = deque()
         self.used_at = time.monotonic()
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._waiting)
+        return bool(self._waiting or self._finishing)
 
     def add(self, sender: Sender, chunk: Encoded) -> None:
         seq, self.used_at = chunk.label.seq or 0, time.monotonic()
@@ -65,29 +67,31 @@ class _PushedJob(Job):
         problem = wrong_start(chunk.data, chunk.encoding) if is_rubbish else unit.has_picture and self._started(sender)
         if problem and shown:
             self.lose(number, problem.rstrip("."))
-        sent = bool(self.peer and unit.has_picture)
+        sent = bool(self.process and unit.has_picture)
         self._waiting.append((number if sent else None, settle))
-        if self.peer and sent:
-            self.peer.send(Coded(number, chunk.encoding, unit.data, unit.key, shown, follows))
+        if self.process and sent:
+            self.process.order(
+                Decode(self.number, number, Coded(number, chunk.encoding, unit.data, unit.key, shown, follows))
+            )
         else:
-            self._queue.loop.soon(self._finish_unsent)
+            self._queue.loop.soon(self._finish)
 
     def drain(self, then: Callable[[], None]) -> None:
-        if not self.peer or not (self.holds_packets or self._waiting):
+        if not self.process or not (self.holds_packets or self.is_busy):
             return then()
         self._waiting.append((number := next(self._numbers), then))
-        self.peer.send(Drain(number))
+        self.process.order(Decode(self.number, number, None))
 
     def take(self, message: Any) -> None:
         self._starting_for = None
-        self._finish_unsent()
-        self._waiting.popleft()[1]()
-        self._finish_unsent()
+        self._pass_unsent()
+        self._finishing.append((self.outlets[0].pictures, self._waiting.popleft()[1]))
+        self._finish()
 
     def process_ended(self, cause: str) -> None:
         super().process_ended(cause)
         self._waiting = deque((None, then) for _, then in self._waiting)
-        self._finish_unsent()
+        self._finish()
 
     def frame_lost(self, cause: str) -> None:
         self._session.failed += 1
@@ -98,11 +102,12 @@ class _PushedJob(Job):
     def frame_settled(self, refusal: str | None) -> None:
         self._session.failed += bool(refusal)
         self._explained = False
+        self._queue.loop.soon(self._finish)
 
     def _started(self, sender: Sender) -> str | None:
         """Else why not."""
         try:
-            if not self.peer:
+            if not self.process:
                 self.start()
                 self._starting_for = sender
                 self._reassure()
@@ -112,14 +117,19 @@ class _PushedJob(Job):
 
     def _reassure(self) -> None:
         """Until the first packet is settled, so that the sender can tell a slow start from a frozen daemon."""
-        if self.peer and self._starting_for:
+        if self.process and self._starting_for:
             self._starting_for.reassure()
             self._queue.loop.no_later_than(time.monotonic() + _REASSURE, self._reassure)
 
-    def _finish_unsent(self) -> None:
+    def _pass_unsent(self) -> None:
         while self._waiting and self._waiting[0][0] is None:
-            self._waiting.popleft()[1]()
-        if not self._waiting:
+            self._finishing.append((self.outlets[0].pictures, self._waiting.popleft()[1]))
+
+    def _finish(self) -> None:
+        self._pass_unsent()
+        while self._finishing and self._finishing[0][0] <= self.outlets[0].pictures_settled:
+            self._finishing.popleft()[1]()
+        if not self.is_busy:
             self._queue.loop.soon(self._queue.review)
 
 
@@ -145,7 +155,7 @@ class PushedPackets:
 
     def holds_packets(self, key: tuple[str, str]) -> bool:
         job = self._jobs.get(key)
-        return bool(job and job.peer and (job.holds_packets or job.is_busy))
+        return bool(job and job.process and (job.holds_packets or job.is_busy))
 
     def drain(self, key: tuple[str, str], then: Callable[[], None]) -> None:
         self._jobs[key].drain(then)

@@ -3,48 +3,51 @@
 import functools
 import logging
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from msgspec import Struct
 
 from ringbatch.errors import Error, import_extra
 from ringbatch.frames.chunk import Label
 from ringbatch.frames.packet import VIDEO_ENCODINGS
-from ringbatch.transform.decoding.jpeg import JpegDecoder
-from ringbatch.transform.decoding.nvdec import image_on_gpu, nvdec_context, suits_nvdec
-from ringbatch.transform.decoding.target import Target
 from ringbatch.transform.image import Image
 from ringbatch.transform.images import MAX_PIXELS
-from ringbatch.transform.video_frames import VideoImages
+from ringbatch.video.bitstream import begins_refresh
+from ringbatch.video.frames import VideoImages
+from ringbatch.video.jpeg import JpegDecoder
+from ringbatch.video.nvdec import image_on_gpu, nvdec_context, suits_nvdec
+from ringbatch.video.refresh import RefreshingContext
+from ringbatch.video.target import Target
 
 log = logging.getLogger("ringbatch")
 
 NO_KEY_FRAME = "it is built on a picture that is missing, so decoding goes on at the next key frame"
-_FFMPEG_NAMES = {"h265": "hevc"}
+DAMAGED = "a picture is damaged"
+_FFMPEG_NAMES = {"h265": "hevc", "av1": "libdav1d"}
 # Twice the longest run of B-frames that encoders make.
 _MAX_DELAY = 34
 
 
-class Coded(Struct, array_like=True, tag="coded"):
-    """A packet for a decoder. Numbers rise in decoding order."""
+class Coded(Struct, array_like=True, tag="coded", gc=False):
+    """A packet for a decoder. Its `token` is the caller's own, and comes back with its picture or its loss."""
 
-    number: int
+    token: Any
     encoding: str
-    data: bytes
+    data: Any  # Bytes, or PyAV's packet if it comes with a context.
     key: bool = True
     shown: bool = True
     follows: bool = True  # Whether the decoder has had every packet that this one may be built on.
 
 
-class Picture(NamedTuple):
-    number: int
+class Picture(Struct, gc=False):
+    token: Any
     image: Image
     reduction: int = 1
     frame: Any = None  # PyAV's, which the image views.
 
 
-class Loss(Struct, array_like=True, tag="loss"):
-    number: int
+class Loss(Struct, gc=False):
+    token: Any
     cause: str
 
 
@@ -63,7 +66,8 @@ class Decoder:
         self._context_gpu, self._context_pixels = gpu, self._max_pixels
         self._started = False  # Whether it has had a key frame, and all packets since.
         self._last_key = b""
-        self._inside: dict[int, bool] = {}  # Packets whose pictures have yet to come out, and whether each is shown.
+        self._inside: dict[int, Coded] = {}  # Packets whose pictures have yet to come out, numbered as they came.
+        self._number = 0
         self._run: list[Any] = []
         self._outcomes: list[Outcome] = []
 
@@ -75,7 +79,7 @@ class Decoder:
     def decode(self, packet: Coded, context: Any = None) -> list[Outcome]:
         """`context` is FFmpeg's own decoder, for a file or a device with a codec that packets can't travel in."""
         kind = context or packet.encoding
-        # An older recording may go back to the last key frame after a reload. H.265 refuses a picture that it has.
+        # A sender may go back to the last key frame, and H.265 refuses a picture that it has already.
         goes_back = packet.key and not packet.shown and packet.data == self._last_key
         if not packet.follows or goes_back or kind != self._kind:
             self._stop(NO_KEY_FRAME)
@@ -87,13 +91,13 @@ class Decoder:
             if kind == "jpeg":
                 if packet.shown:
                     image, reduction = self._jpegs.decode(packet.data)
-                    self._outcomes.append([Picture(packet.number, image, reduction)])
+                    self._outcomes.append([Picture(packet.token, image, reduction)])
             elif packet.key or self._started:
                 self._decode_video(packet)
             else:
-                self._lose(packet.number, packet.shown, NO_KEY_FRAME)
+                self._lose(packet, NO_KEY_FRAME)
         except Error as error:
-            self._lose(packet.number, packet.shown, str(error).rstrip("."))
+            self._lose(packet, str(error).rstrip("."))
         return self._taken()
 
     def drain(self) -> list[Outcome]:
@@ -111,6 +115,14 @@ class Decoder:
         if gpu != self._context_gpu or (not self._started and self._context_pixels != self._max_pixels):
             self._stop(NO_KEY_FRAME)
             self._context, self._context_gpu = None, gpu
+        if key.encoding == "h265" and (not self._started or type(self._context) is RefreshingContext):
+            if not begins_refresh("h265", key.data):
+                if type(self._context) is RefreshingContext:
+                    self._stop(NO_KEY_FRAME)
+                    self._context = None
+            elif not self._started:
+                new_context = functools.partial(_av().CodecContext.create, "hevc", "r")
+                self._context = RefreshingContext(new_context, {"max_pixels": str(self._max_pixels)})
 
     def _decode_video(self, packet: Coded) -> None:
         av = _av()
@@ -119,23 +131,27 @@ class Decoder:
             # Threads would add a frame of delay each, and blame one packet for the damage of another.
             self._context_pixels = self._max_pixels
             context.thread_count, context.options = 1, {"max_pixels": str(self._max_pixels)}
-            if packet.encoding == "png":
+            if context.name in ("png", "mjpeg"):  # Else what is missing is left as it was in an older picture.
                 context.options |= {"err_detect": "crccheck+explode"}
-        copy = packet_of(packet.data)
-        copy.pts, copy.is_keyframe = packet.number, packet.key
+        copy = packet.data if type(packet.data) is av.Packet else _packet_of(packet.data)
+        self._number = number = self._number + 1
+        copy.pts, copy.is_keyframe = number, packet.key
         if packet.key:
-            self._last_key = bytes(packet.data)
-        self._started, self._inside[packet.number] = True, packet.shown
+            self._last_key = packet.data
+        self._started, self._inside[number] = True, packet
         try:
             frames = _numbered(context.decode(copy))
         except av.FFmpegError as error:
             limit = f"the {self._max_pixels:,} pixels that the stream's spec or convert.max_bytes allows"
-            cause = f"a picture is damaged, or has over {limit} ({error.strerror})"
-            return self._stop(cause, packet.number)
+            return self._stop(f"{DAMAGED}, or has over {limit} ({error.strerror})", number)
         self._run += frames
-        if damaged := [frame.pts for frame in frames if frame.is_corrupt]:
-            return self._stop("a picture is damaged", min(damaged))
-        self._release(packet.number, frames[-1] if frames else None)
+        if damaged := self._damaged(frames):
+            return self._stop(DAMAGED, min(damaged))
+        self._release(number, frames[-1] if frames else None)
+
+    def _damaged(self, frames: list[Any]) -> list[int]:
+        """FFmpeg calls every picture so that follows a start without a key frame."""
+        return [frame.pts for frame in frames if frame.is_corrupt and type(self._context) is not RefreshingContext]
 
     def _new_context(self, av: Any, encoding: str) -> Any:
         name = _FFMPEG_NAMES.get(encoding, encoding)
@@ -154,7 +170,7 @@ class Decoder:
         elif last and last.key_frame:  # All that is shown before it has come out, if it ever will.
             dead = waiting[:-depth]
         for number in dead:
-            self._lose(number, self._inside.pop(number), NO_KEY_FRAME)
+            self._lose(self._inside.pop(number), NO_KEY_FRAME)
         if out and (len(waiting) == len(dead) or waiting[len(dead)] > max(out)):
             self._give_run(self._run)
 
@@ -169,20 +185,20 @@ class Decoder:
             first_damaged = min([first_damaged, *(self._inside.keys() - {frame.pts for frame in frames})])
         if self._context.is_open:
             self._context.flush_buffers()
-        first_damaged = min([first_damaged, *(frame.pts for frame in frames if frame.is_corrupt)])
+        first_damaged = min([first_damaged, *self._damaged(frames)])
         self._give_run([frame for frame in frames if frame.pts < first_damaged])
-        for number, shown in self._inside.items():
-            self._lose(number, shown, cause)
+        for packet in self._inside.values():
+            self._lose(packet, cause)
         self._inside = {}
 
     def _give_run(self, frames: list[Any]) -> None:
-        shown, self._run = [frame for frame in frames if self._inside.pop(frame.pts, False)], []
-        run = []
-        for frame in shown:
-            try:
-                run.append(Picture(frame.pts, self._image(frame), 1, frame))
-            except (Error, ValueError, RuntimeError) as error:
-                self._lose(frame.pts, True, f"its pixels can't be read: {error}".rstrip("."))
+        run, self._run = [], []
+        for frame in frames:
+            if (packet := self._inside.pop(frame.pts, None)) and packet.shown:
+                try:
+                    run.append(Picture(packet.token, self._image(frame), 1, frame))
+                except (Error, ValueError, RuntimeError) as error:
+                    self._lose(packet, f"its pixels can't be read: {error}".rstrip("."))
         if run:
             self._outcomes.append(run)
 
@@ -195,9 +211,9 @@ class Decoder:
                 self._gpu = self._context_gpu = None
         return self._images.of(frame)
 
-    def _lose(self, number: int, shown: bool, cause: str) -> None:
-        if shown:
-            self._outcomes.append(Loss(number, cause))
+    def _lose(self, packet: Coded, cause: str) -> None:
+        if packet.shown:
+            self._outcomes.append(Loss(packet.token, cause))
 
     def _taken(self) -> list[Outcome]:
         outcomes, self._outcomes = self._outcomes, []
@@ -214,11 +230,11 @@ def _numbered(frames: list[Any]) -> list[Any]:
     return [frame for frame in frames if frame.pts is not None]
 
 
-def packet_of(data: Any) -> Any:
+def _packet_of(data: Any) -> Any:
     """A copy, as decoders read a little past a packet's end. `av.Packet(data)` would lack the padding for that."""
     packet = _av().Packet(len(data))
     if len(data):
-        packet.update(bytes(data))
+        packet.update(data)
     return packet
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from ringbatch.errors import import_extra
-from ringbatch.transform.decoding.access_units import AccessUnits
 from ringbatch.transform.image import Image
-from ringbatch.transform.video_frames import levels_of
+from ringbatch.video.bitstream import AccessUnits
+from ringbatch.video.frames import levels_of
 
 log = logging.getLogger("ringbatch")
 

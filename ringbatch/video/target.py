@@ -1,57 +1,35 @@
 """What a stream makes of decoded pictures."""
 
-import functools
 import math
 from dataclasses import replace
 
 import msgpack
 
 from ringbatch.frames.arrays import Array
-from ringbatch.frames.check import FrameCheck
 from ringbatch.frames.chunk import Bounds, Chunk, GpuWork, Label, Transform
 from ringbatch.frames.labels import unpack_meta
 from ringbatch.frames.spec import Spec
 from ringbatch.transform.colors import FORMATS
-from ringbatch.transform.conversion import converting, recipe_of
+from ringbatch.transform.conversion import recipe_of
 from ringbatch.transform.image import Image
 from ringbatch.transform.image_check import check_for
 from ringbatch.transform.images import MAX_PIXELS
+from ringbatch.transform.packets import decoding_spec
 
-NEEDS = "Decoded pictures need a stream of one field, [3,H,W] or [1,H,W], which is uint8 or has a convert setting."
 # Decoders pad each side of a picture to whole blocks.
 _PADDING = 128
 
 
-@functools.lru_cache(64)
-def decoding_spec(spec: Spec) -> Spec | None:
-    """With the recipe by which pictures become its frames, which a stream of plain images needn't have stated."""
-    field, *others = spec.fields
-    if others or recipe_of(spec):
-        return None if others else spec
-    if field.ragged or len(field.shape) != 3 or field.shape[0] not in (1, 3) or field.dtype != "uint8":
-        return None
-    return converting(spec, {"max_bytes": 1 << 30})
-
-
-def check_takes_packets(check: FrameCheck, source: str, encoding: str, nbytes: int) -> None:
-    if not decoding_spec(check.spec):
-        raise check.refusal(source, f"a {encoding} packet. {NEEDS}")
-    if nbytes > check.sent_bytes[0]:
-        way_out = "Raise the stream's convert.max_bytes" if recipe_of(check.spec) else "Give the stream convert = {}"
-        raise check.refusal(source, f"a packet of {nbytes} bytes, over the limit of {check.sent_bytes[0]}. {way_out}.")
-
-
 class Planned:
-    """The transform of a frame that has its plan already. Without a conversion, another process fills it."""
+    """The transform of a frame that has its plan already."""
 
-    def __init__(self, conversion: Transform | None) -> None:
+    def __init__(self, conversion: Transform) -> None:
         self._conversion = conversion
 
     def plan(self, frame: Chunk) -> Chunk:
         return frame
 
     def fill(self, frame: Chunk, slots: list[Array], gpu: GpuWork | None = None) -> None:
-        assert self._conversion
         self._conversion.fill(frame, slots, gpu)
 
 
@@ -62,6 +40,7 @@ class Target:
         assert decoding and recipe
         self.recipe, self._frame_size = recipe, spec.fields[0].shape[1:]
         self._check = check_for(stream, decoding, converts=True)
+        assert self._check.transform
         self._planned = Planned(self._check.transform)
         # The kind of the last picture, with its `meta` and bounds. A camera's next one has the same.
         self._last: tuple[object, bytes | None, Bounds] = None, None, ()

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from ringbatch.errors import FrameError
 from ringbatch.frames.chunk import Chunk, Label
-from ringbatch.transform.decoding.access_units import AccessUnits
-from ringbatch.transform.decoding.decoder import NO_KEY_FRAME, Coded, Decoder, Loss, Outcome, put_in_shown_order
-from ringbatch.transform.decoding.target import Target
+from ringbatch.video.bitstream import AccessUnits
+from ringbatch.video.decoder import NO_KEY_FRAME, Coded, Decoder, Loss, Outcome, put_in_shown_order
+from ringbatch.video.target import Target
 
 
 class LocalDecoder:
@@ -16,7 +16,6 @@ class LocalDecoder:
     def __init__(self, target: Target, gpu: int | None) -> None:
         self._target, self._decoder = target, Decoder([target], gpu)
         self._units = AccessUnits("")
-        self._labels: dict[int, Label] = {}
         self._seq = 0
         self.lock = threading.Lock()  # FFmpeg crashes if two threads use one decoder.
 
@@ -26,9 +25,8 @@ class LocalDecoder:
             self._units = AccessUnits(encoding)
         if not (unit := self._units.read(data)).has_picture:
             return [], None
-        label.seq = number = self._seq
-        self._labels[number], self._seq = label, number + 1
-        return self._frames(self._decoder.decode(Coded(number, encoding, unit.data, unit.key, True, unit.follows)))
+        label.seq, self._seq = self._seq, self._seq + 1
+        return self._frames(self._decoder.decode(Coded(label, encoding, unit.data, unit.key, True, unit.follows)))
 
     def drain(self) -> list[Chunk]:
         return self._frames(self._decoder.drain())[0]
@@ -37,13 +35,12 @@ class LocalDecoder:
         frames, errors = [], []
         for outcome in outcomes:
             if isinstance(outcome, Loss):
-                del self._labels[outcome.number]
                 errors += [FrameError(f"a frame is lost: {outcome.cause}.")] * (outcome.cause != NO_KEY_FRAME)
                 continue
-            put_in_shown_order(labels := [self._labels.pop(picture.number) for picture in outcome])
-            for picture, label in zip(outcome, labels, strict=True):
+            put_in_shown_order([picture.token for picture in outcome])
+            for picture in outcome:
                 try:
-                    frames.append(self._target.planned(picture.image, picture.reduction, label))
+                    frames.append(self._target.planned(picture.image, picture.reduction, picture.token))
                 except FrameError as error:
                     errors.append(error)
         return frames, errors[0] if errors else None

@@ -12,13 +12,13 @@ from ringbatch import checks
 from ringbatch.errors import ConfigError, FrameError, quoted
 from ringbatch.frames import labels
 from ringbatch.frames.spec import Spec
-from ringbatch.ingest.cameras.urls import check_host
-from ringbatch.transform.decoding.target import NEEDS, decoding_spec
+from ringbatch.transform.packets import NEEDS, decoding_spec
 from ringbatch.url_secrets import VARIABLE, is_url, lacks_scheme
+from ringbatch.video.camera.urls import check_host
 
 MAX_CAMERAS = 16384  # A cluster has all of its cameras in one config.
 MAX_URL_LENGTH = 4000  # FFmpeg cuts longer ones.
-_KEYS = "url", "streams", "fps", "info", "transport", "clock", "timeout", "size", "rate", "format"
+_KEYS = "url", "streams", "fps", "info", "transport", "clock", "timeout", "size", "rate", "format", "ca", "verify"
 _FORMATS = {"mjpg": "mjpeg", "jpeg": "mjpeg", "yuyv": "yuyv422", "uyvy": "uyvy422", "grey": "gray", "h265": "hevc"}
 
 
@@ -35,6 +35,8 @@ class CameraSettings:
     size: str | None = None
     rate: float | None = None
     format: str | None = None
+    ca: str | None = None  # The certificates to trust, in the place of the system's.
+    verify: bool = True
 
     @classmethod
     def checked(cls, entry: object, streams: Mapping[str, Spec], folder: Path) -> "CameraSettings":
@@ -59,12 +61,14 @@ class CameraSettings:
             _size(given["size"]) if "size" in given else None,
             _positive("rate", given["rate"]) if "rate" in given else None,
             _format(given["format"]) if "format" in given else None,
+            str(checks.path("ca", given["ca"], folder).absolute()) if "ca" in given else None,
+            checks.flag("verify", given.get("verify", True)),
         )
 
     @property
     def connection(self) -> tuple[object, ...]:
         """The settings that can't change while the camera is open."""
-        return self.url, self.transport, self.size, self.rate, self.format
+        return self.url, self.transport, self.size, self.rate, self.format, self.ca, self.verify
 
     def table(self) -> dict[str, Any]:
         """What `checked` reads back."""

@@ -1,1 +1,0 @@
-"""From packets to images. Nothing here knows which process it runs in."""
