@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import math
+import os
 import subprocess
 import threading
 import time
@@ -22,21 +23,22 @@ from tests.support.helpers import COMMAND, PATIENCE, wait_until
 
 RATE, SIDE = 30, 640
 DETECTOR = {"spec": f"float32[3,{SIDE},{SIDE}]", "convert": {"resize": "letterbox", "scale": 1 / 255, "fill": 114}}
+TINY = {"spec": "uint8[3,160,160]", "convert": {"resize": "letterbox", "fill": 114}}
 SMALL = {"spec": "uint8[3,128,128]", "convert": {"resize": "letterbox"}}
 
 
-def write_camera_clip(source, path, codec, size, frames=120):
+def write_camera_clip(source, path, codec, size, frames=120, rate=RATE):
     """A real video coded as cameras do: no B-frames, a key frame a second, 4 Mbit/s at 1080p."""
     with av.open(str(source)) as given, av.open(str(path), "w") as output:
         options = (
-            {"preset": "veryfast", "bf": "0", "g": str(RATE)} if codec == "libx264" else {"qmin": "4", "qmax": "4"}
+            {"preset": "veryfast", "bf": "0", "g": str(rate)} if codec == "libx264" else {"qmin": "4", "qmax": "4"}
         )
-        stream = output.add_stream(codec, RATE, options=options)
+        stream = output.add_stream(codec, rate, options=options)
         (stream.width, stream.height), stream.bit_rate = size, 2 * math.prod(size)
         stream.pix_fmt = "yuv420p" if codec == "libx264" else "yuvj420p"
         for index, frame in enumerate(itertools.islice(given.decode(video=0), frames)):
             frame = frame.reformat(*size, stream.pix_fmt, interpolation="BICUBIC")
-            frame.pts, frame.time_base, frame.pict_type = index, Fraction(1, RATE), 0
+            frame.pts, frame.time_base, frame.pict_type = index, Fraction(1, rate), 0
             output.mux(stream.encode(frame))
         output.mux(stream.encode())
     return path
@@ -52,10 +54,17 @@ class Meter:
 
     def __init__(self, *pids):
         self._processes = [each for pid in pids for each in (psutil.Process(pid), *psutil.Process(pid).children(True))]
-        self._began, self._cpu = time.perf_counter(), self._cpu_seconds()
+        self._began, self._cpu, self._first = time.perf_counter(), self._cpu_seconds(), self._clock_of_the_first()
 
     def trial(self, frames):
         return Trial(frames / (time.perf_counter() - self._began), (self._cpu_seconds() - self._cpu) / frames, 0, [])
+
+    def trial_of_the_first(self, frames):
+        """Of the first other process alone."""
+        return Trial(0, (self._clock_of_the_first() - self._first) / frames, 0, [])
+
+    def _clock_of_the_first(self):
+        return time.clock_gettime(~self._processes[0].pid << 3 | 2) if self._processes else 0
 
     def memory(self):
         """Pages that several of the other processes share count once."""
@@ -128,6 +137,62 @@ def configured_cameras(folder, path, count, stream=DETECTOR, seconds=2.0, device
         return trial._replace(peak_bytes=meter.memory() - report["memory_bytes"] // 2)  # This process has the rest.
 
 
+def small_cameras(folder, url, count, rate, seconds=3):
+    """A trial of all processes, and one of the daemon's own."""
+    with (
+        daemon(folder, TINY, [url] * count, capacity=4 * count) as pid,
+        rb.Consumer("bench", "cam", count, start="now") as consumer,
+    ):
+        wait_until(lambda: all(row["frames"] > rate for row in rb.status("bench")["cameras"].values()))
+        with contextlib.suppress(rb.Timeout):
+            while consumer.get(0):
+                pass
+        lost, meter = rb.status("bench")["streams"]["cam"]["gaps"], Meter(pid)
+        frames = sum(len(consumer.get(PATIENCE).tensor) for _ in range(seconds * rate))
+        trials = meter.trial(frames), meter.trial_of_the_first(frames)
+        assert rb.status("bench")["streams"]["cam"]["gaps"] == lost, "this machine is too busy for so many cameras"
+        return trials
+
+
+def small_opencv_threads(url, count, rate, seconds=3):
+    """Each thread keeps its camera's newest frame, and the model's thread letterboxes and stacks them at their rate."""
+    cv2.setNumThreads(0)
+    # Else each takes a second to open, one after the other.
+    os.environ["OPENCV_FFMPEG_CAPTURE_OPTIONS"] = "rtsp_transport;tcp|analyzeduration;1|fpsprobesize;0"
+    newest, counts, stop = [None] * count, [0] * count, threading.Event()
+
+    def read(index):
+        began = time.monotonic() + index / count / rate
+        for tick, newest[index] in enumerate(video_capture(url, threads=1), 1):
+            counts[index] = tick
+            if stop.is_set():
+                return
+            if "://" not in str(url):
+                time.sleep(max(0, began + tick / rate - time.monotonic()))
+
+    threads = [threading.Thread(target=read, args=(index,), daemon=True) for index in range(count)]
+    for thread in threads:
+        thread.start()
+    wait_until(lambda: min(counts) > rate)
+    meter, began = Meter(), time.monotonic()
+    for tick in range(1, seconds * rate + 1):
+        time.sleep(max(0, began + tick / rate - time.monotonic()))
+        images = np.stack([letterbox(frame, 160) for frame in newest])
+        torch.from_numpy(np.ascontiguousarray(images[..., ::-1].transpose(0, 3, 1, 2)))
+    trial = meter.trial(seconds * rate * count)
+    stop.set()
+    for thread in threads:
+        thread.join()
+    return trial
+
+
+def lone_camera_latency(folder, path, stream, frames=90):
+    """From the moment at which a file's packet is due, which is its stamp, to its frame in the model's hands."""
+    with daemon(folder, stream, [path], capacity=8), rb.Consumer("bench", "cam", start="now") as consumer:
+        stamps = (int(consumer.get(PATIENCE).stamps[0]) for _ in range(RATE + frames))
+        return Trial(0, 0, 0, [(time.time_ns() - stamp) / 1e9 for stamp in stamps][RATE:])
+
+
 def publish_processes(folder, path, count):
     """The trial's bytes are those of the publishers alone."""
     with daemon(folder, {"spec": SMALL["spec"]}), contextlib.ExitStack() as stack:
@@ -142,9 +207,9 @@ def publish_processes(folder, path, count):
         return Trial(0, 0, Meter(*(child.pid for child in children)).memory(), [])
 
 
-def video_capture(path):
-    """OpenCV's reader with its defaults, which loops the file."""
-    capture = cv2.VideoCapture(str(path))
+def video_capture(path, threads=0):
+    """OpenCV's reader, which loops a file. It has a thread for each core by default, which small pictures waste."""
+    capture = cv2.VideoCapture(str(path), cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, threads])
     while True:
         found, frame = capture.read()
         if found:
@@ -199,7 +264,7 @@ def thread_for_each_camera(readers, makes_batches=True, seconds=2.0, device="cpu
     return trial
 
 
-def letterbox(frame):
-    height = round(frame.shape[0] * SIDE / frame.shape[1])
-    top, small = (SIDE - height) // 2, cv2.resize(frame, (SIDE, height))
-    return cv2.copyMakeBorder(small, top, SIDE - height - top, 0, 0, cv2.BORDER_CONSTANT, value=(114,) * 3)
+def letterbox(frame, side=SIDE):
+    height = round(frame.shape[0] * side / frame.shape[1])
+    top, small = (side - height) // 2, cv2.resize(frame, (side, height))
+    return cv2.copyMakeBorder(small, top, side - height - top, 0, 0, cv2.BORDER_CONSTANT, value=(114,) * 3)

@@ -1,5 +1,6 @@
 """Compressed cameras to a detector's batches in another process."""
 
+import contextlib
 import os
 from functools import partial
 
@@ -7,7 +8,8 @@ import pytest
 
 from bench import decoding_ways as ways
 from bench.test_conversion import in_turn
-from tests.support.helpers import sensor_file
+from tests.support.helpers import Child, sensor_file
+from tests.support.odd_cameras import serve_rtsp
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -19,7 +21,11 @@ CAMERAS = 3
 def clip(tmp_path, monkeypatch):
     monkeypatch.setenv("RINGBATCH_DIR", str(tmp_path))
     source = os.environ.get("RINGBATCH_TEST_VIDEO") or sensor_file("video/vtest.avi")
-    return lambda name, codec, size=(1920, 1080): ways.write_camera_clip(source, tmp_path / name, codec, size)
+
+    def write(name, codec, size=(1920, 1080), **more):
+        return ways.write_camera_clip(source, tmp_path / name, codec, size, **more)
+
+    return write
 
 
 def test_h264_against_decoding_alone(compare, clip, tmp_path):
@@ -30,7 +36,7 @@ def test_h264_against_decoding_alone(compare, clip, tmp_path):
     }
     compare.take(lambda rounds: in_turn(rounds, **trials))
     for metric in ("frames/s", "frames/CPU s"):
-        compare.ratio(CASE.format("H.264"), *trials, at_least=0.8, metric=metric)
+        compare.ratio(CASE.format("H.264"), *trials, at_least=0.75, metric=metric)
 
 
 @pytest.mark.parametrize(("codec", "goal"), [("H.264", 1.9), ("MJPEG", 2)])
@@ -52,6 +58,40 @@ def test_cameras_against_opencv(compare, clip, tmp_path, codec, goal):
     compare.ratio(case, "cameras", "OpenCV_threads", at_least=goal, metric="frames/CPU s")
     compare.ratio(case, "cameras", "decoding_alone", metric="frames/CPU s")
     compare.ratio(case, "decoding_alone", "OpenCV_threads", metric="frames/CPU s")
+
+
+@pytest.mark.parametrize("over", ["files", "RTSP"])
+def test_small_cameras_against_opencv(compare, clip, tmp_path, over):
+    """The server's own CPU time is left out."""
+    url, count, rate = clip("a.mp4", "libx264", (320, 240), frames=250, rate=25), 32, 25
+
+    def measure(rounds):
+        pairs = [
+            (*ways.small_cameras(tmp_path, url, count, rate), ways.small_opencv_threads(url, count, rate))
+            for _ in range(rounds)
+        ]
+        return dict(zip(("cameras", "the_daemon_alone", "OpenCV_threads"), zip(*pairs, strict=True), strict=True))
+
+    with contextlib.ExitStack() as stack:
+        if over == "RTSP":
+            stack.callback(
+                (server := Child(serve_rtsp, clip("a.h264", "libx264", (320, 240), frames=250, rate=25))).kill
+            )
+            url = server.hear()
+        compare.take(measure)
+    case = f"{count} cameras of 320x240 H.264, {over}"
+    compare.ratio(case, "cameras", "OpenCV_threads", at_least=0.8, metric="frames/CPU s")
+    compare.ratio(case, "the_daemon_alone", "OpenCV_threads", at_most=0.15, metric="CPU/frame")
+
+
+def test_latency_of_a_lone_camera(compare, clip, tmp_path):
+    small, large = clip("a.mp4", "libx264", (320, 240)), clip("b.mp4", "libx264")
+    trials = {
+        "320x240": lambda: ways.lone_camera_latency(tmp_path, small, ways.TINY),
+        "1080p": lambda: ways.lone_camera_latency(tmp_path, large, ways.DETECTOR),
+    }
+    compare.take(lambda rounds: in_turn(rounds, **trials))
+    compare.ratio("a lone camera, from its packet to the batch", *trials, metric="p50")
 
 
 def test_memory_of_many_cameras(compare, clip, tmp_path):

@@ -146,8 +146,16 @@ class Decoder:
             return self._stop(f"{DAMAGED}, or has over {limit} ({error.strerror})", number)
         self._run += frames
         if damaged := self._damaged(frames):
-            return self._stop(DAMAGED, min(damaged))
+            return self._go_on_after(min(damaged))
         self._release(number, frames[-1] if frames else None)
+
+    def _go_on_after(self, damaged: int) -> None:
+        """Damage shows only when its picture comes out. The next key frame may have gone in by then."""
+        key = min((number for number, packet in self._inside.items() if packet.key and number > damaged), default=None)
+        again = [self._inside.pop(number) for number in list(self._inside) if key and number >= key]
+        self._stop(DAMAGED, damaged)
+        for packet in again:
+            self._decode_video(packet) if packet.key or self._started else self._lose(packet, NO_KEY_FRAME)
 
     def _damaged(self, frames: list[Any]) -> list[int]:
         """FFmpeg calls every picture so that follows a start without a key frame."""

@@ -117,6 +117,7 @@ class Job(ABC):
             put_in_shown_order([self._entries[number].packet.label for number in ready.run])
         entry, offers = self._entries[ready.number], ready.offers
         entry.known, packet = True, entry.packet
+        self._tell_taps()
         for outlet in entry.outlets:
             if outlet in self.outlets:
                 outlet.take(ready.number, packet.label, not packet.encoding, offers.pop(outlet.number), ready.edition)
@@ -124,7 +125,6 @@ class Job(ABC):
                 outlet.queue.tracker.lose(self.source, 1)
         for number in offers if self.process else ():  # These streams were added, or removed, since its packet came.
             self.process.order(Release(self.number, number, ready.number))  # type: ignore[union-attr]
-        self._tell_taps()
 
     def _opening(self) -> tuple[Open, list[int]]:
         try:
@@ -139,4 +139,4 @@ class Job(ABC):
         while entries and entries[number := next(iter(entries))].known:
             if (entry := entries.pop(number)).packet.data:
                 for outlet in entry.outlets:
-                    outlet.queue.tell_taps(entry.packet)
+                    outlet.tap(entry.packet)

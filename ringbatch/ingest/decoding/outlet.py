@@ -2,6 +2,7 @@
 
 import fcntl
 import itertools
+from collections import deque
 from concurrent.futures import Future
 from typing import Any, Protocol
 
@@ -10,6 +11,7 @@ import msgpack
 from ringbatch.errors import ConfigError, FrameError, ResourceError
 from ringbatch.frames.chunk import Chunk, Label
 from ringbatch.frames.labels import unpack_meta
+from ringbatch.frames.packet import Packet
 from ringbatch.ingest.decoding.processes import DecoderProcess
 from ringbatch.ingest.queue import IngestQueue
 from ringbatch.ingest.sender import Sender
@@ -22,6 +24,8 @@ from ringbatch.video.messages import SLOTS, Fill, Offer, Release, StreamLayout
 
 # Below this size, copying a frame costs less than asking for its place first.
 _IN_PLACE_BYTES = 512 << 10
+# More than a pushed source has in flight. A camera goes on sending while its stream is full.
+_MOST_UNTOLD = 64
 _F_SEAL_FUTURE_WRITE = 0x10
 
 _numbers = itertools.count()
@@ -57,6 +61,7 @@ class Outlet(Sender):
         self.pictures = self.pictures_settled = 0
         # By number: the labels of pictures whose offers a reload has made void, and whether taps want their frames.
         self._unplanned: dict[int, tuple[Label, bool]] = {}
+        self._untold: deque[tuple[int, Packet]] = deque()  # Each with how many pictures come before it.
         self._scratch: list[HostBlock] = []
 
     def follow_change(self) -> None:
@@ -87,6 +92,11 @@ class Outlet(Sender):
             self._enqueue(number, label, taps_frame, offer)
         else:
             self._unplanned[number] = label, taps_frame
+
+    def tap(self, packet: Packet) -> None:
+        """Taps get it once the frames before it are in the ring, so a recorder can merge the two by their arrival."""
+        self._untold.append((self.pictures, packet))
+        self._tell_taps()
 
     def take_again(self, offers: dict[int, Offer]) -> None:
         """The other pictures among them had their tickets before the reload."""
@@ -121,6 +131,7 @@ class Outlet(Sender):
         if piece.process and piece.process is self._job.process:
             piece.process.order(Release(self._job.number, self.number, piece.number))
         self.pictures_settled += 1
+        self._tell_taps()
         self._job.frame_settled(self.queue.refusals.last or "its frame was given up." if failed else None)
 
     def hang_up(self) -> None:
@@ -150,7 +161,13 @@ class Outlet(Sender):
     def _lose(self, label: Label, cause: str) -> None:
         self.queue.tracker.lose(label.source, 1)
         self.pictures_settled += 1
+        self._tell_taps()
         self._job.frame_settled(cause)
+
+    def _tell_taps(self) -> None:
+        untold = self._untold
+        while untold and (untold[0][0] <= self.pictures_settled or len(untold) > _MOST_UNTOLD):
+            self.queue.tell_taps(untold.popleft()[1])
 
     def _take_back_offers(self) -> None:
         offered: list[Any] = list(self.chunks)
