@@ -38,6 +38,8 @@ from ringbatch.transform.workers import PARALLEL_FILLS
 # Up to this size, copying a frame once more costs less than taking it through the ledger alone.
 SMALL_BYTES = 16 << 10
 _SHORT_PIECE = 256 << 10
+# A decoder process takes a whole burst of them in one message.
+_FILLS_OF_DECODERS = 8
 _TURN = 0.001
 _RETRY = 0.01
 # A sender has the ring to itself when no other has written for this long.
@@ -217,8 +219,10 @@ class IngestQueue:
         stop = math.inf if self._gpu_writer else now + _TURN  # A GPU's fills are few, and take the loop no time.
         if pending:
             self._settle_filled()
-        while skipped < len(turns) and len(pending) < self._most_filling:
+        while skipped < len(turns):
             sender = next(iter(turns))
+            if len(pending) >= (max(self._most_filling, _FILLS_OF_DECODERS) if sender.decodes else self._most_filling):
+                return
             if now > stop:
                 return self.loop.soon(self.pump)
             if not sender.chunks:

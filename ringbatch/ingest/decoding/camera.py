@@ -136,9 +136,8 @@ class Camera(Job):
         label = Label(self.source, self._seq, message.stamp, None, False, self.settings.info)
         outlets = [outlet for outlet in self.outlets if outlet.first_edition <= message.edition]
         for outlet in outlets if message.shown else ():
-            outlet.queue.tracker.fresh(
-                Chunk(1, [], (), label), self._sessions.setdefault(outlet, Session(None, self._seq))
-            )
+            session = self._sessions.get(outlet) or self._sessions.setdefault(outlet, Session(None, self._seq))
+            outlet.queue.tracker.fresh(Chunk(1, [], (), label), session)
         self._seq += message.shown
         self.expect(message.number, Packet(message.encoding, message.data, label, message.key, message.shown), outlets)
 

@@ -12,6 +12,7 @@ from ringbatch.video.camera.reader import CameraReader, Failure
 from ringbatch.video.camera.settings import CameraSettings
 from ringbatch.video.decoder import NO_KEY_FRAME, Decoder, Loss, Outcome, Picture
 from ringbatch.video.messages import (
+    SLOTS,
     Decode,
     Done,
     Down,
@@ -28,9 +29,9 @@ from ringbatch.video.messages import (
 from ringbatch.video.process.output import Output
 
 # The pictures that may wait for a job's quickest stream. A camera's backlog waits as packets, which can be skipped.
-_AHEAD, _AHEAD_OF_A_CAMERA = 8, 2
+_AHEAD, _AHEAD_OF_A_CAMERA = SLOTS, 2
 # Decoding a picture drives all other code out of the caches, so packets that are waiting are taken in bursts.
-_BURST_PACKETS, _BURST_SECONDS = 4, 0.02
+_BURST_PACKETS, _BURST_SECONDS = 8, 0.04
 # CPU seconds for a packet. Above this, it is worth a thread of its own.
 _LIGHT = 0.001
 
@@ -50,7 +51,7 @@ class Job:
         self._results: deque[tuple[Picture, list[int]] | Lost | Done | Down] = deque()  # In order, behind a picture.
         self._edition = self._read = 0
         self._awaits_key = False
-        self._size: list[int] = []
+        self._size: tuple[tuple[int, ...], int] = (), 1  # Of the last picture, and its reduction.
         self._cpu_seconds, self._cost = 0.0, 2 * _LIGHT
 
     @property
@@ -96,7 +97,7 @@ class Job:
     def measure(self) -> Measured | None:
         if not (reader := self._reader):
             return None
-        size = "x".join(map(str, reversed(self._size))) or None
+        size = "x".join(str(side * self._size[1]) for side in reversed(self._size[0])) or None
         awaits_key = reader.is_open and (reader.awaits_key or self._awaits_key)
         about = reader.is_open, awaits_key, reader.clock, reader.codec, size, reader.key_interval
         return Measured(self.number, self._cpu_seconds + reader.cpu_seconds(), reader.bytes_read, *about)
@@ -109,7 +110,10 @@ class Job:
     def _has_room(self) -> bool:
         """One stream with room is enough, so that a full one starves no other."""
         ahead = _AHEAD_OF_A_CAMERA if self._reader else _AHEAD
-        return any(len(output.slots) < ahead for output in self.outputs.values())
+        for output in self.outputs.values():  # noqa: SIM110 (a generator costs more than the rest of the call)
+            if len(output.slots) < ahead:
+                return True
+        return False
 
     def _open(self, opening: Open, fds: Descriptors) -> None:
         remaining, old, self._edition = iter(fds), self.outputs, opening.edition
@@ -155,7 +159,7 @@ class Job:
             for picture in outcome:
                 self._results.append((picture, run))
                 run = []
-            self._size = [side * picture.reduction for side in picture.image.size]
+            self._size = picture.image.planes[0].shape[:2], picture.reduction
 
     def _offer(self, picture: Picture, run: list[int]) -> Ready:
         offers = {outlet: output.offer(picture) for outlet, output in self.outputs.items()}
