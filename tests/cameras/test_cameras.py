@@ -44,7 +44,7 @@ class Watcher:
         """Until each of these has given `count` more."""
         wanted, limit = {name: len(self.rows[name]) + count for name in sources}, time.monotonic() + PATIENCE
         while any(len(self.rows[name]) < total for name, total in wanted.items()):
-            assert time.monotonic() < limit, cameras()
+            assert time.monotonic() < limit, str(cameras())
             batch = self._consumer.get(PATIENCE)
             frame, scale = batch.tensor[0], batch.meta[0]["resize"]["scale"][0]
             assert scale != 0.5 or is_whole(frame)

@@ -19,6 +19,8 @@ _LATE_IN_A_ROW = 5
 # Stamps that would go back wait for the estimate instead. A larger step back is a clock that was set.
 _LEAST_RISE, _CLOCK_SET = 100_000, 30 * _SECOND
 _MOST_REORDERED = 16
+# A stamp may be a period ahead of its arrival, but a period by the camera's own count can be of any length.
+_MOST_LEAD = _SECOND // 5
 
 
 class Timeline:
@@ -102,8 +104,9 @@ class Stamps:
         recent, delays = self._recent, self._delays
         recent.append(own)
         offset = slewed = _toward(self._by_arrival, delays[0][1], advance // _SLEW)
-        if own < offset - period:
-            offset = own + (period if offset - own < _SECOND else 0)
+        lead = min(period, _MOST_LEAD)
+        if own < offset - lead:
+            offset = own + (lead if offset - own < _SECOND else 0)
         elif own > offset + period and len(recent) == _LATE_IN_A_ROW and own > recent[0] - period // 4:
             falls_behind = all(later > earlier + period // 50 for earlier, later in pairwise(recent))
             offset = max(offset, (recent[-2] if falls_behind else min(recent)) - period)
