@@ -3,6 +3,7 @@
 Cameras get boundaries, types and lengths wrong in many ways, so pictures are found by their own markers.
 """
 
+import errno
 import re
 import threading
 import time
@@ -114,4 +115,9 @@ def _whole(chunks: Iterator[bytes]) -> bytes:
 
 
 def _chunks_of(container: Any) -> Iterator[bytes]:
-    return (bytes(packet) for packet in container.demux() if packet.size)
+    try:
+        yield from (bytes(packet) for packet in container.demux() if packet.size)
+    except OSError as error:
+        # FFmpeg says this of a body that has no length and ends when the camera hangs up, as HTTP allows.
+        if error.errno != errno.EIO:
+            raise
