@@ -54,7 +54,8 @@ def costs(cleanup: contextlib.ExitStack, rounds: int, video: str) -> dict[str, l
     for round_number, (clip, fps) in itertools.product(range(rounds), CASES):
         names = [f"{clip}-{fps}-{round_number}-{n}" for n in range(CAMERAS)]
         server.reload(config | {"cameras": {name: {"url": rtsp.url(clip, name), "fps": fps} for name in names}})
-        eventually(lambda: all(row["frames"] > (fps or RATE) for row in cameras()))  # noqa: B023
+        # A camera is read by its key frames alone only once they have come evenly for 3 s.
+        eventually(lambda: all(row["frames"] > (4 * fps if fps else RATE) for row in cameras()))  # noqa: B023
         trials.setdefault(f"{clip}, {fps or RATE} a second", []).append(measure() | {"bits": bits[clip]})
     return trials
 
