@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from ringbatch.consumer.sync import Sync
     from ringbatch.daemon.server import Server
     from ringbatch.files.recording.dataset import Recording
+    from ringbatch.files.recording.episode import record
     from ringbatch.files.recording.incident import record_last
     from ringbatch.ring.embedded import Ring
 
@@ -44,6 +45,7 @@ _ON_FIRST_USE = {
     "Server": "daemon.server",
     "Sync": "consumer.sync",
     "peek": "consumer.consumer",
+    "record": "files.recording.episode",
     "record_last": "files.recording.incident",
 }
 
@@ -71,6 +73,7 @@ __all__ = [
     "get_include",
     "peek",
     "read",
+    "record",
     "record_last",
     "status",
 ]

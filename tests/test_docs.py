@@ -85,7 +85,7 @@ def test_lending_an_image():
 def test_reading_a_recording_without_ringbatch(tmp_path, monkeypatch):
     shutil.copy(ROOT / "tests/recording/version_1.mcap", tmp_path / "run.mcap")
     monkeypatch.chdir(tmp_path)
-    exec(blocks(ROOT / "docs/recording.md", "py")[0], names := {})
+    exec(blocks(ROOT / "docs/recording.md", "py")[-1], names := {})
     assert (names["frame"]["source"], names["array"].shape) == ("top", (2, 3))
 
 

@@ -1,6 +1,7 @@
 """Ctrl-C at every line of a call: at most that call's frames are in doubt, and all that follow are right."""
 
 import contextlib
+import gc
 import itertools
 import linecache
 import signal
@@ -33,6 +34,7 @@ def interrupt_at(line):
             raise KeyboardInterrupt(f"{frame.f_code.co_filename}:{frame.f_lineno}")
         return trace
 
+    gc.disable()  # The collector runs callbacks, in which Python would swallow the interrupt.
     sys.settrace(trace)
     try:
         yield caught
@@ -40,6 +42,7 @@ def interrupt_at(line):
         caught.append(interrupt)
     finally:
         sys.settrace(None)
+        gc.enable()
 
 
 def by_push(sender, frames):

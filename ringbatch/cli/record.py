@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import os
 import signal
 import threading
@@ -19,16 +18,18 @@ from ringbatch.cli.options import Daemon, End, Force, Key, Patience, Rate, Serve
 from ringbatch.cli.terminal import Complaints, console, errors, plain
 from ringbatch.errors import quoted
 from ringbatch.files.pace import Pace
-from ringbatch.files.recording import recorder
 from ringbatch.files.recording.incident import Incident
+from ringbatch.files.recording.output import Output
 from ringbatch.files.recording.player import Player, entries_for, to_send
 from ringbatch.files.recording.playlist import Playlist
-from ringbatch.files.recording.series import Limits, Series
-from ringbatch.files.recording.writer import FORMATS, WriteOptions, Writer, chosen_streams, running_streams
+from ringbatch.files.recording.recorder import Recorder
+from ringbatch.files.recording.series import Limits
+from ringbatch.files.recording.span import Span
+from ringbatch.files.recording.writer import FORMATS
 from ringbatch.protocol import dialer
 
 Words = Annotated[
-    list[str], typer.Argument(metavar="[STREAM]... FILE", help="Which streams, if not all, and the MCAP file.")
+    list[str], typer.Argument(metavar="[STREAM]... FILE", help="Which streams, if not all, and the .mcap or .mp4 file.")
 ]
 Files = Annotated[
     list[str], typer.Argument(metavar="[STREAM]... FILE...", help="Which streams, if not all, and the MCAP files.")
@@ -42,6 +43,8 @@ def record(
     name: Daemon,
     words: Words,
     last: Annotated[bool, typer.Option("--last", help="Save each stream's history, or else its ring.")] = False,
+    from_now: Annotated[bool, typer.Option("--from-now", help="Leave out what the rings have already.")] = False,
+    source: Annotated[list[str] | None, typer.Option(help="Only this source. Repeatable.")] = None,
     seconds: Annotated[
         float | None, typer.Option(min=0, help="Stop after this long. With --last, go back this far.")
     ] = None,
@@ -55,13 +58,15 @@ def record(
     force: Force = False,
     timeout: Patience = 30.0,
 ) -> None:
-    """Save streams to an MCAP file, until they end or Ctrl-C."""
+    """Save streams to an MCAP file, or a camera to an MP4, until they end or Ctrl-C."""
     is_the_program = context.find_root().info_name == "ringbatch"
     trigger = _process_start() if last and is_the_program else time.monotonic_ns()
     format = checks.choice("--format", format, FORMATS)
     seconds, after = None if seconds is None else checks.seconds("--seconds", seconds), checks.seconds("--after", after)
     if after and not last:
         raise rb.ConfigError("--after goes with --last. To stop a recording after some time, use --seconds.")
+    if from_now and last:
+        raise rb.ConfigError("--last saves the past, and --from-now leaves it out. Choose one.")
     limits = Limits.checked(_size("--split-size", split_size), split_seconds, _size("--keep", keep))
     *wanted, path = words
     status = dialer.status_when_up(name, 0 if last else timeout)
@@ -69,35 +74,37 @@ def record(
         raise rb.ConfigError(
             f"the last argument is the file, but {quoted(path)} is a stream. Add one such as run.mcap."
         )
-    running = running_streams(status, wanted)
-    options = WriteOptions(chosen_streams(running, format, last), format, force, not last or after > 0, _note)
-    for stream in (stream for stream, about in running.items() if about.get("compressed") and format != "ros2"):
-        _note(f"stream {quoted(stream)} comes compressed, and this format stores it decoded. --format ros2 is smaller.")
-    stopped, until = threading.Event(), math.inf
+    hurried = not last or after > 0
+    output = Output(
+        status, path, wanted, source or None, format, force, _note, last=last, hurried=hurried, limits=limits
+    )
+    stopped = threading.Event()
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: stopped.set())
-
-    def begin() -> None:
-        nonlocal until
-        until = deadline.after(seconds)
-        errors.print(f"recording {', '.join(running)} to {plain(writer.first if isinstance(writer, Series) else path)}")
-
-    with contextlib.ExitStack() as stack:
-        incident = stack.enter_context(Incident(name, running, options, trigger, seconds, after)) if last else None
-        writer = Series(Path(path), options, limits) if min(limits) < math.inf else Writer(Path(path), options)
-        stack.enter_context(writer)
-        if incident:
-            incident.save(writer, stopped.is_set)
-            missed = incident.missed
-        else:
-            missed = recorder.record(
-                name, running, options, writer, begin, lambda: stopped.is_set() or deadline.passed(until)
-            )
-    if isinstance(writer, Series):
-        path = f"{writer.first}" + f" ... {writer.last}" * (writer.last != writer.first)
+    if last:
+        with Incident(name, output, trigger, seconds, after) as incident, output:
+            incident.save(stopped.is_set)
+        missed = incident.missed
+    else:
+        missed = _record_live(name, output, Span() if from_now else None, seconds, stopped)
     console.print(
-        f"recorded {writer.frames} frames to {plain(path)}" + f", and was too slow for {missed}" * bool(missed)
+        f"recorded {output.frames} frames to {plain(output)}" + f", and was too slow for {missed}" * bool(missed)
     )
+
+
+def _record_live(name: str, output: Output, span: Span | None, seconds: float | None, stopped: threading.Event) -> int:
+    def is_over() -> bool:
+        if span and stopped.is_set():  # It still takes what came before.
+            span.end = min(span.end, time.monotonic_ns())
+        return not span and (stopped.is_set() or deadline.passed(until))
+
+    with contextlib.closing(Recorder(name, output, span)) as recorder, output:
+        until = deadline.after(seconds)
+        if span:
+            span.begin()
+            span.end = until * 1e9
+        errors.print(f"recording {', '.join(output.running)} to {plain(output)}")
+        return recorder.run(is_over)
 
 
 def replay(

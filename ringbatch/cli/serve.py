@@ -93,9 +93,10 @@ def serve(
 def reload(
     name: Daemon = DEFAULT_NAME,
     timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for its new rings.")] = 120.0,
+    pid: Annotated[int | None, typer.Option(help="The daemon's process, in the place of its name.")] = None,
 ) -> None:
     """Make a daemon read its config file again. What is unchanged loses no frame."""
-    _report(dialer.reload(name, timeout))
+    _report(dialer.reload(name if pid is None else dialer.name_of_process(pid), timeout))
 
 
 def run_until_stopped(start: Callable[[], ServiceHandle]) -> None:

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from ringbatch.frames.chunk import Chunk
 from ringbatch.frames.packet import VIDEO_ENCODINGS, Packet
+from ringbatch.video.bitstream import REFRESH_ROUNDS, begins_refresh
 
 # Four minutes of a camera at 8 Mbit/s, or 41 raw 1080p frames.
 DEFAULT_BYTES = 256_000_000
@@ -44,6 +45,7 @@ class _Track:
     def __init__(self) -> None:
         self.kept: deque[Kept] = deque()
         self.keys: deque[int] = deque()  # When each arrived.
+        self.lead = 0  # How many key frames before its own a picture needs.
 
 
 class History:
@@ -72,6 +74,8 @@ class History:
         track.kept.append(kept)
         if kept.key:
             track.keys.append(now)
+            if source is not None:
+                track.lead = _lead_of(kept)
         self.size += kept.size
         if now < self._sweep_at:
             self._expire(source, now - self._span)
@@ -102,7 +106,8 @@ class History:
 
     def _expire(self, source: str | None, cutoff: int) -> None:
         kept, keys = self._tracks[source].kept, self._tracks[source].keys
-        following = int(source is not None)  # A video's packets are needed until its next key frame is too old.
+        # A video's packets are needed until its next key frame is too old.
+        following = int(source is not None) + self._tracks[source].lead
         for _ in range(_MOST_EXPIRED):
             if not kept or (keys[following] if len(keys) > following else kept[-1].arrival) >= cutoff:
                 return
@@ -133,5 +138,12 @@ def span_of(snapshot: dict[str | None, list[Kept]], since: int, continued: bool)
             start = min(start, len(track) - 1)
         while start < len(track) and not track[start].key:
             start -= 1
+        if source is not None and start < len(track) and (lead := _lead_of(track[start])):
+            start = [at for at in range(start + 1) if track[at].key][-lead - 1 :][0]
         tracks.append(islice(track, start, None))
     return heapq.merge(*tracks, key=_ARRIVAL)
+
+
+def _lead_of(key: Kept) -> int:
+    assert isinstance(key.item, Packet)
+    return REFRESH_ROUNDS * begins_refresh(key.item.encoding, key.item.data)

@@ -15,7 +15,7 @@ from ringbatch.errors import ResourceError
 from ringbatch.frames.arrays import Array, dtype_name
 from ringbatch.frames.chunk import Chunk
 from ringbatch.frames.copying import copy_past_cache
-from ringbatch.frames.packet import Packet
+from ringbatch.frames.packet import VIDEO_ENCODINGS, Packet
 from ringbatch.graph_capture import relaxed_if_torch_uses_cuda
 from ringbatch.ingest.queue import SMALL_BYTES, IngestQueue
 from ringbatch.protocol.input_messages import InputWelcome, ReadInput
@@ -30,6 +30,8 @@ _ITEM_BYTES = 400
 _ARRAY_BYTES = 200
 # Input is noted just before the ring takes its frame.
 _NOTED_BEFORE = 0.005
+# Without a history, video is kept for so many seconds and back to a key frame, so that a recording can begin at once.
+_RECENT_VIDEO = 1.0
 
 
 class InputLog:
@@ -37,7 +39,10 @@ class InputLog:
         self._queue, self._spec, self._fields = queue, settings.spec, len(settings.spec.fields)
         self.history: History | None = None
         self._peers: set[InputPeer] = set()
-        self.compressed = False  # Whether a packet has ever come. Until then, a stream that could take one looks out.
+        self._recent_video = History()
+        self._recent_video.resize(_RECENT_VIDEO, DEFAULT_BYTES, 0)
+        self.compressed = False  # Whether a packet has ever come.
+        self.bytes = self.frames = 0  # Of the pictures that came as packets, or to be converted.
         self.change(settings)
 
     def change(self, settings: StreamSettings) -> None:
@@ -58,7 +63,7 @@ class InputLog:
         history, window, now = self.history, self._queue.stream.ledger.window, time.monotonic_ns()
         if (since := request.since) is None:
             since = int((window.arrival(window.tail) - _NOTED_BEFORE) * 1e9) if window.head > window.tail else now
-        snapshot = history.snapshot() if history else {}
+        snapshot = history.snapshot() if history else self._recent_video.snapshot() if request.leads_in else {}
         past, packets_only = span_of(snapshot, since, request.follow), request.packets_only and not history
         peer = InputPeer(connection, self._spec, past, set(snapshot), request, packets_only)
         whole_since, capped = (history.whole_since(now), history.is_capped(now)) if history else (now, False)
@@ -75,6 +80,7 @@ class InputLog:
     def close(self) -> None:
         self.finish()
         self._clear_history()
+        self._recent_video.clear()
 
     def _clear_history(self) -> None:
         history, self.history = self.history, None
@@ -89,14 +95,17 @@ class InputLog:
 
     def _listen(self) -> None:
         taps = [tap for tap in self._queue.taps if tap != self._take]
-        looks_out = not self.compressed and decoding_spec(self._queue.check.spec)
+        looks_out = decoding_spec(self._queue.check.spec)
         self._queue.keeps_input = bool(self.history or self._peers)
         self._queue.taps = [*taps, self._take] if self._queue.keeps_input or looks_out else taps
 
     def _take(self, item: Chunk | Packet) -> None:
-        if type(item) is Packet and not self.compressed:
-            self.compressed = True
-            self._listen()
+        if isinstance(item, Packet):
+            self.compressed, self.bytes, self.frames = True, self.bytes + len(item.data), self.frames + item.shown
+            if item.encoding in VIDEO_ENCODINGS:
+                self._recent_video.add(Kept(time.monotonic_ns(), _ITEM_BYTES + len(item.data), item))
+        elif item.transform and isinstance(images := item.arrays[0], list):
+            self.bytes, self.frames = self.bytes + images[0].nbytes, self.frames + 1
         peers = [peer for peer in self._peers if peer.wants(item)] if self._peers else ()
         if not peers and not self.history:
             return

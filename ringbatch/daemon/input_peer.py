@@ -33,7 +33,7 @@ class InputPeer:
     ) -> None:
         self._socket, self._spec, self._past, self._follows = connection, spec, past, request.follow
         self._until = request.until
-        self._compressed = set[str]() if packets_only else None  # From these it takes all.
+        self._compressed = set(videos) if packets_only else None  # From these it takes all.
         self._unbroken = videos  # The sources whose next packet it can decode.
         self._broken: set[str | None] = set()
         self._awaited: frozenset[str] = frozenset()

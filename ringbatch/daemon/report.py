@@ -29,6 +29,7 @@ def describe(served: ServedStream) -> dict[str, Any]:
         "memory_bytes": sum(block.size for segment in served.stream.segments.values() for block in segment.store.ring),
         "bookkeeping_bytes": settings.capacity * RECORD_BYTES,
         "compressed": served.input.compressed,
+        "input_bytes": served.input.bytes // served.input.frames if served.input.frames else None,
         "history": _history(served),
         "frames": window.head,
         "stored": stored,

@@ -1,4 +1,4 @@
-"""Fits named columns, of a cloud's points, a scan's beams or an IMU's one row, to a stream."""
+"""Fits named columns, of a cloud's points, a scan's beams, or the one row of an IMU or of joints, to a stream."""
 
 import math
 import re
@@ -34,6 +34,7 @@ class Table(NamedTuple):
     columns: dict[str, NDArray[Any]]
     grid: tuple[int, int] | None = None
     is_scan: bool = False
+    is_joints: bool = False
 
     @property
     def rows(self) -> int:
@@ -55,6 +56,15 @@ def parse_choice(text: str | None) -> dict[str, list[str]]:
     return {name.strip(): re.findall(r"[^\s,]+", columns) for name, _, columns in parts}
 
 
+def stated_width(choice: dict[str, list[str]], spec: Spec | None = None) -> int | None:
+    """How many columns are asked for, from a file whose columns have no names of their own."""
+    if names := [name.lower() for names in choice.values() for name in names]:
+        return max([3 + ("intensity" in names), *(int(n[1:]) + 1 for n in names if re.fullmatch(r"c\d\d?", n))])
+    return (
+        width if spec and len(spec.fields) == 1 and 3 <= (width := math.prod(spec.fields[0].shape[-1:])) <= 64 else None
+    )
+
+
 def natural_spec(samples: list[Table], choice: dict[str, list[str]]) -> Spec:
     is_imu = _IMU[0] in samples[0].columns
     if is_imu and not choice:
@@ -62,9 +72,9 @@ def natural_spec(samples: list[Table], choice: dict[str, list[str]]) -> Spec:
     # Twice the largest that was looked at, as a round number.
     most = max(1, 2 * max(table.rows for table in samples))
     unit = 10 ** max(0, len(str(most)) - 2)
-    length = [] if is_imu else [f"n<={-(-most // unit) * unit}"]
+    length = [] if is_imu or samples[0].is_joints else [f"n<={-(-most // unit) * unit}"]
     fields = {}
-    for name, names in (choice or {"": _XYZ}).items():
+    for name, names in (choice or {"": [*samples[0].columns][:1] if samples[0].is_joints else _XYZ}).items():
         # A cloud that lacks a column is reported when its turn comes.
         usable = [table for table in samples if all(_find(table, name) for name in names)] or samples
         chosen = [_chosen(table, names) for table in usable]
@@ -132,6 +142,8 @@ def _usual(table: Table, field: Field, spec: Spec) -> list[str]:
     for names in ([field.name], *_MEANINGS.get(field.name, [])):
         if all(_find(table, name) for name in names):
             return names
+    if table.is_joints and len(spec.fields) == 1:
+        return [*table.columns][: max(1, math.prod(field.shape) // next(iter(table.columns.values())).size)]
     if _IMU[0] in table.columns and len(spec.fields) == 1:
         return _IMU[1:] if field.shape[-1:] == (6,) else _IMU
     if field is not spec.fields[0] and field.name != "points":
@@ -139,6 +151,8 @@ def _usual(table: Table, field: Field, spec: Spec) -> list[str]:
     width = math.prod(field.shape) // max(1, _room(field, table))
     if table.is_scan and width < 3:
         return _XYZ[:2] if width == 2 else ["range"]
+    if width > 4 and f"c{width - 1}" in table.columns:
+        return [*table.columns][:width]
     return [*_XYZ, "intensity"] if width == 4 else _XYZ
 
 

@@ -73,10 +73,16 @@ class Files(ItemSource):
         super().__init__(name, paths[0].suffix.lower() not in clouds.SUFFIXES, fields)
         self._paths = paths
         self.frames = len(paths)
+        self._clouds = clouds.CloudReader(columns.stated_width(self._choice))
+
+    def read(self, spec: Spec, on_error: OnError) -> Iterator[Reading]:
+        if not self._clouds.width:
+            self._clouds = clouds.CloudReader(columns.stated_width(self._choice, spec))
+        return super().read(spec, on_error)
 
     def items(self) -> Iterator[Item]:
         for path in self._paths:
             yield Item(path.name, functools.partial(self._decode, path))
 
     def _decode(self, path: Path) -> tuple[Any, None]:
-        return decode_image(path, quoted(path.name)) if self.pictures else clouds.read_cloud(path), None
+        return decode_image(path, quoted(path.name)) if self.pictures else self._clouds.read(path), None

@@ -14,6 +14,7 @@ Array: TypeAlias = Any
 
 # `dtype.name` is computed in Python on every access, at ten times the cost of this look-up.
 _NAMES = {dtype: name for name, dtype in CARRIERS.items() if name != "bfloat16"}
+_NOT_RGB = "P", "PA", "CMYK", "YCbCr", "HSV", "LAB", "RGBa"
 
 
 def as_array(value: Any, field: Field) -> tuple[str, Array]:
@@ -52,7 +53,7 @@ def _finish_downloads(torch: Any) -> None:
 def _from_python(value: Any, field: Field) -> NDArray[Any]:
     """Python's numbers have no dtype of their own, so they take the field's if that keeps their kind and range."""
     try:
-        array = np.asarray(value)
+        array = np.asarray(_true_colors(value, field) if hasattr(value, "getpalette") else value)
         if type(value) in (bool, int, float, complex, list, tuple) and not _holds_arrays(value):
             kinds = "biufc"
             if field.dtype != "bfloat16" and 0 <= kinds.find(array.dtype.kind) <= kinds.find(field.carrier.kind):
@@ -61,6 +62,18 @@ def _from_python(value: Any, field: Field) -> NDArray[Any]:
     except (ValueError, TypeError, RuntimeError) as error:
         raise FrameError(f"{quoted(value)}, which is not an array: {error}") from error
     return array
+
+
+def _true_colors(image: Any, field: Field) -> Any:
+    """NumPy would give the numbers of a PIL image's palette, or its inks, as if they were colours."""
+    if image.mode not in _NOT_RGB:
+        return image
+    if field.shape[:1] == (1,) or field.shape[2:] in ((), (1,)):
+        raise FrameError(
+            f"a PIL image in mode {image.mode}, for {field}. "
+            'Send image.convert("L") for its brightness, or np.asarray(image) for its numbers, as of a label mask.'
+        )
+    return image.convert("RGBA" if image.mode in ("P", "PA", "RGBa") else "RGB").convert("RGB")
 
 
 def _holds_arrays(value: Any) -> bool:

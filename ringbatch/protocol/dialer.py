@@ -1,5 +1,6 @@
 """Reaches a daemon over its Unix socket, whenever it is there."""
 
+import contextlib
 import time
 from typing import Any
 
@@ -80,6 +81,15 @@ def status_when_up(name: str, timeout: float) -> dict[str, Any]:
         return dialer.greet(Status(), deadline.after(timeout)) or status(name)
     finally:
         dialer.hang_up()
+
+
+def name_of_process(pid: int) -> str:
+    """A service manager knows its daemon's process, but not the name that the config gives it."""
+    for path in address.socket_folder().glob("*.sock"):
+        with contextlib.suppress(Error):
+            if status(path.stem)["pid"] == pid:
+                return path.stem
+    raise ResourceError(f"process {pid} is none of the daemons in {address.socket_folder()}.")
 
 
 def reload(name: str, timeout: float) -> dict[str, Any]:

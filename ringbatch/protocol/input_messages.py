@@ -25,6 +25,7 @@ class ReadInput(Struct, tag_field="op", tag=READ_INPUT):
     follow: bool  # Whether new input comes after the history.
     packets_only: bool = False  # For a stream whose other frames are in its ring just as they came.
     until: int | None = None  # It wants nothing that comes later.
+    leads_in: bool = False  # Whether video comes from its last key frame on, even if the stream has no history.
     protocol: int = LOCAL_PROTOCOL
 
 

@@ -58,6 +58,10 @@ class AccessUnits:
         self._number_step: int | None = None
         self.read(headers)
 
+    @property
+    def parameter_sets(self) -> bytes:
+        return b"".join(self._sets[kind] for kind in sorted(self._sets))
+
     def read(self, data: bytes) -> Unit:
         """A packet with only parameter sets, or with the first field of a frame, has no picture. It joins the next."""
         if self.encoding not in VIDEO_ENCODINGS:
@@ -79,7 +83,7 @@ class AccessUnits:
         has_sps = self._sets_unused or _H264_SPS in sets or _H265_SPS in sets
         unit = (self._h264_slice if self.encoding == "h264" else self._h265_slice)(data, picture, recovers, has_sps)
         if (unit.key or self._sets_unused) and len(sets) < len(self._sets):
-            unit.data = b"".join(self._sets[kind] for kind in sorted(self._sets)) + data
+            unit.data = self.parameter_sets + data
         self._sets_unused = False
         return self._with_both_fields(unit, picture) if self._has_fields else unit
 

@@ -5,7 +5,7 @@ from typing import Any
 from sensor_msgs.msg import CameraInfo
 
 # image_transport puts these below the topic of the raw image.
-_TRANSPORTS = "compressed", "compressedDepth", "h264", "h265"
+_TRANSPORTS = "compressed", "compressedDepth", "ffmpeg", "h264", "h265"
 
 
 def topic_beside(image_topic: str) -> str:

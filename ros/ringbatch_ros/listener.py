@@ -1,11 +1,14 @@
 """A subscription whose type and QoS follow the topic's publishers, and which tells of messages that it never got."""
 
+import importlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from rclpy.node import Node
 from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy
 from rclpy.subscription import Subscription
+
+from ringbatch.files.ros.messages import kind_of_type
 
 try:
     from rclpy.event_handler import SubscriptionEventCallbacks, UnsupportedEventTypeError
@@ -51,13 +54,13 @@ class LossCounter:
 
 
 class Listener:
-    """`depths` has the message types that it takes, and how many of each may wait."""
+    """`depths` has the names of the message types that it takes, and how many of each may wait."""
 
     def __init__(
         self,
         node: Node,
         topic: str,
-        depths: Mapping[type, int],
+        depths: Mapping[str, int],
         take: Callable[[Any], None],
         lose: Callable[[int], None] = lambda count: None,
         *,
@@ -69,7 +72,6 @@ class Listener:
         self.mismatch = ""
         self.position = 0  # Of the message that is being taken. It jumps where others may have been lost.
         self._node, self._topic, self._depths, self._take = node, topic, depths, take
-        self._kinds = {f"sensor_msgs/msg/{kind.__name__}": kind for kind in depths}
         self._reliable, self._takes_latched = reliable, takes_latched
         self._counter = LossCounter(lose)
         self._subscription: Any = None
@@ -80,13 +82,23 @@ class Listener:
         found = self._node.get_publishers_info_by_topic(self._topic)
         names = sorted({publisher.topic_type for publisher in found})
         self.publishers, self.mismatch = len(found), ""
-        if not (name := next((name for name in names if name in self._kinds), None)):
+        if not (name := next((name for name in names if self._takes(name)), None)):
             if names:
-                self.mismatch = f"it is {names[0]}, not one of {', '.join(kind.__name__ for kind in self._depths)}."
+                self.mismatch = f"it is {names[0]}, not one of {', '.join(self._depths)}."
             return
-        terms = self._terms_for(self._kinds[name], [one.qos_profile for one in found if one.topic_type == name])
+        package, _, kind = name.split("/")
+        try:
+            message_type = getattr(importlib.import_module(f"{package}.msg"), kind)
+        except (ImportError, AttributeError):
+            self.mismatch = f"it is {name}, which the bridge can't import. Source the workspace that has {package}."
+            return
+        terms = self._terms_for(message_type, [one.qos_profile for one in found if one.topic_type == name])
         if terms != self.terms:
             self._subscribe(terms)
+
+    def _takes(self, name: str) -> bool:
+        kind = "CameraInfo" if name == "sensor_msgs/msg/CameraInfo" else kind_of_type(name)
+        return kind in self._depths and not name.startswith("foxglove")
 
     def _terms_for(self, kind: type, offers: list[QoSProfile]) -> Terms:
         reliable = all(offer.reliability == ReliabilityPolicy.RELIABLE for offer in offers)
@@ -99,7 +111,7 @@ class Listener:
         if self._subscription:
             self._node.destroy_subscription(self._subscription)
         qos = QoSProfile(
-            depth=self._depths[terms.kind],
+            depth=self._depths[terms.kind.__name__],
             reliability=ReliabilityPolicy.RELIABLE if terms.reliable else ReliabilityPolicy.BEST_EFFORT,
             durability=DurabilityPolicy.TRANSIENT_LOCAL if terms.latched else DurabilityPolicy.VOLATILE,
         )

@@ -16,6 +16,8 @@ def main() -> None:
     profile, choice = dds.choose(os.environ, dds.socket_limit())
     if profile:
         os.environ[dds.profile_variable()] = str(profile)
+    # A discovery server tells an ordinary client only of topics that it has subscribed to, and that needs their types.
+    os.environ["ROS_SUPER_CLIENT"] = "TRUE"
     try:
         rclpy.init()
         bridge = Bridge()

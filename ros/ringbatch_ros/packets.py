@@ -4,21 +4,22 @@ from typing import Any
 
 from sensor_msgs.msg import CompressedImage
 
+from ringbatch.files.ros import images
+from ringbatch.frames.packet import VIDEO_ENCODINGS
 from ringbatch.transform.conversion import recipe_of
 from ringbatch.video.bitstream import AccessUnits
 
-_VIDEO = {"h264": "h264", "h265": "h265", "hevc": "h265"}
 # A PNG's bytes 24 and 25 are its bits and its kind of colour. With 16 bits it may be depth, which needs checks.
 _PLAIN_PNG = b"\x08\x00", b"\x08\x02"
 
 
 def encoding_of(message: Any, spec: Any) -> str | None:
     """None if the bridge must decode it, as the daemon would give other frames than `rb.from_ros` does."""
+    if (video := images.video_codec(message)) in VIDEO_ENCODINGS and not images.color_in_luma(message):
+        return video
     if not isinstance(message, CompressedImage):
         return None
     form = message.format.strip().lower()
-    if video := _VIDEO.get(form.replace(".", "")):
-        return video
     recipe = recipe_of(spec)
     if not recipe or recipe.resize == "none" or len(spec.fields) > 1:
         return None

@@ -6,7 +6,7 @@ from typing import Any
 
 from diagnostic_msgs.msg import DiagnosticStatus, KeyValue
 from rclpy.node import Node
-from sensor_msgs.msg import CameraInfo, CompressedImage, Image, Imu, LaserScan, PointCloud2
+from sensor_msgs.msg import CameraInfo
 
 from ringbatch_ros import calibration, dds
 from ringbatch_ros.listener import Listener
@@ -15,7 +15,8 @@ from ringbatch_ros.parameters import RouteSettings
 from ringbatch_ros.sender import Sender, Waiting
 
 # How many messages may wait: about a second of a fast sensor of each kind.
-DEPTHS = {Image: 30, CompressedImage: 30, PointCloud2: 20, LaserScan: 50, Imu: 1000}
+_IMAGES = {"Image": 30, "CompressedImage": 30, "FFMPEGPacket": 30}
+DEPTHS = _IMAGES | {"PointCloud2": 20, "CustomMsg": 20, "LaserScan": 50, "Imu": 1000, "JointState": 1000}
 # Seconds for which diagnostics show a loss, and after which they call a topic silent.
 RECENT = 5.0
 
@@ -30,7 +31,7 @@ class Route:
             node, settings.given, self._depths, self._take, self._lose, reliable=settings.reliable
         )
         beside = calibration.topic_beside(settings.topic)
-        self._calibration = Listener(node, beside, {CameraInfo: 5}, self._calibrate, takes_latched=True)
+        self._calibration = Listener(node, beside, {"CameraInfo": 5}, self._calibrate, takes_latched=True)
         self._info: dict[str, Any] | None = None
         self._received, self._heard_time = 0, time.monotonic()
         self._reported_sent, self._reported_time = 0, time.monotonic()
@@ -40,7 +41,7 @@ class Route:
         listener, topic = self._listener, self._settings.topic
         terms, mismatch = listener.terms, listener.mismatch
         listener.follow()
-        if listener.terms and listener.terms.kind in (Image, CompressedImage):
+        if listener.terms and listener.terms.kind.__name__ in _IMAGES:
             self._calibration.follow()
         if listener.terms and listener.terms != terms:
             self._heard_time = time.monotonic()
@@ -93,7 +94,7 @@ class Route:
 
     def _take(self, message: Any) -> None:
         self._received, self._heard_time = self._received + 1, time.monotonic()
-        self.sender.put(Waiting(message, self._info, self._listener.position), self._depths[type(message)])
+        self.sender.put(Waiting(message, self._info, self._listener.position), self._depths[type(message).__name__])
 
     def _warn(self, line: str) -> None:
         if self._node.context.ok():

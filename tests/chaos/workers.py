@@ -1,5 +1,6 @@
 """Producers of frames that check themselves, and consumers that account for every one."""
 
+import contextlib
 import functools
 import itertools
 import logging
@@ -17,8 +18,8 @@ import numpy as np
 import torch
 
 import ringbatch as rb
-from ringbatch.files.recording import recorder
-from ringbatch.files.recording.writer import WriteOptions, Writer, chosen_streams, running_streams
+from ringbatch.files.recording.output import Output
+from ringbatch.files.recording.recorder import Recorder
 from ringbatch.turn import Turn
 from tests.support import video
 
@@ -234,15 +235,14 @@ def record(stream, folder, heard, slot, upsets):
     while True:
         until = time.monotonic() + 1
         try:
-            running = running_streams(rb.status("chaos"), [stream])
-            options = WriteOptions(chosen_streams(running, "ringbatch", False), overwrite=True)
-            with Writer(path, options) as writer:
-                recorder.record("chaos", running, options, writer, bool, lambda until=until: time.monotonic() > until)
+            output = Output(rb.status("chaos"), path, stream, None, "ringbatch", True, print, hurried=False)
+            with contextlib.closing(Recorder("chaos", output, None)) as recorder, output:
+                recorder.run(lambda until=until: time.monotonic() > until)
         except rb.ResourceError:  # The daemon is away.
             time.sleep(0.1)
             continue
         last = {}
-        for item in rb.Recording(path) if writer.frames else ():
+        for item in rb.Recording(path) if output.frames else ():
             assert np.array_equal(item.frame, frame(item.source, item.seq, item.frame[0])), "a recorded frame is torn"
             assert upsets.value or item.seq == last.get(item.source, item.seq - 1) + 1, "the recording has a hole"
             last[item.source], heard[slot] = item.seq, heard[slot] + 1

@@ -116,3 +116,14 @@ def test_systemd_accepts_the_unit(tmp_path):
     except FileNotFoundError:
         pytest.skip("systemd is not installed")
     assert verdict.returncode == 0 and unit.name not in verdict.stderr
+
+
+def test_the_units_reload_fails_for_a_config_that_is_refused(serve, tmp_path):
+    (config := tmp_path / "robot.toml").write_text('name = "other"\n[streams.s]\nspec = "uint8[4]"\n')
+    daemon, lines = serve(config), (ROOT / "deploy/ringbatch.service").read_text().splitlines()
+    words = (
+        next(line for line in lines if line.startswith("ExecReload")).replace("$MAINPID", str(daemon.pid)).split()[1:]
+    )
+    assert run(*words).returncode == 0
+    config.write_text(config.read_text() + "capacty = 4\n")
+    assert (refused := run(*words)).returncode == 1 and "capacty" in refused.stderr

@@ -18,7 +18,7 @@ from ringbatch.daemon.input_log import MAX_RECORDERS
 from ringbatch.files.recording.entry import RecordedStream
 from ringbatch.files.recording.incident import Incident
 from ringbatch.files.recording.input_link import InputLink, WallClock
-from ringbatch.files.recording.writer import WriteOptions, Writer, chosen_streams, running_streams
+from ringbatch.files.recording.output import Output
 from ringbatch.frames.chunk import Label
 from ringbatch.frames.packet import Packet
 from ringbatch.protocol.input_messages import ReadInput
@@ -85,11 +85,9 @@ def test_the_span_begins_at_the_key_frame_before_it(cleanup, tmp_path, format):
                 since = time.monotonic_ns()
             producer.push_encoded(packet, "h264", stamp=number, timeout=PATIENCE)
         producer.flush(PATIENCE)
-    running = running_streams(rb.status("robot"), [])
-    options = WriteOptions(chosen_streams(running, format, last=True), format)
-    incident = Incident("robot", running, options, since + SECOND, 1.0, 0.0)
-    with incident, Writer(path := tmp_path / "run.mcap", options) as writer:
-        incident.save(writer, lambda: False)
+    output = Output(rb.status("robot"), path := tmp_path / "run.mcap", None, None, format, False, print, last=True)
+    with Incident("robot", output, since + SECOND, 1.0, 0.0) as incident, output:
+        incident.save(lambda: False)
     same(recorded(path, "cam"), held("robot", "cam")[10:])
 
 

@@ -11,9 +11,10 @@ import numpy as np
 import ringbatch as rb
 from ringbatch.files.recording.entry import Entry, RecordedStream
 from ringbatch.files.recording.incident import Incident
+from ringbatch.files.recording.output import Output
 from ringbatch.files.recording.playback import Playback
 from ringbatch.files.recording.series import Limits, Series
-from ringbatch.files.recording.writer import WriteOptions, Writer, chosen_streams, running_streams
+from ringbatch.files.recording.writer import WriteOptions
 from ringbatch.files.source import fail
 from ringbatch.frames.chunk import Label
 from ringbatch.frames.packet import Packet
@@ -104,11 +105,12 @@ def test_a_video_with_no_history_tells_of_the_gap_before_its_next_key_frame(clea
         producer.flush(PATIENCE)
 
     send(clip[:5])
-    running = running_streams(rb.status("robot"), [])
-    options = WriteOptions(chosen_streams(running, "ros2", last=True), "ros2", note=notes.append)
-    with Incident("robot", running, options, time.monotonic_ns(), None, 60) as incident:
+    output = Output(
+        rb.status("robot"), path := tmp_path / "run.mcap", None, None, "ros2", False, notes.append, last=True
+    )
+    with Incident("robot", output, time.monotonic_ns(), None, 60) as incident:
         send(clip[5:])
-        with Writer(path := tmp_path / "run.mcap", options) as writer:
-            incident.save(writer, lambda: True)
+        with output:
+            incident.save(lambda: True)
     assert [item.seq for item in rb.Recording(path)] == [0, 1, 2, 3, 4, 10, 11]
     assert len(notes) == 1 and "next key frame" in notes[0]

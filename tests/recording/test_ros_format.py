@@ -258,3 +258,20 @@ def test_a_recording_of_bgr_images_is_read_as_arrays_that_torch_takes(tmp_path):
         rb.record_last("robot", path := tmp_path / "run.mcap")
     ((frame, _),) = rb.read(path, "uint8[10,12,3]")
     assert torch.as_tensor(frame).tolist() == image[..., ::-1].tolist()
+
+
+def test_a_camera_info_keeps_its_binning_region_and_frame(cleanup, tmp_path):
+    roi = {"x_offset": 32, "y_offset": 8, "width": 128, "height": 80, "do_rectify": True}
+    info = {"frame_id": "optical", "width": 192, "height": 96, "K": [1] * 9, "binning_x": 2, "binning_y": 4, "roi": roi}
+    cleanup.enter_context(rb.Server({"streams": {"cam": "uint8[3,20,64]"}, "device": "cpu"}))
+    with rb.Producer("robot", "cam", source="/front/image_raw", info=info) as producer:
+        producer.push(np.zeros((3, 20, 64), np.uint8))
+    rb.record_last("robot", path := tmp_path / "run.mcap")
+    with path.open("rb") as file:
+        rows = make_reader(file, decoder_factories=[DecoderFactory()]).iter_decoded_messages()
+        found = {channel.topic.rpartition("/")[2]: message for _, channel, _, message in rows}
+    camera = found["camera_info"]
+    assert (camera.binning_x, camera.binning_y, camera.width) == (2, 4, 192)
+    assert {key: getattr(camera.roi, key) for key in roi} == roi
+    assert camera.header.frame_id == found["image_raw"].header.frame_id == "optical"
+    assert rb.Recording(path)[0].source == "/front/image_raw"

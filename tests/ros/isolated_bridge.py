@@ -1,6 +1,9 @@
 """The bridge, as a checkout runs it. Run by test_ros.py, in a network of its own."""
 
+import os
 import signal
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,14 +15,23 @@ from sensor_msgs.msg import CameraInfo, CompressedImage, Image, Imu, Range
 import ringbatch as rb
 from producers.ros2_bridge import Bridge
 from ros.ringbatch_ros.listener import LossCounter
+from ros.ringbatch_ros.losses import Losses
 from ros.ringbatch_ros.packets import encoding_of
-from ros.ringbatch_ros.parameters import read
+from ros.ringbatch_ros.parameters import RouteSettings, read
+from ros.ringbatch_ros.sender import Sender, Waiting
 from tests.ros.messages import PIXELS, STAMP, camera_info, cloud, encoded, image, imu, packet, scan
 from tests.ros.robot import BRIDGE, stalled
 from tests.support import video
 from tests.support.helpers import PATIENCE, wait_until
 
 DEPTHS = np.tile(np.uint16([1000, 5000]), (4, 4))
+PUBLISHER = """import rclpy; from tests.ros.messages import Image, image
+rclpy.init(); node = rclpy.create_node("camera"); publisher = node.create_publisher(Image, "/cam", 5)
+node.create_timer(0.1, lambda: publisher.publish(image())); rclpy.spin(node)"""
+DISCOVERY_SERVER = """<profiles xmlns="http://www.eprosima.com"><participant profile_name="s" is_default_profile="true">
+<rtps><builtin><discovery_config><discoveryProtocol>SERVER</discoveryProtocol></discovery_config>
+<metatrafficUnicastLocatorList><locator><udpv4><address>127.0.0.1</address><port>11811</port></udpv4></locator>
+</metatrafficUnicastLocatorList></builtin></rtps></participant></profiles>"""
 
 
 @pytest.fixture
@@ -250,3 +262,34 @@ def test_a_topic_that_is_listed_twice_is_sent_once_and_a_mistyped_parameter_is_n
 def test_the_program_ends_with_the_mistake(launch):
     bridge = launch(*BRIDGE, "-p", "topics:=['/raw']")
     assert "error: each of topics is TOPIC:STREAM" in bridge.communicate(timeout=PATIENCE)[1] and bridge.returncode == 1
+
+
+def test_the_bridge_finds_its_topics_through_a_discovery_server(start, launch, monkeypatch, tmp_path):
+    (profile := tmp_path / "server.xml").write_text(DISCOVERY_SERVER)
+    monkeypatch.setenv("ROS_AUTOMATIC_DISCOVERY_RANGE", "SYSTEM_DEFAULT")  # Else ROS replaces the settings below.
+    serving = "import rclpy; rclpy.init(); rclpy.spin(rclpy.create_node('server'))"
+    launch(sys.executable, "-c", serving, env=os.environ | {"FASTDDS_DEFAULT_PROFILES_FILE": str(profile)})
+    monkeypatch.setenv("ROS_DISCOVERY_SERVER", "127.0.0.1:11811")
+    monkeypatch.setenv("ROS_SUPER_CLIENT", "False")
+    _, consumers = start({"cam": "uint8[3,48,64]"})
+    launch(sys.executable, "-c", PUBLISHER)
+    assert consumers["cam"].get(PATIENCE).stamps.tolist() == [STAMP]
+
+
+def test_ffmpeg_packets_and_livox_clouds_are_sent_on(cleanup):
+    """ROS's own packages for these are not at hand, so classes of the same names and fields stand in."""
+    cleanup.enter_context(
+        rb.Server(
+            {"streams": {"cam": video.SPEC.replace("48,80", "96,160"), "lidar": "float32[<=9,4]"}, "device": "cpu"}
+        )
+    )
+    header, point = image().header, SimpleNamespace(x=1, y=2, z=3, reflectivity=4, tag=0, line=0, offset_time=0)
+    packets = [{"encoding": "libx264", "data": data} for _, data in video.clip("h264")]
+    for stream, kind, messages in ("cam", "FFMPEGPacket", packets), ("lidar", "CustomMsg", [{"points": [point]}]):
+        sender = Sender(RouteSettings("/s", "/s", stream, None, None, None, "robot", None, None), Losses("/s", print))
+        for position, values in enumerate(messages):
+            sender.put(Waiting(type(kind, (), values | {"header": header})(), None, position), 30)
+        sender.finish()
+        sender.close(PATIENCE)
+    assert list(map(video.number_of, rb.peek("robot", "cam", 20).tensor)) == list(range(20))
+    assert rb.peek("robot", "lidar").tensor[0].tolist() == [[1, 2, 3, 4]]

@@ -11,9 +11,10 @@ import torch
 import ringbatch as rb
 from ringbatch.cli import record as record_command
 from ringbatch.cli.app import app
-from ringbatch.files.recording import recorder
 from ringbatch.files.recording.entry import Entry, RecordedStream
-from ringbatch.files.recording.writer import WriteOptions, Writer, chosen_streams, running_streams
+from ringbatch.files.recording.output import Output
+from ringbatch.files.recording.recorder import Recorder
+from ringbatch.files.recording.writer import WriteOptions, Writer
 from ringbatch.frames.check import Offer
 from ringbatch.frames.chunk import Label
 from ringbatch.frames.spec import Spec
@@ -40,19 +41,18 @@ def command(*words):
 @contextlib.contextmanager
 def recording(name, path, format="ros2"):
     """A live recorder on a thread. The block must end every stream."""
-    running, ready = running_streams(rb.status(name), []), threading.Event()
     result = SimpleNamespace(notes=set(), missed=None, stop=False, error=None)
-    options = WriteOptions(chosen_streams(running, format, False), format, note=result.notes.add)
+    output = Output(rb.status(name), path, None, None, format, False, result.notes.add, hurried=False)
+    recorder = Recorder(name, output, None)
 
     def work():
         try:
-            with Writer(path, options) as writer:
-                result.missed = recorder.record(name, running, options, writer, ready.set, lambda: result.stop)
+            with contextlib.closing(recorder), output:
+                result.missed = recorder.run(lambda: result.stop)
         except rb.Error as error:
             result.error = error
 
     (thread := threading.Thread(target=work, daemon=True)).start()
-    assert ready.wait(PATIENCE)
     try:
         yield result
         thread.join(PATIENCE)

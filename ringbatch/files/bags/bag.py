@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ringbatch.errors import ConfigError, FrameError, ResourceError, import_extra, quoted
+from ringbatch.errors import ConfigError, FrameError, ResourceError, quoted
 from ringbatch.files.bags.parts import open_parts
-from ringbatch.files.bags.storage import Message, Storage, Topic, decompressed, log
+from ringbatch.files.bags.storage import Message, Storage, Topic, log
+from ringbatch.files.bags.types import deserializer, kind_of
 from ringbatch.files.items import Item, ItemSource
 from ringbatch.files.ros import images, messages
 from ringbatch.files.source import unreadable
@@ -19,11 +20,6 @@ from ringbatch.frames.packet import VIDEO_ENCODINGS
 from ringbatch.video.bitstream import AccessUnits
 from ringbatch.video.decoder import Coded, Picture
 
-VIDEO = "foxglove_msgs/msg/CompressedVideo"
-VIDEO_DEFINITION = "builtin_interfaces/Time timestamp\nstring frame_id\nuint8[] data\nstring format"
-# The name of each kind that is read. Their definitions are the same in every release of ROS.
-_TYPES = {kind: f"sensor_msgs/msg/{kind}" for kind in messages.DECODERS} | {"CompressedVideo": VIDEO}
-_ZSTD = b"\x28\xb5\x2f\xfd"
 _MAX_LISTED = 100
 
 
@@ -39,7 +35,9 @@ class Bag(ItemSource):
             errors = (part for part in self._parts if isinstance(part, FrameError))
             raise next(errors, unreadable(path.name, "it is empty, or cut off before its first topic"))
         self._topic = _chosen(counts, topic, path.name)
-        self._kind = str(_kind(self._topic))
+        self._kind = str(kind_of(self._topic))
+        definitions = (part.definitions.get(self._topic) for part in self._parts if isinstance(part, Storage))
+        self._definition = next(filter(None, definitions), b"")
         super().__init__(self._topic.name, self._kind in messages.IMAGES, fields)
         self.frames = counts[self._topic]
 
@@ -50,7 +48,7 @@ class Bag(ItemSource):
                 yield from video.lose() if video else ()
                 yield entry
             elif codec := images.video_codec(entry[0]):
-                video = video or _VideoTopic(codec, f"{self._path.name}, {self.name}")
+                video = video or _VideoTopic(codec, images.color_in_luma(entry[0]), f"{self._path.name}, {self.name}")
                 yield from video.add(*entry)
             else:
                 yield Item(self._name_of(index), functools.partial(self.decode, *entry))
@@ -89,15 +87,13 @@ class Bag(ItemSource):
 
     def _deserialized(self, entry: Message) -> tuple[Any, int]:
         """With its stamp. Some drivers leave the header's at 0."""
-        store = _types(self._topic.encoding)
-        deserialize = store.deserialize_cdr if self._topic.encoding == "cdr" else store.deserialize_ros1
         try:
-            # ROS 2 can compress each message. One that isn't starts with a 0.
-            packed = self._topic.encoding == "cdr" and entry.data[:4] == _ZSTD
-            message = deserialize(decompressed(entry.data, "zstd") if packed else entry.data, _TYPES[self._kind])
-        except Exception as error:  # The library raises many kinds.
+            message = deserializer(self._topic, self._definition)(entry.data)
+            return message, messages.stamp(message) or entry.recorded
+        except ResourceError:
+            raise
+        except Exception as error:  # The libraries raise many kinds.
             raise FrameError(f"it is not a whole {self._kind} ({error!r})") from None
-        return message, messages.stamp(message) or entry.recorded
 
     def _name_of(self, index: int) -> str:
         return f"{self._path.name}, {self.name}, message {index}"
@@ -109,8 +105,8 @@ class Bag(ItemSource):
 class _VideoTopic:
     """Messages that are the packets of one video."""
 
-    def __init__(self, codec: str, name: str) -> None:
-        self._name, self._count = name, 0
+    def __init__(self, codec: str, color: str | None, name: str) -> None:
+        self._name, self._color, self._count = name, color, 0
         self._units, self._decoder = AccessUnits(codec), InOrder(name, codec in VIDEO_ENCODINGS)
 
     def add(self, message: Any, stamp: int) -> Iterator[Item | FrameError]:
@@ -130,12 +126,11 @@ class _VideoTopic:
                 yield unreadable(self._name, run.text(self._count))
                 continue
             for picture, stamp in zip(run, sorted(picture.token for picture in run), strict=True):
-                yield Item(f"{self._name}, frame {self._count}", functools.partial(_stamped_image, picture, stamp))
+                yield Item(f"{self._name}, frame {self._count}", functools.partial(self._stamped, picture, stamp))
                 self._count += 1
 
-
-def _stamped_image(picture: Picture, stamp: int) -> tuple[Any, int]:
-    return picture.image, stamp
+    def _stamped(self, picture: Picture, stamp: int) -> tuple[Any, int]:
+        return images.as_published(picture.image, self._color), stamp
 
 
 def _entries(part: Storage | FrameError, topic: Topic) -> Iterator[Any]:
@@ -147,14 +142,8 @@ def _entries(part: Storage | FrameError, topic: Topic) -> Iterator[Any]:
         yield part.damage(error) if isinstance(part, Storage) else part
 
 
-def _kind(topic: Topic) -> str | None:
-    """None for a topic that can't be read."""
-    name = topic.type if "/msg/" in topic.type else topic.type.replace("/", "/msg/")
-    return next((kind for kind in _TYPES if _TYPES[kind] == name and topic.encoding in ("cdr", "ros1")), None)
-
-
 def _chosen(counts: dict[Topic, int | None], wanted: str | None, bag: str) -> Topic:
-    sensors = [topic for topic in counts if _kind(topic)]
+    sensors = [topic for topic in counts if kind_of(topic)]
     chosen = [topic for topic in sensors if wanted is None or topic.name.strip("/") == wanted.strip().strip("/")]
     chosen = [topic for topic in chosen if counts[topic] != 0] or chosen
     if len(chosen) == 1:
@@ -162,7 +151,7 @@ def _chosen(counts: dict[Topic, int | None], wanted: str | None, bag: str) -> To
 
     def listing(topics: list[Topic]) -> str:
         entries = [
-            f"{quoted(topic.name)} ({_kind(topic) or f'{quoted(topic.type)} in {quoted(topic.encoding)}'})"
+            f"{quoted(topic.name)} ({kind_of(topic) or f'{quoted(topic.type)} in {quoted(topic.encoding)}'})"
             + ("" if counts[topic] is None else f" with {counts[topic]} messages")
             for topic in sorted(topics)[:_MAX_LISTED]
         ]
@@ -172,13 +161,7 @@ def _chosen(counts: dict[Topic, int | None], wanted: str | None, bag: str) -> To
     text += f", other than {quoted(wanted)}" if wanted is not None and not chosen else ""
     text += f". It has {listing(sensors) or 'no sensor'}."
     if others := [topic for topic in counts if topic not in sensors]:
-        text += f" It also has {listing(others)}, but only ROS's {', '.join(_TYPES)} can be read."
+        text += (
+            f" It also has {listing(others)}, but only {', '.join(messages.DECODERS)} can be read, in ROS or protobuf."
+        )
     raise ConfigError(text)
-
-
-@functools.cache
-def _types(encoding: str) -> Any:
-    library = import_extra("rosbags.typesys", "sensors")
-    store = library.get_typestore(library.Stores.ROS2_HUMBLE if encoding == "cdr" else library.Stores.ROS1_NOETIC)
-    store.register(library.get_types_from_msg(VIDEO_DEFINITION, VIDEO))
-    return store

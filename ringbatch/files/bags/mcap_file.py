@@ -35,6 +35,8 @@ class McapFile(Storage):
             key: Topic(channel.topic, names.get(channel.schema_id, "no type"), channel.message_encoding)
             for key, channel in channels.items()
         }
+        for key, channel in channels.items():
+            self.definitions[self._topics[key]] = getattr(schemas.get(channel.schema_id), "data", b"")
 
     def topics(self) -> dict[Topic, int | None]:
         if not (self._summary and self._summary.statistics):

@@ -46,6 +46,7 @@ class IndexedBag(_Ros1File):
         with library.Reader(path) as reader:
             for connection in reader.connections:
                 self._counts[_topic(connection)] = self._counts.get(_topic(connection), 0) + connection.msgcount
+                self.definitions[_topic(connection)] = connection.msgdef.data.encode()
 
     def topics(self) -> dict[Topic, int | None]:
         return {**self._counts}
@@ -87,7 +88,8 @@ class UnindexedBag(_Ros1File):
             if not isinstance(record, FrameError) and record[0][b"op"] == _CONNECTION:
                 header, data, _ = record
                 name, kind = header[b"topic"].decode(), _fields(data)[b"type"].decode()
-                self._topics[header[b"conn"]] = Topic(name, kind.replace("/", "/msg/"), "ros1")
+                topic = self._topics[header[b"conn"]] = Topic(name, kind.replace("/", "/msg/"), "ros1")
+                self.definitions[topic] = _fields(data).get(b"message_definition", b"")
 
     def topics(self) -> dict[Topic, int | None]:
         return dict.fromkeys(self._topics.values())

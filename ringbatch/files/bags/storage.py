@@ -25,7 +25,7 @@ MAX_CHUNK = 1 << 31
 class Topic(NamedTuple):
     name: str
     type: str
-    # "cdr" for ROS 2, "ros1", or one that can't be read, such as "json".
+    # "cdr" for ROS 2, "ros1", "protobuf", or one that can't be read, such as "json".
     encoding: str
 
 
@@ -39,6 +39,7 @@ class Storage(ABC):
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.definitions: dict[Topic, bytes] = {}
 
     @abstractmethod
     def topics(self) -> dict[Topic, int | None]:

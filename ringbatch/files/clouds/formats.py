@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringbatch.errors import ResourceError
+from ringbatch.files.clouds.bin_width import width_of
 from ringbatch.files.clouds.pcd import read_pcd
 from ringbatch.files.clouds.ply import read_ply
 from ringbatch.files.columns import Table
@@ -15,20 +16,29 @@ from ringbatch.files.source import unreadable
 _PLAIN_NAMES = "x", "y", "z", "intensity"
 
 
-def read_cloud(path: Path) -> Table:
-    try:
-        return _READERS[path.suffix.lower()](path)
-    except ResourceError:
-        raise
-    except Exception as error:  # NumPy and the LZF codec raise many kinds.
-        raise unreadable(path.name, " ".join(str(error).split()[:50])) from error
+class CloudReader:
+    """For the files of one folder. `stated` is how many columns the user asks for, if that is known."""
 
+    def __init__(self, stated: int | None) -> None:
+        self._stated = stated
+        self.width: int | None = None  # Of the last .bin file.
 
-def _read_kitti(path: Path) -> Table:
-    columns = 5 if path.name.lower().endswith(".pcd.bin") else 4  # nuScenes adds the ring.
-    if (size := path.stat().st_size) % (4 * columns):
-        raise ValueError(f"{size} bytes are not whole points of {columns} float32")
-    return _plain(np.fromfile(path, "<f4").reshape(-1, columns))
+    def read(self, path: Path) -> Table:
+        try:
+            return _READERS.get(path.suffix.lower(), self._read_bin)(path)
+        except ResourceError:
+            raise
+        except Exception as error:  # NumPy and the LZF codec raise many kinds.
+            raise unreadable(path.name, " ".join(str(error).split()[:50])) from error
+
+    def _read_bin(self, path: Path) -> Table:
+        if (size := path.stat().st_size) % 4:
+            raise ValueError(f"{size} bytes are not whole points of float32")
+        if not len(values := np.fromfile(path, "<f4")):
+            return _plain(values.reshape(0, max(self.width or 4, self._stated or 4)))
+        by_name = 5 if path.name.lower().endswith(".pcd.bin") else None  # As nuScenes names its files.
+        self.width = width_of(values, self._stated, self.width or by_name)
+        return _plain(values.reshape(-1, self.width))
 
 
 def _read_npy(path: Path) -> Table:
@@ -49,5 +59,5 @@ def _plain(points: NDArray[Any]) -> Table:
     return Table(columns, (points.shape[0], points.shape[1]) if points.ndim == 3 else None)
 
 
-_READERS = {".pcd": read_pcd, ".ply": read_ply, ".bin": _read_kitti, ".npy": _read_npy}
-SUFFIXES = set(_READERS)
+_READERS = {".pcd": read_pcd, ".ply": read_ply, ".npy": _read_npy}
+SUFFIXES = {*_READERS, ".bin"}

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ringbatch.errors import FrameError
 from ringbatch.files import columns
@@ -34,7 +35,9 @@ class BagFrames:
         self.spec = converting(self._bag.natural_spec() if spec is None else Spec.parse(spec), convert)
         self._picture = Picture(self.spec) if self._bag.pictures else None
         self._places = self._bag.places()
-        self._codec = next((images.video_codec(message) for _, message, _ in self._messages()), None)
+        self._stamps: NDArray[np.int64] | None = None
+        first = next((message for _, message, _ in self._messages()), None)
+        self._codec, self._color = images.video_codec(first), images.color_in_luma(first)
         # For some rows of a video: the bytes that must go before its message's, and whether no picture is missing.
         self._leads: dict[int, tuple[bytes, bool]] = {}
         rows = np.zeros(len(self._places), index.ROW)
@@ -50,12 +53,25 @@ class BagFrames:
     def seqs(self) -> Any:
         return np.arange(len(self.table.frames))
 
+    def stamps(self) -> NDArray[np.int64]:
+        """It reads the topic once. A damaged message has its time of recording."""
+        if self._stamps is None:
+            stamps = self._places[:, 1].copy()
+            for row, _, stamp in self._messages():
+                stamps[row] = stamp
+            self._stamps = stamps[self.table.frames]
+        return self._stamps
+
+    def sources(self) -> dict[str, NDArray[Any]]:
+        return {self._bag.name: np.arange(len(self.table.frames))}
+
     def at(self, number: int) -> Entry:
         row = int(self.table.frames[number])
         try:
             if self._codec:
                 entry = self._seeker.at(row)
-                data, stamp = entry.fields[""].array, entry.stamp
+                stamp = entry.stamp
+                data: Any = images.as_published(entry.fields[""].array, self._color)
             else:
                 data, stamp = self._bag.decode(*self._bag.message_at(self._places[row]))
             frame = self._picture.fit(data) if self._picture else columns.fit(data, self.spec, self._choice)

@@ -27,6 +27,10 @@ _INDEX_ENTRY = struct.Struct("<QQ")
 _CHUNK_OVERHEAD = 512
 
 
+def exists_already(path: Path) -> ConfigError:
+    return ConfigError(f"{path} exists already. Choose another name, or replace it with --force or overwrite=True.")
+
+
 class _Chunk:
     def __init__(self) -> None:
         self.before = b""  # The schemas and channels that are new. Damage to the chunk then spares them.
@@ -63,9 +67,7 @@ class Container:
                 path.unlink()  # A reader that has it mapped would crash if it shrank.
             self._file = path.open("wb" if overwrite else "xb")
         except FileExistsError:
-            raise ConfigError(
-                f"{path} exists already. Choose another name, or replace it with --force or overwrite=True."
-            ) from None
+            raise exists_already(path) from None
         except OSError as error:
             raise ResourceError(f"can't write {path}: {error.strerror}.") from error
         head = mcap.MAGIC + self._packed(self._records.Header(profile, f"{NAME} {__version__}"))

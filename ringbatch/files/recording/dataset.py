@@ -1,11 +1,12 @@
 """The public dataset over a recording or a bag."""
 
+import copy
 import operator
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -98,6 +99,18 @@ class RecordedFrames:
     def seqs(self) -> Any:
         return self.table.rows["seq"][self.table.frames]
 
+    def stamps(self) -> NDArray[np.int64]:
+        table = self._file.index_with_stamps.tables.get(self._fitter.stored)
+        stamps = table.stamps if table and table.stamps is not None else np.zeros(0, np.int64)
+        if len(stamps) != len(self.table.frames):
+            raise FrameError(f"{self._file.path} is damaged, so its stamps can't be read.")
+        return stamps
+
+    def sources(self) -> dict[str, NDArray[Any]]:
+        """The numbers of each one's frames."""
+        names, numbers = self._file.index_with_stamps.sources or [], self.table.rows["source"][self.table.frames]
+        return {names[number]: np.flatnonzero(numbers == number) for number in np.unique(numbers)}
+
     def at(self, number: int) -> Entry:
         rows, row = self.table.rows, int(self.table.frames[number])
         if row >= len(rows) or rows["frame"][row] != number or not rows["flags"][row] & index.SHOWN:
@@ -126,50 +139,79 @@ class Recording(Dataset[Sample]):
         clip: int | None = None,
         step: int = 1,
         fields: str | None = None,
+        source: str | None = None,
     ) -> None:
         self._clip = None if clip is None else checks.whole("clip", clip, 1, MAX_CAPACITY)
         if (step := checks.whole("step", step, 1, MAX_CAPACITY)) > 1 and not clip:
             raise ConfigError("step is the distance between clips, so it needs clip.")
-        self._frames = _open(Path(path), stream, spec, convert, fields)
+        self._frames = frames = open_frames(Path(path), stream, spec, convert, fields)
+        # Each item is a frame's number, or the place in `_order` at which a clip begins.
+        self._items: Any = range(len(frames.table.frames)) if source is None else frames_of(frames, source, path)
         if self._clip:
-            table = self._frames.table
-            self._order, self._starts = _clips(
-                table.rows["source"][table.frames], self._frames.seqs(), self._clip, step
-            )
+            chosen = np.asarray(self._items, np.intp)
+            sources = frames.table.rows["source"][frames.table.frames[chosen]]
+            order, self._items = _clips(sources, frames.seqs()[chosen], self._clip, step)
+            self._order = chosen[order]
 
     @property
     def spec(self) -> Spec:
         return self._frames.spec
 
-    def __len__(self) -> int:
-        return len(self._starts if self._clip else self._frames.table.frames)
+    @property
+    def stamps(self) -> NDArray[np.int64]:
+        """Each item's `stamp`. No frame is decoded for it."""
+        items = np.asarray(self._items, np.intp)
+        return self._frames.stamps()[self._order[items[:, None] + np.arange(self._clip)] if self._clip else items]
 
-    def __getitem__(self, index: int) -> Sample:
+    def __len__(self) -> int:
+        return len(self._items)
+
+    @overload
+    def __getitem__(self, index: int) -> Sample: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "Recording": ...
+
+    def __getitem__(self, index: int | slice) -> "Sample | Recording":
+        """A slice is a dataset of those items."""
         try:
-            number = range(len(self))[operator.index(index)]
-        except (IndexError, TypeError):
-            raise _NoSuchItem(f"this recording has {len(self)} items, so there is no {quoted(index)}.") from None
+            chosen = self._items[index if isinstance(index, slice) else range(len(self))[operator.index(index)]]
+        except (IndexError, TypeError, ValueError):
+            raise NoSuchItem(f"this recording has {len(self)} items, so there is no {quoted(index)}.") from None
+        if isinstance(index, slice):
+            (part := copy.copy(self))._items = chosen
+            return part
         if not self._clip:
-            return self._sample(number)
-        clip = _stacked([self._sample(int(at)) for at in self._order[self._starts[number] :][: self._clip]])
+            return self._sample(int(chosen))
+        clip = _stacked([self._sample(int(at)) for at in self._order[chosen:][: self._clip]])
         return replace(clip, source=clip.source[0])
 
     def __iter__(self) -> Iterator[Sample]:
-        return map(self.__getitem__, range(len(self)))
+        return (self[index] for index in range(len(self)))
 
     def _sample(self, number: int) -> Sample:
         entry = self._frames.at(number)
-        label, tensors = entry.label, {name: _tensor(offer) for name, offer in entry.fields.items()}
+        label, tensors = entry.label, {name: as_tensor(offer) for name, offer in entry.fields.items()}
         frame = tensors if len(tensors) > 1 else next(iter(tensors.values()))
         meta, info = unpack_meta(label.meta), unpack_meta(label.info)
         return Sample(frame, entry.stamp, label.source, entry.seq, meta, info, self.spec)
 
 
-class _NoSuchItem(ConfigError, IndexError):
+class NoSuchItem(ConfigError, IndexError):
     pass
 
 
-def _open(path: Path, stream: str | None, spec: Any, convert: Any, fields: str | None) -> RecordedFrames | BagFrames:
+def frames_of(frames: RecordedFrames | BagFrames, source: object, path: object) -> NDArray[Any]:
+    if not isinstance(source, str) or source not in (sources := frames.sources()):
+        raise ConfigError(
+            f"{path} has no frame of source {quoted(source)} there, only of {quoted([*frames.sources()])}."
+        )
+    return sources[source]
+
+
+def open_frames(
+    path: Path, stream: str | None, spec: Any, convert: Any, fields: str | None
+) -> RecordedFrames | BagFrames:
     if not path.exists():
         raise unreadable(str(path), "there is no such file")
     if path.is_file() and about_recording(path) is not None:
@@ -197,7 +239,7 @@ def _clips(sources: Any, seqs: Any, length: int, step: int) -> tuple[NDArray[Any
     return order, ends[np.argsort(order[ends])] - (length - 1)
 
 
-def _tensor(offer: Offer) -> torch.Tensor:
+def as_tensor(offer: Offer) -> torch.Tensor:
     flags = offer.array.flags
     tensor = torch.from_numpy(offer.array if flags.carray else np.array(offer.array, order="C"))
     return tensor.view(torch.bfloat16) if offer.dtype == "bfloat16" else tensor

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ringbatch.frames.check import Offer
 from ringbatch.frames.chunk import Label
@@ -74,3 +75,12 @@ class Entry(Struct):
     @property
     def is_video(self) -> bool:
         return self.packet is not None and self.packet.encoding in VIDEO_ENCODINGS
+
+    def unshown(self) -> "Entry":
+        """A packet that is there only for the decoder."""
+        assert self.packet
+        return replace(self, packet=replace(self.packet, shown=False), missed=0)
+
+    def owned(self) -> "Entry":
+        """Not a view of a ring."""
+        return replace(self, fields={name: Offer(one.dtype, one.array.copy()) for name, one in self.fields.items()})

@@ -133,6 +133,10 @@ class Fitter:
         entry = with_resizes(entry, {}) if resizes_of(entry, self.spec) else entry
         return replace(entry, fields={spec.names[0]: Offer(array.dtype.name, array)})
 
+    def pixels(self, entry: Entry) -> Pixels:
+        """Of the first field, as near as can be to what the camera sent."""
+        return _pixels(self._offer(self._input(entry), None)[0])
+
     def _input(self, entry: Entry) -> Entry:
         for spec in self._parents:
             entry = replace(entry if entry.finished else converted(entry, spec), finished=False)

@@ -2,36 +2,25 @@
 
 import contextlib
 import heapq
-import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
-from pathlib import Path
-from typing import Any
-
-from msgspec.structs import replace
 
 from ringbatch import checks
 from ringbatch.errors import Error, ResourceError, quoted
 from ringbatch.files.recording.entry import Entry, RecordedStream
 from ringbatch.files.recording.fitting import converted
 from ringbatch.files.recording.input_link import InputLink, WallClock
+from ringbatch.files.recording.output import Output, logged_once
 from ringbatch.files.recording.playback import Playback
 from ringbatch.files.recording.ring_link import held_now
-from ringbatch.files.recording.series import Series
 from ringbatch.files.recording.writer import (
     CHUNK_SECONDS,
     FORMATS,
-    WriteOptions,
-    Writer,
-    chosen_streams,
-    running_streams,
 )
 from ringbatch.protocol import dialer
 from ringbatch.protocol.input_messages import ReadInput
-
-log = logging.getLogger("ringbatch")
 
 _ARRIVAL = attrgetter("arrival")
 _POLL = 0.02
@@ -47,6 +36,7 @@ def record_last(
     *,
     after: float = 0.0,
     streams: str | Sequence[str] | None = None,
+    source: str | Sequence[str] | None = None,
     format: str = "ros2",
     overwrite: bool = False,
 ) -> dict[str, float]:
@@ -54,20 +44,13 @@ def record_last(
 
     Returns how many seconds before the call the file covers, for each stream. Where that is too few, it logs why.
     """
-    trigger, format = time.monotonic_ns(), checks.choice("format", format, FORMATS)
+    trigger = time.monotonic_ns()
     seconds, after = None if seconds is None else checks.seconds("seconds", seconds), checks.seconds("after", after)
-    running = running_streams(dialer.status(name), checks.listed(streams or []))
-    notes = set[str]()
-
-    def note(text: str) -> None:
-        if text not in notes:
-            notes.add(text)
-            log.warning("%s", text)
-
-    chosen = chosen_streams(running, format, last=True)
-    options = WriteOptions(chosen, format, checks.switch("overwrite", overwrite), bool(after), note)
-    with Incident(name, running, options, trigger, seconds, after) as incident, Writer(Path(path), options) as writer:
-        covered = incident.save(writer, lambda: False)
+    output = Output(
+        dialer.status(name), path, streams, source, format, overwrite, logged_once(), last=True, hurried=bool(after)
+    )
+    with Incident(name, output, trigger, seconds, after) as incident, output:
+        covered = incident.save(lambda: False)
     if incident.missed:
         raise ResourceError(f"record_last was too slow for {incident.missed} frames. {path} has the rest.")
     return covered
@@ -76,15 +59,8 @@ def record_last(
 class Incident:
     """Making one secures what there is to save, so do that before anything slow."""
 
-    def __init__(
-        self,
-        name: str,
-        running: Mapping[str, Any],
-        options: WriteOptions,
-        trigger: int,
-        seconds: float | None,
-        after: float,
-    ) -> None:
+    def __init__(self, name: str, output: Output, trigger: int, seconds: float | None, after: float) -> None:
+        running, options, self._output = output.running, output.options, output
         self._name, self._running, self._streams, self._note = name, running, options.streams, options.note
         self._trigger, self._seconds, self._clock = trigger, seconds, WallClock()
         self._since = 0 if seconds is None else max(0, trigger - int(min(seconds, _FOR_EVER) * 1e9))
@@ -112,20 +88,20 @@ class Incident:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def save(self, writer: Writer | Series, stop: Callable[[], bool]) -> dict[str, float]:
+    def save(self, stop: Callable[[], bool]) -> dict[str, float]:
         links, chunk_ends, last_turn = self._links, 0.0, self._until == self._trigger
-        self._write(writer, self._pasts)
+        self._write(self._pasts)
         self._pasts = []
         while not last_turn:
             time.sleep(_POLL)
             now = time.monotonic_ns()
             last_turn = now >= self._until or stop() or all(link.lost for link in links.values())
-            self._write(writer, [self._new(link, min(now, self._until)) for link in links.values()])
+            self._write([self._new(link, min(now, self._until)) for link in links.values()])
             if time.monotonic() >= chunk_ends:
-                writer.end_chunk()
+                self._output.end_chunk()
                 chunk_ends = time.monotonic() + CHUNK_SECONDS
         for entry in self._playback.flush() if self._playback else ():
-            writer.write(converted(entry, self._streams[entry.stream].spec))
+            self._output.write(converted(entry, self._streams[entry.stream].spec))
         for stream, source in self._ring_ends:
             if stream in links and source in links[stream].awaited:
                 self._note_gap(stream, source)
@@ -182,21 +158,22 @@ class Incident:
                 continue
             self._from_ring.remove(entry.identity)
             if entry.packet:
-                yield replace(entry, packet=replace(entry.packet, shown=False))
+                yield entry.unshown()
 
-    def _write(self, writer: Writer | Series, each: list[Iterable[Entry]]) -> None:
+    def _write(self, each: list[Iterable[Entry]]) -> None:
         for entry in heapq.merge(*each, key=_ARRIVAL):
             if not self._playback:
-                writer.write(entry)
+                self._output.write(entry)
                 continue
             for frame in self._playback.feed(entry):
-                writer.write(frame if frame.finished else converted(frame, self._streams[frame.stream].spec))
+                self._output.write(frame if frame.finished else converted(frame, self._streams[frame.stream].spec))
 
     def _note_gap(self, stream: str, source: str) -> None:
-        self._note(
-            f"stream {quoted(stream)} lacks the frames of {quoted(source)} between those of its ring and the next key "
-            "frame. Give it a history."
-        )
+        if self._output.takes(source):
+            self._note(
+                f"stream {quoted(stream)} lacks the frames of {quoted(source)} between those of its ring and the "
+                "next key frame. Give it a history."
+            )
 
     def _report(self, error: Error) -> None:
         self._note(str(error))

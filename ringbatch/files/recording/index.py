@@ -1,6 +1,7 @@
 """Where each frame of a recording lies. It is read in place, so a long file opens as fast as a short one."""
 
 import struct
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ ROW = np.dtype(
 )
 _ROW = struct.Struct("<QIIqB4x")
 _LENGTH = struct.Struct("<I")
-BYTES_PER_ENTRY = ROW.itemsize + 4
+BYTES_PER_ENTRY = ROW.itemsize + 4 + 8
 
 
 class Channel(NamedTuple):
@@ -32,40 +33,48 @@ class Table(NamedTuple):
 
     rows: NDArray[Any]
     frames: NDArray[Any]
+    stamps: NDArray[Any] | None = None  # Of the frames. The index of an earlier release has none.
 
 
 class Index(NamedTuple):
     channels: dict[int, Channel]
     tables: dict[str, Table]
+    sources: list[str] | None  # By their numbers. It is there if stamps are.
 
 
 class _Head(msgspec.Struct):
     offset: int  # Of the attachment. If a tool has moved that, it has moved the chunks too.
     channels: dict[int, Channel]
     sizes: dict[str, tuple[int, int]]
+    sources: list[str] | None = None
 
 
 class IndexBuilder:
     def __init__(self) -> None:
         self.entries = 0
         self._rows: dict[str, bytearray] = {}
+        self._stamps: dict[str, array[int]] = {}
         self._sources: dict[str, int] = {}
 
     def add(self, entry: Entry, offset: int, position: int) -> None:
         source = self._sources.setdefault(entry.label.source, len(self._sources))
         flags = KEY * entry.key | VIDEO * entry.is_video | SHOWN * entry.shown if entry.packet else KEY | SHOWN
         self._rows.setdefault(entry.stream, bytearray()).extend(_ROW.pack(offset, position, source, entry.seq, flags))
+        self._stamps.setdefault(entry.stream, array("q")).append(entry.stamp)
         self.entries += 1
 
-    def tables(self, offsets: Sequence[int] | None = None) -> dict[str, Table]:
-        """With `offsets`, entries were added with their chunks' numbers."""
-        tables = {stream: table_of(np.frombuffer(rows, ROW)) for stream, rows in self._rows.items()}
+    def tables(self, offsets: Sequence[int] | None = None) -> tuple[dict[str, Table], list[str]]:
+        """And the names of the sources. With `offsets`, entries were added with their chunks' numbers."""
+        tables = {
+            stream: table_of(np.frombuffer(rows, ROW), np.array(self._stamps[stream], "<i8"))
+            for stream, rows in self._rows.items()
+        }
         for table in tables.values() if offsets else ():
             table.rows["offset"] = np.array(offsets, np.uint64)[table.rows["offset"]]
-        return tables
+        return tables, list(self._sources)
 
 
-def table_of(in_file_order: NDArray[Any]) -> Table:
+def table_of(in_file_order: NDArray[Any], stamps: NDArray[Any] | None = None) -> Table:
     places = np.argsort(in_file_order["source"], kind="stable")
     rows = in_file_order[places]
     numbers, keys = np.arange(len(rows)), rows["flags"] & KEY != 0
@@ -79,13 +88,14 @@ def table_of(in_file_order: NDArray[Any]) -> Table:
     in_order = shown[np.lexsort((rows["seq"][shown], key[shown]))]
     frames = in_order[np.argsort(places[shown])].astype("<u4")
     rows["frame"][frames] = np.arange(len(frames))
-    return Table(rows, frames)
+    return Table(rows, frames, None if stamps is None else stamps[places[frames]])
 
 
-def packed(channels: dict[int, Channel], tables: Mapping[str, Table], offset: int) -> bytes:
+def packed(channels: dict[int, Channel], tables: Mapping[str, Table], sources: list[str], offset: int) -> bytes:
     sizes = {stream: (len(table.rows), len(table.frames)) for stream, table in tables.items()}
-    head = msgspec.msgpack.encode(_Head(offset, channels, sizes))
-    return b"".join([_LENGTH.pack(len(head)), head, *(part.tobytes() for table in tables.values() for part in table)])
+    head = msgspec.msgpack.encode(_Head(offset, channels, sizes, sources))
+    parts = (part.tobytes() for table in tables.values() for part in table if part is not None)
+    return b"".join([_LENGTH.pack(len(head)), head, *parts])
 
 
 def unpacked_index(data: memoryview, offset: int) -> Index:
@@ -94,8 +104,9 @@ def unpacked_index(data: memoryview, offset: int) -> Index:
     head, tables = msgspec.msgpack.decode(data[_LENGTH.size : at], type=_Head), {}
     for stream, (rows, frames) in head.sizes.items():
         middle = at + rows * ROW.itemsize
-        tables[stream] = Table(np.frombuffer(data, ROW, rows, at), np.frombuffer(data, "<u4", frames, middle))
-        at = middle + 4 * frames
+        stamps = None if head.sources is None else np.frombuffer(data, "<i8", frames, middle + 4 * frames)
+        tables[stream] = Table(np.frombuffer(data, ROW, rows, at), np.frombuffer(data, "<u4", frames, middle), stamps)
+        at = middle + (4 if stamps is None else 12) * frames
     if head.offset != offset or at != len(data):
         raise ValueError("the index is of another file")
-    return Index(head.channels, tables)
+    return Index(head.channels, tables, head.sources)

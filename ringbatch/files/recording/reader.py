@@ -69,7 +69,8 @@ class RecordingFile:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a DataLoader's workers. An index that had to be built goes with it."""
-        built = {"index": self.index, "_channels": self._channels} if self.stored_index is None else None
+        is_built = "index_with_stamps" in vars(self) and self.index_with_stamps is not self.stored_index
+        built = {"index_with_stamps": self.index_with_stamps, "_channels": self._channels} if is_built else None
         return RecordingFile, (self.path.absolute(),), built
 
     def entries(self, on_error: OnError, on_cut: OnError, streams: Collection[str] | None = None) -> Iterator[Entry]:
@@ -89,10 +90,16 @@ class RecordingFile:
         if self.stored_index:
             self._channels = self.stored_index.channels
             return self.stored_index
+        return self.index_with_stamps
+
+    @cached_property
+    def index_with_stamps(self) -> Index:
+        if self.stored_index and self.stored_index.sources is not None:
+            return self.stored_index
         builder = IndexBuilder()
         for placed in self._placed(len(mcap.MAGIC), 0, warn, warn, None):
             builder.add(*placed)
-        return Index(self._channels, builder.tables())
+        return Index(self._channels, *builder.tables())
 
     @cached_property
     def stored_index(self) -> Index | None:

@@ -5,7 +5,7 @@ import heapq
 import select
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -14,10 +14,10 @@ from msgspec.structs import replace
 from ringbatch.errors import ConfigError, EndOfStream, ResourceError
 from ringbatch.files.recording.entry import Entry, RecordedStream
 from ringbatch.files.recording.input_link import InputLink, WallClock
+from ringbatch.files.recording.output import Output
 from ringbatch.files.recording.ring_link import BATCHES_IN_RING, RingLink
-from ringbatch.files.recording.series import Series
-from ringbatch.files.recording.writer import CHUNK_SECONDS, FORMATS, WriteOptions, Writer
-from ringbatch.frames.check import Offer
+from ringbatch.files.recording.span import Span
+from ringbatch.files.recording.writer import CHUNK_SECONDS, FORMATS
 from ringbatch.protocol.input_messages import ReadInput
 from ringbatch.ring.settings import ReadOptions
 from ringbatch.transform.conversion import ConvertingSpec
@@ -26,19 +26,30 @@ from ringbatch.transform.packets import decoding_spec
 _BATCH_BYTES = 8 << 20
 _MAX_BATCH = 256
 _MAX_WAIT = 0.02
+# A span's recorder has all of a stream once a request that began after the end has lasted twice this long.
+_SPAN_WAIT = 0.01
 _ARRIVAL = attrgetter("arrival")
 
 
 class _Frames:
     """A stream's frames, as its ring holds them."""
 
-    def __init__(self, name: str, stream: str, about: Mapping[str, Any], recorded: RecordedStream, clock: WallClock):
-        self._name, self._stream, self._spec, self._clock = name, stream, recorded.spec, clock
+    def __init__(
+        self,
+        name: str,
+        stream: str,
+        about: Mapping[str, Any],
+        recorded: RecordedStream,
+        clock: WallClock,
+        span: Span | None,
+    ) -> None:
+        self._name, self._stream, self._spec, self._clock, self._span = name, stream, recorded.spec, clock, span
         self._recorded, self._stored = recorded, recorded.stored
         self.missed = 0
         size = max(1, min(_BATCH_BYTES // self._spec.max_bytes, _MAX_BATCH, about["capacity"] // BATCHES_IN_RING))
         copy = self._needs_bytes() or about["hold"] < 4 * size
-        self.ring = RingLink(name, stream, self._spec, ReadOptions.checked(size, _MAX_WAIT, copy=copy), clock)
+        start, wait = "now" if span and not span.follows else "oldest", _SPAN_WAIT if span else _MAX_WAIT
+        self.ring = RingLink(name, stream, self._spec, ReadOptions.checked(size, wait, start, copy), clock)
 
     def entries(self, batch: list[Entry]) -> Iterable[Entry]:
         if not self._stored:
@@ -91,7 +102,8 @@ class _Input(_Frames):
     def _connected(self) -> InputLink | None:
         """None if a restart has come between, since the next daemon's input says nothing of this one's frames."""
         self._life = self.ring.life
-        request = ReadInput(self._stream, None, True, not isinstance(self._spec, ConvertingSpec))
+        since = self._span.start if self._span and not self._resumed else None
+        request = ReadInput(self._stream, since, True, not isinstance(self._spec, ConvertingSpec), None, bool(since))
         link = InputLink(self._name, request, self._recorded, self._clock)
         if link.welcome.life == self._life:
             return link
@@ -120,7 +132,7 @@ class _Input(_Frames):
         first = self._first.get(entry.label.source)
         if first and (entry.arrival >= first.arrival or entry.identity == first.identity):
             return False
-        if self.ring.blocks or not (link := self._link):
+        if self.ring.blocks or (self._span and not self._resumed) or not (link := self._link):
             return True
         # A camera's decoded frames would outweigh minutes of its packets, so it is recorded from its next key frame.
         compressed = entry.label.source in link.awaited or (first and first.packet)
@@ -152,62 +164,83 @@ class _Input(_Frames):
 
     def _kept(self, entry: Entry) -> Entry:
         self.missed += entry.missed
-        return replace(entry, fields={name: Offer(one.dtype, one.array.copy()) for name, one in entry.fields.items()})
+        return entry.owned()
 
 
-def record(
-    name: str,
-    running: Mapping[str, Any],
-    options: WriteOptions,
-    writer: Writer | Series,
-    ready: Callable[[], None],
-    stop: Callable[[], bool],
-) -> int:
-    """Until every stream has ended, or `stop` says so. Returns how many frames it was too slow for."""
-    clock, readers = WallClock(), list[_Frames]()
-    with contextlib.ExitStack() as stack:
-        for stream, recorded in options.streams.items():
-            differs = isinstance(recorded.spec, ConvertingSpec) or decoding_spec(recorded.spec)
-            as_input = FORMATS[options.format].keeps_input and differs and not recorded.parent
-            reader = (_Input if as_input else _Frames)(name, stream, running[stream], recorded, clock)
-            stack.callback(reader.close)
-            readers.append(reader)
-        everyone, chunk_ends = list(readers), time.monotonic() + CHUNK_SECONDS
-        ready()
+class Recorder:
+    """With a span, it takes what arrives within that. Else it begins with the oldest frames that the rings have."""
+
+    def __init__(self, name: str, output: Output, span: Span | None, past_ends: bool = False) -> None:
+        self._output, self._span, self._past_ends, options = output, span, past_ends, output.options
+        clock, self._readers = span.clock if span else WallClock(), list[_Frames]()
+        with contextlib.ExitStack() as stack:
+            for stream, recorded in options.streams.items():
+                differs = isinstance(recorded.spec, ConvertingSpec) or decoding_spec(recorded.spec)
+                as_input = FORMATS[options.format].keeps_input and differs and not recorded.parent
+                reader = (_Input if as_input else _Frames)(name, stream, output.running[stream], recorded, clock, span)
+                stack.callback(reader.close)
+                self._readers.append(reader)
+            self.close = stack.pop_all().close
+
+    def run(self, stop: Callable[[], bool]) -> int:
+        """Until the streams or the span have ended, or `stop` says so. Returns how many frames it was too slow for."""
+        readers, chunk_ends = list(self._readers), time.monotonic() + CHUNK_SECONDS
         while readers and not stop():
             each = []
             try:
-                for reader in _answered(readers):
-                    try:
-                        if batch := reader.ring.take(0):
-                            each.append(reader.entries(batch))
-                    except EndOfStream:
-                        each.append(reader.rest())
+                for reader in self._answered(readers):
+                    entries, is_done = self._take(reader)
+                    each.append(_with_rest(entries, reader) if is_done else entries)
+                    if is_done:
                         readers.remove(reader)
-                        reader.close()
             except ConfigError:  # A stream has changed. What came before that still belongs in the file.
-                _write(each, writer)
-                _write([reader.rest() for reader in readers], writer)
+                self._write(each)
+                self._finish(readers)
                 raise
-            _write(each, writer)
+            self._write(each)
             if time.monotonic() >= chunk_ends:
-                writer.end_chunk()
+                self._output.end_chunk()
                 chunk_ends = time.monotonic() + CHUNK_SECONDS
-        _write([reader.rest() for reader in readers], writer)
-    return sum(reader.missed for reader in everyone)
+        self._finish(readers)
+        return sum(reader.missed for reader in self._readers)
+
+    def _answered(self, readers: list[_Frames]) -> list[_Frames]:
+        """Asks each ring for a batch, and waits a little for the first answer."""
+        poll, asking = select.poll(), {}
+        for reader in readers:
+            reader.ring.ask(*((2 * _SPAN_WAIT, self._past_ends) if self._span else ()))
+            if (descriptor := reader.ring.descriptor) is not None:
+                asking[descriptor] = reader
+                poll.register(descriptor, select.POLLIN)
+        return [asking[descriptor] for descriptor, _ in poll.poll(CHUNK_SECONDS * 200)] or (
+            readers if self._span else []
+        )
+
+    def _take(self, reader: _Frames) -> tuple[Iterable[Entry], bool]:
+        """Its next entries, and whether they are its last."""
+        span, ring = self._span, reader.ring
+        try:
+            batch = ring.take(0)
+        except EndOfStream:
+            return (), not self._past_ends or ring.is_removed
+        if not span:
+            return reader.entries(batch) if batch else (), False
+        if not batch:
+            return (), ring.is_read_up_to(span.end)
+        return reader.entries(batch), span.is_past(batch[-1].arrival)
+
+    def _finish(self, readers: list[_Frames]) -> None:
+        self._write([reader.rest() for reader in readers])
+        for entry in self._span.rest() if self._span else ():
+            self._output.write(entry)
+
+    def _write(self, each: list[Iterable[Entry]]) -> None:
+        entries = heapq.merge(*each, key=_ARRIVAL)
+        for entry in self._span.chosen(entries) if self._span else entries:
+            self._output.write(entry)
 
 
-def _answered(readers: list[_Frames]) -> list[_Frames]:
-    """Asks each ring for a batch, and waits a little for the first answer."""
-    poll, asking = select.poll(), {}
-    for reader in readers:
-        reader.ring.ask()
-        if (descriptor := reader.ring.descriptor) is not None:
-            asking[descriptor] = reader
-            poll.register(descriptor, select.POLLIN)
-    return [asking[descriptor] for descriptor, _ in poll.poll(CHUNK_SECONDS * 200)]
-
-
-def _write(each: list[Iterable[Entry]], writer: Writer | Series) -> None:
-    for entry in heapq.merge(*each, key=_ARRIVAL):
-        writer.write(entry)
+def _with_rest(entries: Iterable[Entry], reader: _Frames) -> Iterator[Entry]:
+    yield from entries
+    yield from reader.rest()
+    reader.close()

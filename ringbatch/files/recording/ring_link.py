@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,6 +42,8 @@ class RingLink:
         self._channel: Channel | None = None
         self._viewed: int | None = None  # The lease that the last entries depend on.
         self._asked, self._delivered, self._missed = False, 0, 0
+        self.is_removed = False
+        self._asked_at = self._read_up_to = 0  # Monotonic nanoseconds.
         self.life, self.blocks = "", False  # Of the stream that it is attached to.
         if not self._dialer.dial(self._hello) or not self._attach(deadline.after(_PATIENCE)):
             self._dialer.hang_up()
@@ -52,23 +55,31 @@ class RingLink:
         """Readable once `ask` has its answer. None while the daemon is away."""
         return self._channel.socket.fileno() if self._channel else None
 
-    def ask(self) -> None:
+    def is_read_up_to(self, arrival: float) -> bool:
+        """Whether no frame from before then can still come. A daemon that has stopped or hangs gives no more."""
+        now = time.monotonic_ns()
+        return self._read_up_to >= arrival or now >= arrival + _PATIENCE * 1e9 * bool(self._channel)
+
+    def ask(self, timeout: float = _PATIENCE, past_end: bool = False) -> None:
         """For the next batch. That ends the life of entries that view the ring."""
         if self._viewed is not None:
             self._release(self._viewed)
             self._viewed = None
         if (self._channel or self._attach(0)) and not self._asked:
             assert self._channel
-            self._asked = True
+            self._asked, self._asked_at = True, time.monotonic_ns()
             with contextlib.suppress(Disconnected):  # Which `take` finds too.
-                self._channel.send(Ask(_PATIENCE))
+                self._channel.send(Ask(timeout, past_end))
 
     def take(self, until: float) -> list[Entry]:
         """The batch that was asked for, if it comes in time. It is a copy if the options say so."""
         try:
             while self._channel and self._asked and (answer := self._receive(until)):
                 self._asked = not isinstance(answer, Grant | End | TimedOut)
+                if isinstance(answer, TimedOut):
+                    self._read_up_to = self._asked_at
                 if isinstance(answer, End):
+                    self.is_removed = answer.removed
                     raise EndOfStream("the stream has ended.")
                 if isinstance(answer, Grant):
                     return self._taken(answer)

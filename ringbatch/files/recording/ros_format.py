@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ringbatch.errors import FrameError, quoted
-from ringbatch.files.bags.bag import VIDEO
+from ringbatch.files.bags.types import VIDEO
 from ringbatch.files.recording import ros_types as ros
 from ringbatch.files.recording.container import Container
 from ringbatch.files.recording.decoding import size_of
@@ -50,7 +50,7 @@ class RosFormat:
             self._sources.add((entry.stream, label.source))
         source = label.source if (entry.stream, label.source) in self._sources else "others"
         base = self._name(self._name("", entry.stream), source)
-        header, tensors = ros.header(entry.stamp, label.source), []
+        header, tensors = ros.header(entry.stamp, _frame_id(label)), []
         if packet:
             tensors.append(self._packet(entry, packet, base, header))
         for index, (name, (dtype, array, _)) in enumerate(entry.fields.items()):
@@ -79,7 +79,7 @@ class RosFormat:
             "info": np.frombuffer(label.info or b"", np.uint8),
             "fields": tensors,
         }
-        self._add(entry, base, ros.Fit(ros.FRAME, "frame", frame), header=header)
+        self._add(entry, base, ros.Fit(ros.FRAME, "frame", frame), header=ros.header(entry.stamp, label.source))
 
     @staticmethod
     def channel_of(record: Any) -> Channel:
@@ -153,6 +153,14 @@ class RosFormat:
             name = self._names[within, text] = next(choice for choice in choices if choice not in self._taken)
             self._taken.add(name)
         return name
+
+
+def _frame_id(label: Label) -> str:
+    """tf2 refuses one that begins with a slash, as a topic does."""
+    given = (
+        labels.unpack_meta(part).get("frame_id") for part in (label.meta, label.info) if part and b"frame_id" in part
+    )
+    return next((name for name in given if name and isinstance(name, str)), label.source.lstrip("/"))
 
 
 def _tensor(name: str, dtype: str, shape: Any, topic: str, channels_first: bool, data: Any = _NO_BYTES) -> Any:

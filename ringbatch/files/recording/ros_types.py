@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringbatch.errors import import_extra
-from ringbatch.files.bags.bag import VIDEO, VIDEO_DEFINITION
+from ringbatch.files.bags.types import VIDEO, VIDEO_DEFINITION
 from ringbatch.frames.spec import Field
 from ringbatch.transform.colors import FORMATS
 from ringbatch.transform.recipe import Recipe
@@ -106,14 +106,16 @@ def camera_info(info: dict[Any, Any], size: Callable[[], tuple[int, int]]) -> Fi
             "r": np.array(given.get("r", np.eye(3)), float).reshape(9),
             "p": np.array(given.get("p", np.c_[k, np.zeros(3)]), float).reshape(12),
         }
-    except (KeyError, TypeError, ValueError, OverflowError):
+        sizes = {"height": height, "width": width} | {key: int(given.get(key, 0)) for key in ("binning_x", "binning_y")}
+        region = given.get("roi") or {}
+        roi = {key: int(region.get(key, 0)) for key in ("x_offset", "y_offset", "height", "width")}
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
         return None
-    if not (0 <= height < 1 << 32 and 0 <= width < 1 << 32):
+    if not all(0 <= number < 1 << 32 for number in (*sizes.values(), *roi.values())):
         return None
-    whole = make("sensor_msgs/msg/RegionOfInterest", x_offset=0, y_offset=0, height=0, width=0, do_rectify=False)
+    part = make("sensor_msgs/msg/RegionOfInterest", **roi, do_rectify=bool(region.get("do_rectify")))
     model = str(given.get("distortion_model", "plumb_bob"))
-    rest = {"height": height, "width": width, "distortion_model": model, "binning_x": 0, "binning_y": 0, "roi": whole}
-    return Fit(CAMERA, "camera_info", values | rest)
+    return Fit(CAMERA, "camera_info", values | sizes | {"distortion_model": model, "roi": part})
 
 
 def _picture(array: NDArray[Any], color: str, channels_first: bool) -> Fit | None:

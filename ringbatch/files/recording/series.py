@@ -6,12 +6,11 @@ from collections import deque
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from ringbatch.errors import ConfigError, Error, ResourceError
 from ringbatch.files.recording.entry import Entry
 from ringbatch.files.recording.reader import about_recording
 from ringbatch.files.recording.writer import WriteOptions, Writer
+from ringbatch.video.bitstream import REFRESH_ROUNDS, begins_refresh
 
 MIN_SPLIT = 100_000
 # Of a source that goes on for longer without a key frame, the next file shows nothing until there is one.
@@ -41,13 +40,17 @@ class _Carried:
     """The packets that a source's next one needs."""
 
     def __init__(self) -> None:
-        self.groups: deque[list[Entry]] = deque(maxlen=2)
+        self.groups: deque[list[Entry]] = deque(maxlen=2 + REFRESH_ROUNDS)
         self.size = 0
         self.reorders = False  # Then a packet may also need the key frame before its own.
+        self.refreshes = False
 
     def add(self, entry: Entry) -> None:
         if entry.key:
             self.groups.append([])
+            self.refreshes = _refreshes(entry)
+            while not self.refreshes and len(self.groups) > 2:
+                self.groups.popleft()
             self.size = 0
         self.size += _size(entry)
         if self.size > _MAX_CARRIED:
@@ -58,7 +61,11 @@ class _Carried:
             group.append(entry)
 
     def before(self, following: Entry | None) -> list[Entry]:
-        needed = self.reorders + (not following or not following.key)
+        needed = (
+            self.reorders
+            + (not following or not following.key)
+            + REFRESH_ROUNDS * (self.refreshes or _refreshes(following))
+        )
         return [entry for group in list(self.groups)[max(0, len(self.groups) - needed) :] for entry in group]
 
 
@@ -125,8 +132,7 @@ class Series:
                 del self._videos[key]  # Its camera has gone.
                 continue
             for old in video.before(entry if key == own else None):
-                assert old.packet
-                self._writer.write(replace(old, packet=replace(old.packet, shown=False), missed=0))
+                self._writer.write(old.unshown())
                 self._carried += _size(old)
 
     def _open(self) -> None:
@@ -148,6 +154,10 @@ class Series:
                     file.unlink()
             except OSError as error:
                 self._options.note(f"can't delete {file}: {error.strerror}.")
+
+
+def _refreshes(entry: Entry | None) -> bool:
+    return bool(entry and entry.packet and entry.key and begins_refresh(entry.packet.encoding, entry.packet.data))
 
 
 def _is_own(file: Path) -> bool:

@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from msgspec.structs import replace
-
 from ringbatch.files.recording import index, ros_types
 from ringbatch.files.recording.container import CHUNK_BYTES, Container
 from ringbatch.files.recording.entry import Entry, RecordedStream
 from ringbatch.files.recording.plain_format import PlainFormat
 from ringbatch.files.recording.ros_format import RosFormat
 from ringbatch.ingest.queue import find
+from ringbatch.video.bitstream import begins_refresh
+from ringbatch.video.decoder import Coded, Decoder
 
 # Files of every version so far must stay readable: tests/recording keeps one of each.
 FORMATS: dict[str, type[PlainFormat] | type[RosFormat]] = {"ringbatch": PlainFormat, "ros2": RosFormat}
@@ -64,6 +64,7 @@ class Writer:
         about = {"version": kind.version, "streams": streams} | ({"part": path.name} if part else {})
         self.frames = 0
         self._first_keys: dict[tuple[str, str], int] = {}  # Of each video, the seq until its second key frame.
+        self._refreshing: dict[tuple[str, str], Decoder] = {}  # Until an intra refresh has gone round.
         self._index = index.IndexBuilder()
         if kind is RosFormat:
             ros_types.store()  # A missing package must not cost the file that is replaced.
@@ -71,12 +72,17 @@ class Writer:
         self._format = kind(self._container, options.streams, options.note)
 
     def write(self, entry: Entry) -> None:
-        if entry.packet and entry.is_video:
+        if (packet := entry.packet) and entry.is_video:
             source = entry.stream, entry.label.source
+            if entry.key and source not in self._first_keys and begins_refresh(packet.encoding, packet.data):
+                self._refreshing[source] = Decoder()
             if entry.key:
                 self._first_keys[source] = 0 if source in self._first_keys else entry.seq
-            if entry.seq < self._first_keys.get(source, math.inf):  # It is built on a picture that the file lacks.
-                entry = replace(entry, packet=replace(entry.packet, shown=False))
+            decoder = self._refreshing.get(source)
+            if decoder and list in map(type, decoder.decode(Coded(None, packet.encoding, packet.data, packet.key))):
+                del self._refreshing[source]
+            if source in self._refreshing or entry.seq < self._first_keys.get(source, math.inf):
+                entry = entry.unshown()  # It is built on a picture that the file lacks.
         place = self._container.place
         self._format.write(entry)
         self._index.add(entry, *place)
@@ -96,7 +102,7 @@ class Writer:
 
     def close(self) -> None:
         channels = {record.id: self._format.channel_of(record) for record in self._container.channels.values()}
-        self._container.close(lambda offsets, own: index.packed(channels, self._index.tables(offsets), own))
+        self._container.close(lambda offsets, own: index.packed(channels, *self._index.tables(offsets), own))
 
     def __enter__(self) -> "Writer":
         return self

@@ -10,7 +10,7 @@ from ringbatch.errors import FrameError
 
 def grid(message: Any, code: str, row_step: int, step: int, offset: int, count: int) -> NDArray[Any]:
     """`[height, width, count]` values, in this machine's byte order, without the padding of rows and points."""
-    dtype = np.dtype((">" if message.is_bigendian else "<") + code)
+    dtype = np.dtype((">" if getattr(message, "is_bigendian", False) else "<") + code)
     shape, data = (message.height, message.width, count), memoryview(message.data)
     if not message.height * message.width:
         return np.empty(shape, code)

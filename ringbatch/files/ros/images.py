@@ -1,4 +1,4 @@
-"""Image, CompressedImage and CompressedVideo."""
+"""Messages with an image, a compressed one, or a packet of video."""
 
 import re
 from typing import Any
@@ -20,6 +20,8 @@ _OPENCV = re.compile(r"(8u|8s|16u|16s|32s|32f|64f)c([134]?)")
 _PAIRS = {"yuv422": "uyvy", "uyvy": "uyvy", "yuv422_yuy2": "yuyv", "yuyv": "yuyv"}
 _SEMIPLANAR = "nv12", "nv21", "nv24"
 _VIDEO_CODECS = {"h264": "h264", "h265": "h265", "hevc": "h265", "vp9": "vp9", "av1": "av1"}
+# An FFMPEGPacket names its encoder, such as libx264 or hevc_nvenc, or its codec and then three formats.
+_IN_ENCODER_NAMES = {"264": "h264", "265": "h265", "hevc": "h265", "vp9": "vp9", "av1": "av1", "rav1e": "av1"}
 
 
 def raw(message: Any) -> Pixels:
@@ -63,16 +65,30 @@ def compressed(message: Any) -> Pixels:
 
 def video_codec(message: Any) -> str | None:
     """The encoding, if the message is a packet of a video."""
-    return _VIDEO_CODECS.get(getattr(message, "format", "").strip().lower().replace(".", ""))
+    if hasattr(message, "format"):
+        return _VIDEO_CODECS.get(message.format.strip().lower().replace(".", ""))
+    encoder = "" if hasattr(message, "step") else getattr(message, "encoding", "").lower().partition(";")[0]
+    return next((codec for part, codec in _IN_ENCODER_NAMES.items() if part in encoder), None)
+
+
+def color_in_luma(message: Any) -> str | None:
+    """ffmpeg_image_transport puts a grey image or a Bayer mosaic, unchanged, in the Y of a video."""
+    given = "".join(getattr(message, "encoding", "").lower().split(";")[2:3])
+    return "grey" if given == "mono8" else given[:-1] if _NAMED.fullmatch(given) and "bayer" in given else None
+
+
+def as_published(image: Image, color_in_luma: str | None) -> Image:
+    return Image(color_in_luma, image.planes[:1]) if color_in_luma else image
 
 
 def key_frame(message: Any) -> Pixels:
     if not (codec := video_codec(message)):
-        raise FrameError(f"its format is {quoted(message.format)}, not one of {', '.join(_VIDEO_CODECS)}.")
+        came = message.format if hasattr(message, "format") else message.encoding
+        raise FrameError(f"its format is {quoted(came)}, not one of {', '.join(_VIDEO_CODECS)}.")
     decoder, unit = Decoder(), AccessUnits(codec).read(bytes(message.data))
     for run in decoder.decode(Coded(None, codec, unit.data, unit.key)) + decoder.drain():
         if isinstance(run, list):
-            return run[0].image
+            return as_published(run[0].image, color_in_luma(message))
     raise FrameError("it is not a whole key frame. The other frames of a video can only be read in order, from a bag.")
 
 

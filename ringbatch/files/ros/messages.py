@@ -1,6 +1,9 @@
 """The kinds of message that are read, and those that become tables."""
 
+import re
 from collections.abc import Callable, Mapping
+from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,15 +18,33 @@ from ringbatch.frames.spec import Spec
 
 # By PointField's datatype.
 _POINT_TYPES = dict(enumerate(["i1", "u1", "i2", "u2", "i4", "u4", "f4", "f8", "i8", "u8", "u1"], 1))
+# Foxglove numbers each unsigned type before the signed one.
+_FOXGLOVE_TYPES = {1: 2, 2: 1, 3: 4, 4: 3, 5: 6, 6: 5, 7: 7, 8: 8}
+_LIVOX_POINT = np.dtype(
+    {
+        "names": ["x", "y", "z", "reflectivity", "tag", "line", "offset_time"],
+        "formats": ["f4"] * 3 + ["u1"] * 3 + ["u4"],
+    }
+)
+_TYPE = re.compile(
+    r"sensor_msgs/(?:msg/)?(Image|CompressedImage|PointCloud2|LaserScan|Imu|JointState)"
+    r"|foxglove(?:\.|_msgs/(?:msg/)?)(CompressedVideo|CompressedImage|RawImage|PointCloud)"
+    r"|\w+/(?:msg/)?(FFMPEGPacket)|livox\w*/(?:msg/)?(CustomMsg)"
+)
+
+
+def kind_of_type(name: str) -> str | None:
+    """The key of `DECODERS` for a type's full name, such as sensor_msgs/msg/Image or foxglove.RawImage."""
+    return found[found.lastindex or 0] if (found := _TYPE.fullmatch(name)) else None
 
 
 def from_ros(message: Any, spec: str | Mapping[str, str] | Spec, *, fields: str | None = None) -> Reading:
-    """An image, PointCloud2, LaserScan or Imu as `(frame, stamp)`, fitted to `spec` as a bag's messages are.
+    """A sensor's message as `(frame, stamp)`, fitted to `spec` as a bag's messages are.
 
     The frame may view the message. The stamp is the header's, or None if that is 0.
     """
     kind, spec = type(message).__name__.rpartition("_")[2], Spec.parse(spec)
-    if kind not in DECODERS:
+    if kind not in DECODERS or (kind == "PointCloud" and not hasattr(message, "point_stride")):
         raise FrameError(f"{quoted(type(message).__name__)} is not one of ROS's {', '.join(DECODERS)}.")
     try:
         data = DECODERS[kind](message)
@@ -35,6 +56,8 @@ def from_ros(message: Any, spec: str | Mapping[str, str] | Spec, *, fields: str 
 
 def stamp(message: Any) -> int:
     time = message.header.stamp if hasattr(message, "header") else message.timestamp
+    if hasattr(time, "nanos"):  # Protobuf's.
+        return int(time.seconds) * 1_000_000_000 + int(time.nanos)
     return int(time.sec) * 1_000_000_000 + int(time.nanosec)
 
 
@@ -50,6 +73,34 @@ def point_cloud(message: Any) -> Table:
     if message.height * message.width and not columns:
         raise FrameError("it has points, but no field of a known datatype.")
     return Table(columns, (message.height, message.width))
+
+
+def packed_cloud(message: Any) -> Table:
+    """Foxglove's. Its points stay as they are, whatever its `pose`."""
+    data, step = message.data, message.point_stride
+    if len(data) and (not step or len(data) % step):
+        raise FrameError(f"its {len(data)} bytes are not whole points of {step}.")
+    fields = [
+        SimpleNamespace(name=field.name, offset=field.offset, datatype=_FOXGLOVE_TYPES.get(field.type), count=1)
+        for field in message.fields
+    ]
+    return point_cloud(
+        SimpleNamespace(height=1, width=len(data) // (step or 1), point_step=step, fields=fields, data=data)
+    )
+
+
+def livox_cloud(message: Any) -> Table:
+    names = _LIVOX_POINT.names or ()
+    points = np.fromiter(map(attrgetter(*names), message.points), _LIVOX_POINT, len(message.points))
+    return Table({name: points[name] for name in names} | {"intensity": points["reflectivity"]})
+
+
+def joint_state(message: Any) -> Table:
+    """A driver leaves out what it doesn't measure."""
+    values = {name: np.asarray(getattr(message, name), float)[None] for name in ("position", "velocity", "effort")}
+    if not any(row.size for row in values.values()):
+        raise FrameError("it has no position, velocity or effort.")
+    return Table({name: row for name, row in values.items() if row.size}, is_joints=True)
 
 
 def laser_scan(message: Any) -> Table:
@@ -73,5 +124,7 @@ def imu(message: Any) -> Table:
     )
 
 
-IMAGES = {"Image": images.raw, "CompressedImage": images.compressed, "CompressedVideo": images.key_frame}
-DECODERS: dict[str, Callable[[Any], Any]] = {**IMAGES, "PointCloud2": point_cloud, "LaserScan": laser_scan, "Imu": imu}
+IMAGES = dict.fromkeys(["Image", "RawImage"], images.raw) | {"CompressedImage": images.compressed}
+IMAGES |= dict.fromkeys(["CompressedVideo", "FFMPEGPacket"], images.key_frame)
+_CLOUDS = {"PointCloud2": point_cloud, "PointCloud": packed_cloud, "CustomMsg": livox_cloud, "LaserScan": laser_scan}
+DECODERS: dict[str, Callable[[Any], Any]] = {**IMAGES, **_CLOUDS, "Imu": imu, "JointState": joint_state}

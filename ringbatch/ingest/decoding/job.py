@@ -56,6 +56,8 @@ class Job(ABC):
             if not entry.known:
                 self._count_as_gap(entry)
         self.leave_process("")
+        for outlet in self.outlets:
+            outlet.free_scratch()
 
     def leave_process(self, cause: str) -> None:
         """All its frames that have no ticket are lost."""

@@ -143,6 +143,10 @@ class Outlet(Sender):
                 self._job.process.order(Release(self._job.number, self.number, number))
             self._lose(label, "its frame was given up")
 
+    def free_scratch(self) -> None:
+        """A frame that is still being copied keeps its own part."""
+        self._scratch = []
+
     def _enqueue(self, number: int, sent: Label, taps_frame: bool, plan: Offer) -> None:
         if plan is None or isinstance(plan, str):
             if plan:

@@ -1,0 +1,141 @@
+"""One source of a recording as an MP4 that players take. Its H.264 or H.265 is copied, and all else is encoded."""
+
+import io
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ringbatch.errors import FrameError, ResourceError, import_extra
+from ringbatch.files.picture import Picture, Pixels, natural_spec
+from ringbatch.files.recording.entry import Entry
+from ringbatch.files.recording.fitting import Fitter
+from ringbatch.files.recording.playback import Playback
+from ringbatch.files.recording.reader import RecordingFile
+from ringbatch.files.source import OnError
+from ringbatch.frames.spec import Spec
+from ringbatch.transform.image import Image
+from ringbatch.video.bitstream import AccessUnits
+from ringbatch.video.decoder import Coded, Decoder
+
+_TICKS = 90_000
+# As FFmpeg numbers BT.709, which players assume for large pictures that name none.
+_BT709 = 1
+
+
+def write_mp4(file: RecordingFile, target: Path, on_error: OnError) -> None:
+    av, fitter = import_extra("av", "video"), Fitter(file.streams, next(iter(file.streams)))
+
+    def entries() -> Iterator[Entry]:
+        return file.entries(on_error, on_error)
+
+    encodings = {entry.packet.encoding if entry.packet and entry.is_video else None for entry in entries()}
+    try:
+        with av.open(f"file:{target}", "w", "mp4", options={"movflags": "+faststart"}) as video:
+            if None in encodings or len(encodings) > 1:
+                _encode(av, video, fitter, lambda: Playback({fitter.stored: None}, on_error).all(entries()))
+            else:
+                _copy(av, video, str(encodings.pop()), entries)
+    except (av.FFmpegError, OSError) as error:
+        raise ResourceError(f"can't write {target}: {error.strerror}.") from None
+
+
+def _copy(av: Any, video: Any, encoding: str, entries: Any) -> None:
+    """Packets before the first frame get times below 0, so players decode them but don't show them."""
+    units, sets, reorders, about = AccessUnits(encoding), set[bytes](), False, []
+    for entry in entries():
+        reorders |= units.read(entry.packet.data).reorders
+        sets.add(units.parameter_sets)
+        about.append((entry.stamp, entry.arrival, entry.shown))
+    stamps, arrivals, shown = map(np.array, zip(*about, strict=True))
+    order = _shown_order(entries()) if reorders else np.arange(len(stamps))
+    times = _times(np.sort(stamps) if reorders else stamps, arrivals)
+    pts = np.empty_like(times)
+    pts[order] = times
+    zero = pts[shown.astype(bool)].min()
+    dts = times - (times - pts).max()
+    with av.open(io.BytesIO(next(entries()).packet.data), format=encoding.replace("h265", "hevc")) as first:
+        stream = video.add_stream_from_template(first.streams.video[0], opaque=True)
+        stream.time_base = Fraction(1, _TICKS)
+        if encoding == "h265" and len(sets) == 1:  # Apple's players take only this tag, which allows one set.
+            stream.codec_tag = "hvc1"
+        for entry, shows, decodes, lasts in zip(entries(), pts - zero, dts - zero, _durations(times), strict=True):
+            packet = av.Packet(entry.packet.data)
+            packet.stream, packet.time_base, packet.is_keyframe = stream, Fraction(1, _TICKS), entry.key
+            packet.pts, packet.dts, packet.duration = int(shows), int(decodes), int(lasts)
+            video.mux(packet)
+
+
+def _shown_order(entries: Iterator[Entry]) -> NDArray[Any]:
+    """Many senders stamp B-frames in the order of decoding, so only a decoder can tell."""
+    decoder, outcomes = Decoder(), []
+    for number, entry in enumerate(entries):
+        assert entry.packet
+        coded = Coded(number, entry.packet.encoding, entry.packet.data, entry.key, True, not entry.missed)
+        outcomes += [_tokens(outcome) for outcome in decoder.decode(coded)]
+    order = np.concatenate([*outcomes, *map(_tokens, decoder.drain())])
+    return np.asarray(order)
+
+
+def _tokens(outcome: Any) -> list[int]:
+    return [picture.token for picture in outcome] if isinstance(outcome, list) else [outcome.token]
+
+
+def _encode(av: Any, video: Any, fitter: Fitter, frames: Any) -> None:
+    stream, picture, last, offset = None, None, -1, 0
+    before: Entry | None = None
+    for entry in frames():
+        pixels = _for_a_person(fitter.pixels(entry))
+        if not stream or not picture:
+            height, width = (side + side % 2 for side in natural_spec(pixels).fields[0].shape[1:])
+            picture = Picture(Spec.parse(f"uint8[{height},{width},3]"))
+            stream = video.add_stream("libx264", options={"crf": "18", "preset": "veryfast", "bf": "0"})
+            stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
+            stream.codec_context.time_base, stream.codec_context.colorspace = Fraction(1, _TICKS), _BT709
+        if before:
+            offset = int(_times(np.array([before.stamp, entry.stamp]), np.array([before.arrival, entry.arrival]))[1])
+        frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture.fit(pixels)), "rgb24")
+        frame = frame.reformat(format="yuv420p", dst_colorspace="ITU709")
+        frame.pts, frame.time_base, before = (last := max(last, 0) + offset), Fraction(1, _TICKS), entry
+        _mux(video, stream.encode(frame), offset)
+    if not stream:
+        raise FrameError("none of the frames could be decoded, so there is no video.")
+    _mux(video, stream.encode(), offset)
+
+
+def _mux(video: Any, packets: list[Any], duration: int) -> None:
+    """The last frame is shown only if it has a duration."""
+    for packet in packets:
+        packet.duration = duration or _TICKS // 25
+        video.mux(packet)
+
+
+def _for_a_person(pixels: Pixels) -> Pixels:
+    """Floats from 0 to 1 or to 255 are a picture. Measurements are stretched to be seen."""
+    if pixels.dtype == "uint8" or (isinstance(pixels, Image) and pixels.bits):
+        return pixels
+    shape = natural_spec(pixels).fields[0].shape
+    values = Picture(Spec.parse(f"float32[{shape[1]},{shape[2]},{shape[0]}]")).fit(pixels)
+    values = np.nan_to_num(values, posinf=0, neginf=0)
+    low, high = values.min(), values.max()
+    if low > -0.01 and high < 1.01:
+        values = values * 255
+    elif low < -2 or high > 257:
+        values = (values - low) * (255 / ((high - low) or 1))
+    return np.asarray(np.broadcast_to(values.round().clip(0, 255).astype(np.uint8), (*shape[1:], 3)))
+
+
+def _times(stamps: NDArray[Any], arrivals: NDArray[Any]) -> NDArray[Any]:
+    """Ticks from the first frame. Where stamps don't move on as time does, arrivals stand in."""
+    by_stamp, by_arrival = (np.diff(times.astype(object)) * _TICKS // 10**9 for times in (stamps, arrivals))
+    is_time = (by_stamp > 0) & (by_stamp < by_arrival + 10 * _TICKS)
+    steps = np.where(is_time, by_stamp, np.maximum(by_arrival, 1)).astype(np.int64)
+    return np.concatenate([[0], np.cumsum(steps)]).astype(np.int64)
+
+
+def _durations(times: NDArray[Any]) -> NDArray[Any]:
+    steps = np.diff(times)
+    return np.append(steps, steps[-1] if len(steps) else _TICKS // 25)
