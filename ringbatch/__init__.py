@@ -16,6 +16,7 @@ from ringbatch.errors import (
 )
 from ringbatch.files.reading import read
 from ringbatch.files.ros import from_ros
+from ringbatch.frames.at import At
 from ringbatch.producer.producer import Producer
 from ringbatch.protocol.dialer import status
 from ringbatch.version import __version__
@@ -26,11 +27,13 @@ if TYPE_CHECKING:
     from ringbatch.consumer.batch.ragged import Ragged
     from ringbatch.consumer.consumer import Consumer, peek
     from ringbatch.consumer.dataset import Dataset
+    from ringbatch.consumer.observing.observer import Observer
     from ringbatch.consumer.sync import Sync
     from ringbatch.daemon.server import Server
     from ringbatch.files.recording.dataset import Recording
     from ringbatch.files.recording.episode import record
     from ringbatch.files.recording.incident import record_last
+    from ringbatch.files.recording.observations import Observations
     from ringbatch.ring.embedded import Ring
 
 # These load torch or the daemon, which a sensor's process has no use for.
@@ -39,6 +42,8 @@ _ON_FIRST_USE = {
     "Cluster": "cluster.cluster",
     "Consumer": "consumer.consumer",
     "Dataset": "consumer.dataset",
+    "Observations": "files.recording.observations",
+    "Observer": "consumer.observing.observer",
     "Ragged": "consumer.batch.ragged",
     "Recording": "files.recording.dataset",
     "Ring": "ring.embedded",
@@ -50,6 +55,7 @@ _ON_FIRST_USE = {
 }
 
 __all__ = [
+    "At",
     "Batch",
     "ClosedError",
     "Cluster",
@@ -59,6 +65,8 @@ __all__ = [
     "EndOfStream",
     "Error",
     "FrameError",
+    "Observations",
+    "Observer",
     "Producer",
     "Ragged",
     "ReadOnlyError",

@@ -87,3 +87,10 @@ def test_the_cpp_producer_builds_and_sends(serve, launch, tmp_path):
     assert launch(program, daemon.banner[-1].split()[1]).wait(PATIENCE) == 0
     batch = rb.Consumer("robot", "cam", 64).get(PATIENCE)
     assert batch.tensor[:, 2, -1, -1].tolist() == batch.seqs.tolist() == list(range(64)) and batch.sources[0] == "cpp"
+
+
+@pytest.mark.slow
+def test_the_policy_that_learnt_from_episodes_reaches_better_than_chance(launch):
+    output, errors = launch(sys.executable, ROOT / "consumers/learn_to_reach.py").communicate()
+    distances = dict(line.split(": ") for line in output.splitlines()[-2:])
+    assert float(distances["policy"]) < 0.7 * float(distances["chance"]), output + errors

@@ -88,7 +88,9 @@ class Consumer:
             max_age,
         )
         self._device = None if device is None else resolve_device(device_name(device))
-        wants_fresh = max_age is not None or not (self._options.wants_every_frame or self._visits == "sample")
+        wants_fresh = max_age is not None or not (
+            self._options.wants_every_frame or self._visits in ("sample", "observe")
+        )
         self._longest_transit = _LONGEST_TRANSIT * wants_fresh
         self._turn = Turn("this consumer")
         self._told = _Told()

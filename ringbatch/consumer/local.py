@@ -69,6 +69,7 @@ class Shared:
         self.views = Views.of(stream.store)
         self.room = Alarm()
         self.mailboxes: dict[Reader, _Mailbox] = {}
+        self.observers: tuple[Alarm, ...] = ()  # Those that wait for a frame.
         self.closed = self.inherited = False
         self.turn = Turn("this ring")
         # Filled by finalizers, which may run while their own thread has the turn.
@@ -100,6 +101,12 @@ class Shared:
         self.closed = True
         self.deliver(self.ledger.end(time.monotonic()))
         self.room.wake()
+        self.wake_observers()
+
+    def wake_observers(self) -> None:
+        observers, self.observers = self.observers, ()
+        for alarm in observers:
+            alarm.wake()
 
     def disown(self) -> None:
         self.inherited = True

@@ -45,6 +45,8 @@ class ConsumerPeer(Peer):
             raise ConfigError(f"this daemon doesn't know the options {quoted(hello.options)}.") from None
         if hello.older:  # It was waiting before this stream began, so every frame is its own, read or missed.
             options = dataclasses.replace(options, start=0)
+        elif hello.since is not None:
+            options = dataclasses.replace(options, start=served.ledger.window.first_since(hello.since))
         if hello.batches_in_ring > 0:
             fitting = max(1, served.settings.capacity // hello.batches_in_ring)
             options = dataclasses.replace(options, batch_size=min(options.batch_size, fitting))

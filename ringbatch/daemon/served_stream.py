@@ -9,7 +9,7 @@ from ringbatch.daemon.audience import Audience
 from ringbatch.daemon.config import StreamSettings
 from ringbatch.daemon.input_log import InputLog
 from ringbatch.errors import ConfigError, quoted
-from ringbatch.ingest.loop import Loop
+from ringbatch.ingest.loop import Loop, Task
 from ringbatch.ingest.queue import SMALL_BYTES, IngestQueue
 from ringbatch.ingest.refusals import Refusals
 from ringbatch.protocol.credit import frames_in_flight
@@ -48,6 +48,7 @@ class ServedStream:
         self.name, self.settings, self.loop, self.pool = name, settings, loop, pool
         self.stream, self.refusals = Stream(settings, segment), Refusals()
         self.ledger = self.stream.ledger
+        self.observers: dict[Task, None] = {}  # Those that wait for a change.
         self.audience = Audience(name, self.stream, loop, self.refusals, self._follow_ledger)
         self.queue = IngestQueue(name, self.stream, loop, pool, self.refusals, self.audience, self._review)
         self.queue.follow_change(settings.parent)
@@ -94,6 +95,8 @@ class ServedStream:
     def _follow_ledger(self) -> None:
         if self.queue.turns:
             self.queue.wake()
+        for observer in self.observers:
+            self.loop.soon(observer)
         if len(self.stream.segments) > 1:
             self.loop.no_later_than(time.monotonic() + _SWEEP, self._sweep)
         if self.queue.life.state is not State.OPEN:

@@ -15,6 +15,7 @@ from msgspec import Raw
 from ringbatch import forks
 from ringbatch.daemon.consumer_peer import ConsumerPeer
 from ringbatch.daemon.loader_peer import LoaderPeer
+from ringbatch.daemon.observer_peer import ObserverPeer
 from ringbatch.daemon.served_stream import ServedStream
 from ringbatch.errors import ConfigError, Error, ResourceError, quoted
 from ringbatch.frames import unpacking
@@ -33,6 +34,7 @@ from ringbatch.protocol.messages import (
     Consume,
     Greeting,
     Load,
+    Observe,
     Refusal,
     Reload,
     Status,
@@ -173,9 +175,12 @@ class _Caller(Peer):
         del self._listener.callers[self]
         if isinstance(hello, Reload):
             return threading.Thread(target=self._reload, name="ringbatch reload", daemon=True).start()
-        served = self._host.stream(hello.stream)
         if is_one_of_the_last(self.channel.socket.fileno()):
             raise ResourceError(OUT_OF_DESCRIPTORS)
+        if isinstance(hello, Observe):
+            ObserverPeer(self.channel, self.loop, self._host.refusals, hello, self._host.stream)
+            return
+        served = self._host.stream(hello.stream)
         if isinstance(hello, Consume):
             ConsumerPeer(self.channel, served, hello, self._pid, self._host.stream)
         elif isinstance(hello, Load):

@@ -14,6 +14,7 @@ from ringbatch.frames.spec import Field, Spec, notation
 _XYZ = ["x", "y", "z"]
 _RGB = ["red", "green", "blue"]
 _IMU = ["orientation", "angular_velocity", "linear_acceleration"]
+JOINT_PARTS = "position", "velocity", "effort"
 # PCL packs a colour into four bytes, as 0xAARRGGBB, and often calls them a float.
 _PACKED = {"rgb": _RGB, "rgba": [*_RGB, "alpha"]}
 _SHIFTS = {"red": 16, "green": 8, "blue": 0, "alpha": 24}
@@ -143,7 +144,9 @@ def _usual(table: Table, field: Field, spec: Spec) -> list[str]:
         if all(_find(table, name) for name in names):
             return names
     if table.is_joints and len(spec.fields) == 1:
-        return [*table.columns][: max(1, math.prod(field.shape) // next(iter(table.columns.values())).size)]
+        return [part for part in JOINT_PARTS if part in table.columns][
+            : max(1, math.prod(field.shape) // next(iter(table.columns.values())).size)
+        ]
     if _IMU[0] in table.columns and len(spec.fields) == 1:
         return _IMU[1:] if field.shape[-1:] == (6,) else _IMU
     if field is not spec.fields[0] and field.name != "points":

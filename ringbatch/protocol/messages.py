@@ -70,6 +70,7 @@ class Consume(_Map):
     arguments: int = 0  # A checksum of the program's, by which a model finds its own place again.
     protocol: int = LOCAL_PROTOCOL
     batches_in_ring: int = 0  # For a recorder, whose `batch_size` is lowered until this many fit.
+    since: int | None = None  # For a recorder, which begins with the frames that arrived then.
     worker_of: str = ""  # The `program` of a `Load`.
 
 
@@ -82,7 +83,18 @@ class Load(_Map):
     protocol: int = LOCAL_PROTOCOL
 
 
-Greeting: TypeAlias = Status | Reload | Produce | Consume | Load
+class Observe(_Map):
+    """Each `Look` then gets a `Sight`, a `Lack` or a `Failure`. The frames come by a consumer for each input."""
+
+    inputs: dict[str, dict[str, Any]]
+    protocol: int = LOCAL_PROTOCOL
+
+
+class Failure(_Array):
+    text: str
+
+
+Greeting: TypeAlias = Status | Reload | Produce | Consume | Load | Observe
 
 
 class Progress(NamedTuple):

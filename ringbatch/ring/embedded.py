@@ -241,6 +241,8 @@ class Ring:
             self._check_open()
         if events := self._stream.ledger.commit(ticket, piece.label, time.monotonic()):
             self._shared.deliver(events)
+        if self._shared.observers:
+            self._shared.wake_observers()
 
     def _abort(self) -> None:
         """All open tickets are those of the thread that has the turn to write."""

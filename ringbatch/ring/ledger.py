@@ -53,6 +53,10 @@ class Ledger:
     def missed(self) -> int:
         return self._missed_by_others + self.places.missed + sum(reader.missed for reader in self.readers)
 
+    @property
+    def has_ended(self) -> bool:
+        return self._ended_at == self.window.head
+
     def change(self, settings: RingSettings, placement: Placement | None = None) -> None:
         """With `placement`, a new segment begins. The frames of earlier ones stay where they are."""
         self._capacity = self.window.capacity = settings.capacity
@@ -183,7 +187,7 @@ class Ledger:
         return late
 
     def attach(self, options: ReadOptions, now: float, who: Who = Who()) -> Reader:  # noqa: B008 (it is a tuple)
-        if options.batch_size > self._capacity and options.visits != "peek":
+        if options.batch_size > self._capacity and options.visits in (None, "sample"):
             raise ConfigError(
                 f"batch_size {options.batch_size} is more than the ring's capacity, {self._capacity}. "
                 "Lower the one or raise the other."
@@ -261,6 +265,7 @@ class Ledger:
 
     def unpin_for_the_writer(self, now: float) -> Events:
         """Under "overwrite", once no byte is free: all that has left the window and is not a view must go."""
+        self.window.kept.clear()
         for group in {reader.group for reader in self.readers}:
             group.rule.forget_lapped()
             if any(run.first < self.window.tail for excerpt in group.returned for run in excerpt.runs):
@@ -327,6 +332,7 @@ class Ledger:
         """The frames that a reader may yet be given."""
         yield from self.window.runs(self.window.tail, self.window.head)
         yield from self._groups.pinned_while_empty()
+        yield from (run for excerpt in self.window.kept.values() for run in excerpt.runs)
         for receipts in self._receipts.values():
             yield from receipts.pinned()
         for reader in self.readers:
@@ -392,7 +398,10 @@ class Ledger:
         stop, final = ends[0] if ends else self.window.head, bool(ends) or self._removed
         if group.returned:
             group.shed_older(reader.rule.oldest_arrival(now))
-        if limit := reader.limit:
+        if (limit := reader.limit) and limit.kept:
+            group.returned = [self.window.kept.pop(limit.kept)] if limit.kept in self.window.kept else []
+            return self._grant(reader, stop, now) if group.returned else End(stop, 0, False, self._removed)
+        if limit:
             near = stop if limit.stamp is None else reader.rule.stop_near(limit.stamp, stop)
             if (near := min(near, self.window.head - (self._left_unread(reader) if limit.only_excess else 0))) < stop:
                 return self._next_before(reader, near, now)

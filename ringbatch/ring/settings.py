@@ -58,10 +58,11 @@ class RingSettings:
 
 
 class Limit(NamedTuple):
-    """How far one request may read. `Sync` sets it."""
+    """What one request may read. `Sync` and `Observer` set it."""
 
     stamp: int | None = None  # A consumer with `latest` skips no frame that is past this stamp.
     only_excess: bool = False  # It takes only frames that a "block" stream would else soon have to wait for.
+    kept: int = 0  # It takes what the window keeps under this token, or gets an `End` if that has gone.
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class ReadOptions:
     redeliver: bool
     sources: tuple[str, ...] | None
     tolerance: float | None
-    # "sample" or "peek", for a reader with no place in the stream.
+    # "sample", "peek" or "observe", for a reader with no place in the stream.
     visits: str | None
     one_per_source: bool = False
     max_age: float | None = None
@@ -131,7 +132,7 @@ class ReadOptions:
             checks.switch("redeliver", redeliver),
             sources,
             None if tolerance is None else min(checks.seconds("tolerance", tolerance), _ANY_STAMP),
-            None if visits is None else checks.choice("visits", visits, ("sample", "peek")),
+            None if visits is None else checks.choice("visits", visits, ("sample", "peek", "observe")),
             one_per_source,
             None if max_age is None else _positive("max_age", max_age, "take frames of any age"),
         )

@@ -81,6 +81,16 @@ class Source:
         at = bisect_right(self.stored, number, key=_LAP_NUMBER)
         return self.stored[at].first if at < len(self.stored) else None
 
+    def lap_start(self) -> int:
+        """How many frames it had before its stamps last stepped back. It may say fewer if those have gone."""
+        at, lap = bisect_left(self.stored, self.lap.number, key=_LAP_NUMBER), self.lap
+        if not at:
+            return self.stored[0].index if self.stored[0].record.arrival == lap.arrival else 0
+        before = self.stored[at - 1]
+        place = lap.seq - (before.record.label.seq or 0)
+        is_within = before.record.arrival == lap.arrival and 0 < place < before.record.frames
+        return before.index + (place if is_within else before.record.frames)
+
     def count_arrived_before(self, arrival: float) -> int:
         at = bisect_left(self.stored, arrival, key=_ARRIVAL)
         return self.stored[at].index if at < len(self.stored) else self.count
@@ -106,6 +116,7 @@ class Window:
         self.tail = self.head = 0
         self.sources: OrderedDict[str, Source] = OrderedDict()  # The one heard from last comes last.
         self._followed = weakref.WeakValueDictionary[str, Source]()
+        self.kept: dict[int, Excerpt] = {}  # Frames that were chosen for observers, until those come for them.
         self._stored: list[Stored] = []
         self._trim_step = max(16, capacity // 256)
 

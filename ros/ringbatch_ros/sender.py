@@ -6,6 +6,7 @@ import threading
 from typing import Any, NamedTuple
 
 import ringbatch as rb
+from ringbatch.files.ros.joints import JointOrder
 from ringbatch_ros import packets
 from ringbatch_ros.losses import Losses
 from ringbatch_ros.parameters import RouteSettings
@@ -27,6 +28,7 @@ class Sender:
     def __init__(self, settings: RouteSettings, losses: Losses) -> None:
         self.sent = 0
         self._settings, self._losses = settings, losses
+        self._joint_order: JointOrder | None = None
         self._open()
         self._queue: collections.deque[Waiting] = collections.deque()
         self._changed, self._finishing = threading.Condition(), False
@@ -120,5 +122,8 @@ class Sender:
             producer.push_encoded(data, encoding, stamp=stamp, meta=meta, timeout=PATIENCE)
             self._gate.sent(waiting.position)
         else:
+            if type(message).__name__ == "JointState":
+                self._joint_order = self._joint_order or JointOrder(message, self._settings.fields)
+                self._joint_order.apply(message)
             frame, _ = rb.from_ros(message, spec, fields=self._settings.fields)
             producer.push(frame, stamp=stamp, meta=meta, timeout=PATIENCE)

@@ -104,6 +104,19 @@ def test_joints_are_their_positions_and_then_what_else_the_stream_has_room_for(t
     assert frames(path, "float32[2]", fields="velocity")[0].tolist() == [3, 4]
 
 
+def test_joints_keep_their_places_whatever_order_a_message_has(tmp_path):
+    rows = [
+        ([*names], np.array([float(ord(name)) for name in names]), np.array([]), np.array([]))
+        for names in ("ba", "ab", "cd")
+    ]
+    path, errors = write_bag(tmp_path, 2, "sensor_msgs/msg/JointState", {}, lambda _: rows), []
+    assert [frame.tolist() for frame, _ in rb.read(path, on_error=errors.append)] == [[98, 97]] * 2
+    assert "Name yours with fields" in str(errors[0]) and rb.Recording(path)[1].frame.tolist() == [98, 97]
+    assert [frame.tolist() for frame, _ in rb.read(path, "float32[2]", fields="d,c", on_error=errors.append)] == [
+        [100, 99]
+    ]
+
+
 def foxglove_types():
     """With the numbers that Foxglove's schemas give their fields."""
     kinds = {"timestamp": 11, "fields": 11, "data": 12} | dict.fromkeys(["frame_id", "format", "encoding", "name"], 9)
@@ -204,3 +217,10 @@ def test_a_pil_image_arrives_with_its_true_colours_or_is_refused(mode):
     assert np.array_equal(ring.consumer().get(0).tensor[0].permute(1, 2, 0), image.convert("RGB"))
     with pytest.raises(rb.FrameError, match=f"mode {mode}"):
         rb.Ring("uint8[96,160]", 2, device="cpu").push(image)
+
+
+@pytest.mark.parametrize("was", ["f4", "f8"])
+def test_a_bin_file_of_float64_is_refused(tmp_path, was):
+    BINS["KITTI"].astype(was).astype("f8").tofile(tmp_path / "a.bin")
+    with pytest.raises(rb.FrameError, match="float64"):
+        next(rb.read(tmp_path / "a.bin"))

@@ -161,3 +161,21 @@ def test_the_default_format_tells_when_it_is_ten_times_as_large(cleanup, tmp_pat
     camera.end()
     assert ("--format ros2" in command("record", "robot", tmp_path / "a.mcap").stderr) == is_noted
     assert "note" not in command("record", "robot", tmp_path / "b.mcap", "--format", "ros2").stderr
+
+
+def test_frames_from_before_an_episode_that_a_full_ring_drops_are_not_its_loss(cleanup, tmp_path):
+    (numbers,) = served(cleanup, n={"spec": "int64[]", "capacity": 16})
+    numbers.extend(np.arange(16)), numbers.flush(PATIENCE)
+    for episode in range(10):
+        with rb.record("robot", tmp_path / f"{episode}.mcap"):
+            numbers.extend(np.arange(16)), numbers.flush(PATIENCE)
+    assert {len(rb.Recording(path)) for path in tmp_path.glob("*.mcap")} == {16}
+
+
+def test_a_recorder_that_starts_between_key_frames_has_the_video_at_once(cleanup, tmp_path):
+    (camera,) = served(cleanup, cam=CAMERA)
+    for _, packet in video.clip("h264")[:5]:
+        camera.push_encoded(packet, "h264", timeout=PATIENCE)
+    camera.end(), camera.flush(PATIENCE)
+    command("record", "robot", path := tmp_path / "run.mcap", "--format", "ros2")
+    same(recorded(path, "cam"), held("robot", "cam"))

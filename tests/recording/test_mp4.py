@@ -96,3 +96,15 @@ def test_what_cannot_be_written_is_refused_and_leaves_no_file(camera, tmp_path, 
     result = command("record", "robot", *words.split(), "--last")
     assert result.returncode and cause in result.stderr
     assert [file.read_text() for file in tmp_path.iterdir() if file.is_file()] == ["mine"]
+
+
+@pytest.mark.parametrize("encoding", ["h264", "h265"])
+def test_pictures_that_are_built_on_a_lost_packet_are_left_out(camera, tmp_path, encoding):
+    for number, packet in video.clip(encoding, 30):
+        if number != 14:
+            camera.push_encoded(packet, encoding, stamp=number * 40_000_000, timeout=PATIENCE)
+    with pytest.raises(rb.ResourceError):
+        camera.flush(PATIENCE)
+    assert "24 frames" in command("record", "robot", tmp_path / "event.mp4", "--last").stdout
+    frames = played(tmp_path / "event.mp4")
+    assert [round(time * 25) for time, _ in frames] == numbers(frames) == [*range(14), *range(20, 30)]

@@ -115,7 +115,7 @@ def test_the_manuals_own_reader_reads_a_compressed_file_of_a_camera(cleanup, tmp
     wait_until(lambda: len(held("robot", "cam")) == 20)
     monkeypatch.chdir(tmp_path)
     assert "--format ros2 is smaller" in command("record", "robot", "run.mcap", "--last").stderr
-    exec(blocks(ROOT / "docs/recording.md", "py")[0], names := {})
+    exec(blocks(ROOT / "docs/recording.md", "py")[-1], names := {})
     assert np.array_equal(names["array"], rb.peek("robot", "cam").tensor[0]) and names["frame"]["info"] == INFO
     same(recorded("run.mcap", "cam"), held("robot", "cam"))
     assert Path("run.mcap").stat().st_size < 20 * 4 * 3 * 48 * 80

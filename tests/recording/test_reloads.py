@@ -92,7 +92,7 @@ def test_video_is_recorded_without_a_hole_through_reloads(
     assert (sorted(item.stamp for item in kept), gaps, result.missed) == (list(range(40)), 0, 0)
 
 
-def test_video_that_is_left_out_after_a_restart_under_overwrite_is_reported(cleanup, tmp_path, monkeypatch):
+def test_video_goes_on_from_its_key_frame_after_a_restart_under_overwrite(cleanup, tmp_path, monkeypatch):
     config = {"streams": {"cam": {"spec": video.SPEC, "convert": video.CONVERT}}, "device": "cpu"}
     has_a_batch, may_go_on, resume = threading.Event(), threading.Event(), recorder._Input._resume
 
@@ -115,4 +115,4 @@ def test_video_that_is_left_out_after_a_restart_under_overwrite_is_reported(clea
                     wait_until(lambda: server._service.contents.streams["cam"].input._peers)
                 producer.push_encoded(packet, "h264", stamp=number, timeout=PATIENCE)
             producer.end()
-    assert ([item.stamp for item in rb.Recording(path)], result.missed) == (list(range(10, 30)), 10)
+    assert ([item.stamp for item in rb.Recording(path)], result.missed) == (list(range(30)), 0)

@@ -46,7 +46,7 @@ class Batch:
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._fields:
-            raise _NoSuchField(f"this batch has no field {quoted(name)}. It has {quoted(list(self._fields))}.")
+            raise NoSuchField(f"this batch has no field {quoted(name)}. It has {quoted(list(self._fields))}.")
         return self._fields[name]
 
     def keys(self) -> KeysView[str]:
@@ -189,5 +189,5 @@ def _joined(pieces: Sequence[tuple[Ragged, int, int]]) -> Ragged:
     return Ragged(torch.cat(frames), [len(frame) for frame in frames])
 
 
-class _NoSuchField(ConfigError, KeyError):
+class NoSuchField(ConfigError, KeyError):
     __str__ = ConfigError.__str__

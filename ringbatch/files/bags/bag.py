@@ -14,6 +14,7 @@ from ringbatch.files.bags.storage import Message, Storage, Topic, log
 from ringbatch.files.bags.types import deserializer, kind_of
 from ringbatch.files.items import Item, ItemSource
 from ringbatch.files.ros import images, messages
+from ringbatch.files.ros.joints import JointOrder
 from ringbatch.files.source import unreadable
 from ringbatch.files.video.in_order import Gap, InOrder
 from ringbatch.frames.packet import VIDEO_ENCODINGS
@@ -25,7 +26,7 @@ _MAX_LISTED = 100
 
 class Bag(ItemSource):
     def __init__(self, path: Path, topic: str | None, fields: str | None) -> None:
-        self._path, self._parts = path, open_parts(path)
+        self._path, self._parts, self._fields = path, open_parts(path), fields
         counts: dict[Topic, int | None] = {}
         for part in self._parts:
             for each, count in part.topics().items() if isinstance(part, Storage) else ():
@@ -99,7 +100,13 @@ class Bag(ItemSource):
         return f"{self._path.name}, {self.name}, message {index}"
 
     def decode(self, message: Any, stamp: int) -> tuple[Any, int]:
+        if self._kind == "JointState":
+            self._joint_order.apply(message)
         return messages.DECODERS[self._kind](message), stamp
+
+    @functools.cached_property
+    def _joint_order(self) -> JointOrder:
+        return JointOrder(next(one[0] for one in self._messages() if not isinstance(one, FrameError)), self._fields)
 
 
 class _VideoTopic:

@@ -17,6 +17,9 @@ _MOST_VALUES = 1 << 15
 
 def width_of(values: NDArray[Any], stated: int | None, before: int | None) -> int:
     """`stated` is how many columns the user asks for, and `before` the width of the folder's last file."""
+    first = values[:_MOST_VALUES]
+    if np.mean(np.isfinite(first) & (first < -1e12)) > 0.01:  # As the low half of many a float64 is.
+        raise ValueError("its values are not float32, and may be float64. Save it with astype(np.float32), or as .npy")
     gains, noise = _gains(values)
     best = max(gains.values())
     sorting = [width for width, gain in gains.items() if gain >= 0.75 * best - noise]

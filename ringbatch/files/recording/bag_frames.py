@@ -45,7 +45,7 @@ class BagFrames:
         if self._codec:
             rows = self._index_video(rows, self._codec)
         self.table = index.table_of(rows)
-        self._seeker = Seeker(self.table, self._packet, None)
+        self.seeker = Seeker(self.table, self._packet, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BagFrames, self._arguments
@@ -69,7 +69,7 @@ class BagFrames:
         row = int(self.table.frames[number])
         try:
             if self._codec:
-                entry = self._seeker.at(row)
+                entry = self.seeker.at(row)
                 stamp = entry.stamp
                 data: Any = images.as_published(entry.fields[""].array, self._color)
             else:

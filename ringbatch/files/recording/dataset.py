@@ -89,7 +89,7 @@ class RecordedFrames:
         self.table = file.index.tables.get(fitter.stored) or index.table_of(np.zeros(0, index.ROW))
         as_live = fitter.stored != stream or (convert is None and self.spec.fields == fitter.spec.fields)
         decoded_for = fitter.decoded_for if as_live else None if convert is None else RecordedStream(self.spec)
-        self._seeker = Seeker(self.table, self._entry, decoded_for)
+        self.seeker = Seeker(self.table, self._entry, decoded_for)
         if self._as_live:
             self.spec = fitter.spec
 
@@ -115,7 +115,7 @@ class RecordedFrames:
         rows, row = self.table.rows, int(self.table.frames[number])
         if row >= len(rows) or rows["frame"][row] != number or not rows["flags"][row] & index.SHOWN:
             raise FrameError(f"{self._file.path} has a damaged index.")
-        entry = self._seeker.at(row)
+        entry = self.seeker.at(row)
         return self._fitter.live(entry) if self._as_live else self._fitter.for_model(entry, self.spec)
 
     def _entry(self, row: int) -> Entry:
@@ -202,7 +202,9 @@ class NoSuchItem(ConfigError, IndexError):
 
 
 def frames_of(frames: RecordedFrames | BagFrames, source: object, path: object) -> NDArray[Any]:
-    if not isinstance(source, str) or source not in (sources := frames.sources()):
+    if not isinstance(source, str):
+        raise ConfigError(f"source must be one name, not {quoted(source)}.")
+    if source not in (sources := frames.sources()):
         raise ConfigError(
             f"{path} has no frame of source {quoted(source)} there, only of {quoted([*frames.sources()])}."
         )

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 from ringbatch.errors import Error, ResourceError
-from ringbatch.files.recording.output import Output, logged_once
+from ringbatch.files.recording.output import Output, log_once
 from ringbatch.files.recording.recorder import Recorder
 from ringbatch.files.recording.span import Span
 from ringbatch.protocol import dialer
@@ -37,7 +37,7 @@ class record:
 
     def __enter__(self) -> None:
         self._span = span = Span(vars(_last).get(self._name))
-        self._output = Output(dialer.status(self._name), *self._request, logged_once())
+        self._output = Output(dialer.status(self._name), *self._request, log_once)
         self._missed = missed = Future[int]()
         with contextlib.ExitStack() as stack:
             recorder = stack.enter_context(contextlib.closing(Recorder(self._name, self._output, span, past_ends=True)))

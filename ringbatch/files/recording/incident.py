@@ -12,7 +12,7 @@ from ringbatch.errors import Error, ResourceError, quoted
 from ringbatch.files.recording.entry import Entry, RecordedStream
 from ringbatch.files.recording.fitting import converted
 from ringbatch.files.recording.input_link import InputLink, WallClock
-from ringbatch.files.recording.output import Output, logged_once
+from ringbatch.files.recording.output import Output, log_once
 from ringbatch.files.recording.playback import Playback
 from ringbatch.files.recording.ring_link import held_now
 from ringbatch.files.recording.writer import (
@@ -47,7 +47,7 @@ def record_last(
     trigger = time.monotonic_ns()
     seconds, after = None if seconds is None else checks.seconds("seconds", seconds), checks.seconds("after", after)
     output = Output(
-        dialer.status(name), path, streams, source, format, overwrite, logged_once(), last=True, hurried=bool(after)
+        dialer.status(name), path, streams, source, format, overwrite, log_once, last=True, hurried=bool(after)
     )
     with Incident(name, output, trigger, seconds, after) as incident, output:
         covered = incident.save(lambda: False)

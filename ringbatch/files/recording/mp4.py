@@ -1,6 +1,7 @@
 """One source of a recording as an MP4 that players take. Its H.264 or H.265 is copied, and all else is encoded."""
 
 import io
+import itertools
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
@@ -26,7 +27,8 @@ _TICKS = 90_000
 _BT709 = 1
 
 
-def write_mp4(file: RecordingFile, target: Path, on_error: OnError) -> None:
+def write_mp4(file: RecordingFile, target: Path, on_error: OnError) -> int:
+    """Returns how many frames the video shows."""
     av, fitter = import_extra("av", "video"), Fitter(file.streams, next(iter(file.streams)))
 
     def entries() -> Iterator[Entry]:
@@ -36,58 +38,75 @@ def write_mp4(file: RecordingFile, target: Path, on_error: OnError) -> None:
     try:
         with av.open(f"file:{target}", "w", "mp4", options={"movflags": "+faststart"}) as video:
             if None in encodings or len(encodings) > 1:
-                _encode(av, video, fitter, lambda: Playback({fitter.stored: None}, on_error).all(entries()))
-            else:
-                _copy(av, video, str(encodings.pop()), entries)
+                return _encode(av, video, fitter, Playback({fitter.stored: None}, on_error).all(entries()))
+            return _copy(av, video, str(encodings.pop()), entries, on_error)
     except (av.FFmpegError, OSError) as error:
         raise ResourceError(f"can't write {target}: {error.strerror}.") from None
 
 
-def _copy(av: Any, video: Any, encoding: str, entries: Any) -> None:
+def _copy(av: Any, video: Any, encoding: str, entries: Any, on_error: OnError) -> int:
     """Packets before the first frame get times below 0, so players decode them but don't show them."""
-    units, sets, reorders, about = AccessUnits(encoding), set[bytes](), False, []
+    units, sets, is_plain, about = AccessUnits(encoding), set[bytes](), True, []
     for entry in entries():
-        reorders |= units.read(entry.packet.data).reorders
+        unit = units.read(entry.packet.data)
+        is_plain &= entry.shown and unit.follows and not unit.reorders
         sets.add(units.parameter_sets)
         about.append((entry.stamp, entry.arrival, entry.shown))
     stamps, arrivals, shown = map(np.array, zip(*about, strict=True))
-    order = _shown_order(entries()) if reorders else np.arange(len(stamps))
-    times = _times(np.sort(stamps) if reorders else stamps, arrivals)
-    pts = np.empty_like(times)
-    pts[order] = times
-    zero = pts[shown.astype(bool)].min()
-    dts = times - (times - pts).max()
+    runs = [[number] for number in range(len(stamps))] if is_plain else _whole_runs(encoding, entries())
+    order = np.concatenate(runs)
+    if lost := len(stamps) - len(order):
+        on_error(
+            FrameError(f"{lost} pictures are damaged, or built on one that is missing. The video leaves them out.")
+        )
+    kept = np.sort(order)
+    # Many senders stamp B-frames in the order of decoding.
+    times = _times(np.concatenate([np.sort(stamps[run]) for run in runs]), arrivals[kept])
+    pts = times[np.argsort(order)]
+    zero, dts = pts[shown[kept]].min(initial=pts.max()), times - (times - pts).max()
+    packets = itertools.compress(entries(), np.isin(np.arange(len(stamps)), kept))
     with av.open(io.BytesIO(next(entries()).packet.data), format=encoding.replace("h265", "hevc")) as first:
         stream = video.add_stream_from_template(first.streams.video[0], opaque=True)
         stream.time_base = Fraction(1, _TICKS)
         if encoding == "h265" and len(sets) == 1:  # Apple's players take only this tag, which allows one set.
             stream.codec_tag = "hvc1"
-        for entry, shows, decodes, lasts in zip(entries(), pts - zero, dts - zero, _durations(times), strict=True):
+        for entry, shows, decodes, lasts in zip(packets, pts - zero, dts - zero, _durations(times), strict=True):
             packet = av.Packet(entry.packet.data)
             packet.stream, packet.time_base, packet.is_keyframe = stream, Fraction(1, _TICKS), entry.key
             packet.pts, packet.dts, packet.duration = int(shows), int(decodes), int(lasts)
             video.mux(packet)
+    return int((pts >= zero).sum())
 
 
-def _shown_order(entries: Iterator[Entry]) -> NDArray[Any]:
-    """Many senders stamp B-frames in the order of decoding, so only a decoder can tell."""
-    decoder, outcomes = Decoder(), []
-    for number, entry in enumerate(entries):
-        assert entry.packet
-        coded = Coded(number, entry.packet.encoding, entry.packet.data, entry.key, True, not entry.missed)
-        outcomes += [_tokens(outcome) for outcome in decoder.decode(coded)]
-    order = np.concatenate([*outcomes, *map(_tokens, decoder.drain())])
-    return np.asarray(order)
+def _whole_runs(encoding: str, entries: Iterator[Any]) -> list[list[int]]:
+    """The numbers of the packets, in the order in which they are shown. All before the first whole picture stay."""
+    units, decoder, runs, has_begun = AccessUnits(encoding), Decoder(), [], False
+    packets = (
+        Coded(
+            number,
+            encoding,
+            entry.packet.data,
+            entry.key,
+            True,
+            units.read(entry.packet.data).follows and not entry.missed,
+        )
+        for number, entry in enumerate(entries)
+    )
+    for packet in itertools.chain(packets, [None]):
+        for outcome in decoder.decode(packet) if packet else decoder.drain():
+            if isinstance(outcome, list):
+                runs.append([picture.token for picture in outcome])
+                has_begun = True
+            elif not has_begun:
+                runs.append([outcome.token])
+    return runs
 
 
-def _tokens(outcome: Any) -> list[int]:
-    return [picture.token for picture in outcome] if isinstance(outcome, list) else [outcome.token]
-
-
-def _encode(av: Any, video: Any, fitter: Fitter, frames: Any) -> None:
+def _encode(av: Any, video: Any, fitter: Fitter, frames: Iterator[Entry]) -> int:
     stream, picture, last, offset = None, None, -1, 0
     before: Entry | None = None
-    for entry in frames():
+    count = 0
+    for count, entry in enumerate(frames, 1):  # noqa: B007 (it is the result)
         pixels = _for_a_person(fitter.pixels(entry))
         if not stream or not picture:
             height, width = (side + side % 2 for side in natural_spec(pixels).fields[0].shape[1:])
@@ -104,6 +123,7 @@ def _encode(av: Any, video: Any, fitter: Fitter, frames: Any) -> None:
     if not stream:
         raise FrameError("none of the frames could be decoded, so there is no video.")
     _mux(video, stream.encode(), offset)
+    return count
 
 
 def _mux(video: Any, packets: list[Any], duration: int) -> None:
@@ -120,7 +140,7 @@ def _for_a_person(pixels: Pixels) -> Pixels:
     shape = natural_spec(pixels).fields[0].shape
     values = Picture(Spec.parse(f"float32[{shape[1]},{shape[2]},{shape[0]}]")).fit(pixels)
     values = np.nan_to_num(values, posinf=0, neginf=0)
-    low, high = values.min(), values.max()
+    low, high = min(0, values.min()), values.max()
     if low > -0.01 and high < 1.01:
         values = values * 255
     elif low < -2 or high > 257:

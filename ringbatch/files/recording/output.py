@@ -64,11 +64,12 @@ class Output:
         format = "ros2" if self._is_video else format
         chosen = chosen_streams(self.running, format, last)
         self.options = WriteOptions(chosen, format, checks.switch("overwrite", overwrite), hurried, note)
+        self._video_frames = 0
         self._unweighed = set() if FORMATS[format].keeps_input else set(self.running)
 
     @property
     def frames(self) -> int:
-        return self._writer.frames
+        return self._video_frames or self._writer.frames
 
     def takes(self, source: str) -> bool:
         return not self._sources or source in self._sources
@@ -113,7 +114,8 @@ class Output:
         if not self._is_video:
             return
         if self.frames:
-            write_mp4(RecordingFile(self._draft), self.path, lambda error: self.options.note(str(error)))
+            draft = RecordingFile(self._draft)
+            self._video_frames = write_mp4(draft, self.path, lambda error: self.options.note(str(error)))
         self._draft.unlink()
         if not self.frames and not failure:
             raise ResourceError(f"there was no frame for {self.path}, so it was not written.")
@@ -157,6 +159,7 @@ def _has_pictures(about: Mapping[str, Any]) -> bool:
     return min(first.shape[-2:] if first.shape[0] in (1, 3) else first.shape[:2]) >= 16
 
 
-def logged_once() -> Callable[[str], None]:
-    """For the notes of a recorder in a user's program."""
-    return functools.cache(lambda text: log.warning("%s", text))
+@functools.lru_cache(256)
+def log_once(note: str) -> None:
+    """For a recorder in a user's program, which may record many episodes."""
+    log.warning("%s", note)

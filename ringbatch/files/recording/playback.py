@@ -17,6 +17,7 @@ class Playback:
     def __init__(self, streams: Mapping[str, RecordedStream | None], on_error: OnError) -> None:
         self._streams, self._on_error = streams, on_error
         self._decoders: dict[tuple[str, str], SourceDecoder] = {}
+        self._first_keys: dict[tuple[str, str], int] = {}  # Of each video, the seq until its second key frame.
 
     def feed(self, entry: Entry) -> Iterator[Entry]:
         """The frames that are ready, with an image in the place of each packet."""
@@ -28,6 +29,10 @@ class Playback:
         if len(self._decoders) >= _MAX_DECODERS:
             yield from self._whole(self._decoders.pop(next(iter(self._decoders))).flush())
         decoder = self._decoders[key] = decoder or SourceDecoder(self._streams[entry.stream], key[1])
+        if entry.key and entry.is_video:
+            self._first_keys[key] = 0 if decoder.fed else entry.seq
+        if entry.is_video and entry.seq < self._first_keys.get(key, 0):  # It needs the key frame before the first.
+            entry = entry.unshown()
         yield from self._whole(decoder.feed(decoder.fed, entry))
 
     def flush(self) -> Iterator[Entry]:

@@ -48,8 +48,8 @@ class _Frames:
         self.missed = 0
         size = max(1, min(_BATCH_BYTES // self._spec.max_bytes, _MAX_BATCH, about["capacity"] // BATCHES_IN_RING))
         copy = self._needs_bytes() or about["hold"] < 4 * size
-        start, wait = "now" if span and not span.follows else "oldest", _SPAN_WAIT if span else _MAX_WAIT
-        self.ring = RingLink(name, stream, self._spec, ReadOptions.checked(size, wait, start, copy), clock)
+        options = ReadOptions.checked(size, _SPAN_WAIT if span else _MAX_WAIT, copy=copy)
+        self.ring = RingLink(name, stream, self._spec, options, clock, span.start if span else None)
 
     def entries(self, batch: list[Entry]) -> Iterable[Entry]:
         if not self._stored:
@@ -103,7 +103,7 @@ class _Input(_Frames):
         """None if a restart has come between, since the next daemon's input says nothing of this one's frames."""
         self._life = self.ring.life
         since = self._span.start if self._span and not self._resumed else None
-        request = ReadInput(self._stream, since, True, not isinstance(self._spec, ConvertingSpec), None, bool(since))
+        request = ReadInput(self._stream, since, True, not isinstance(self._spec, ConvertingSpec), None, True)
         link = InputLink(self._name, request, self._recorded, self._clock)
         if link.welcome.life == self._life:
             return link

@@ -34,10 +34,13 @@ BATCHES_IN_RING = 4
 class RingLink:
     """It goes on when the daemon restarts."""
 
-    def __init__(self, name: str, stream: str, spec: Spec, options: ReadOptions, clock: WallClock) -> None:
+    def __init__(
+        self, name: str, stream: str, spec: Spec, options: ReadOptions, clock: WallClock, since: int | None = None
+    ) -> None:
         self._stream, self._spec, self._clock = stream, spec, clock
         self._hello = consume(stream, options, older=False)
         self._hello.batches_in_ring = 0 if options.visits else BATCHES_IN_RING
+        self._hello.since = since
         self._dialer = Dialer(name)
         self._channel: Channel | None = None
         self._viewed: int | None = None  # The lease that the last entries depend on.
@@ -48,7 +51,7 @@ class RingLink:
         if not self._dialer.dial(self._hello) or not self._attach(deadline.after(_PATIENCE)):
             self._dialer.hang_up()
             raise ResourceError(f"{self._dialer} has stopped, or doesn't answer.")
-        self._hello.older = True  # Than any daemon that it finds from here on.
+        self._hello.older = True  # A daemon that is found after this point started later than this recorder.
 
     @property
     def descriptor(self) -> int | None:

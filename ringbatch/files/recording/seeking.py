@@ -45,6 +45,10 @@ class Seeker:
             raise found
         return found
 
+    def forget(self) -> None:
+        """Frees its decoders and their pictures."""
+        self._cursors = {}
+
     def _from_video(self, row: int) -> Entry | FrameError:
         rows, start = self._rows, self._key_before(row)
         if rows["seq"][row] < rows["seq"][start]:

@@ -13,6 +13,7 @@ from ringbatch.files.columns import Table, fit, parse_choice
 from ringbatch.files.picture import Picture
 from ringbatch.files.ros import images
 from ringbatch.files.ros.grid import grid
+from ringbatch.files.ros.joints import joint_state
 from ringbatch.files.source import Reading
 from ringbatch.frames.spec import Spec
 
@@ -93,14 +94,6 @@ def livox_cloud(message: Any) -> Table:
     names = _LIVOX_POINT.names or ()
     points = np.fromiter(map(attrgetter(*names), message.points), _LIVOX_POINT, len(message.points))
     return Table({name: points[name] for name in names} | {"intensity": points["reflectivity"]})
-
-
-def joint_state(message: Any) -> Table:
-    """A driver leaves out what it doesn't measure."""
-    values = {name: np.asarray(getattr(message, name), float)[None] for name in ("position", "velocity", "effort")}
-    if not any(row.size for row in values.values()):
-        raise FrameError("it has no position, velocity or effort.")
-    return Table({name: row for name, row in values.items() if row.size}, is_joints=True)
 
 
 def laser_scan(message: Any) -> Table:

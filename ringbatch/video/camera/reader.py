@@ -119,7 +119,7 @@ class CameraReader:
         """Returns only at the end of a file, or once it is closed."""
         key_at = None
         with contextlib.closing(self._open(explains_login)) as source, contextlib.closing(source.packets()) as packets:
-            self.is_open, self.awaits_key = True, True
+            self.is_open, self.awaits_key = True, isinstance(source, Demuxer)
             begun = itertools.dropwhile(lambda packet: not (packet.unit.key or self._closed.is_set()), packets)
             for packet, stamp in self._paced(begun) if source.is_file else self._stamped(begun, source.is_timed):
                 if self._closed.is_set():

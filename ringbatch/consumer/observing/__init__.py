@@ -1,0 +1,1 @@
+"""Observations for a policy: the rows of several streams at one moment."""
