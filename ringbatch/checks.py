@@ -1,5 +1,6 @@
 """Checks of single settings, shared by arguments, flags, config files and control messages."""
 
+import contextlib
 import math
 import numbers
 import os
@@ -34,6 +35,14 @@ def seconds(key: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or math.isnan(value) or value < 0:
         raise ConfigError(f"{key} must be a number of seconds, 0 or more, not {quoted(value)}.")
     return float(value)
+
+
+def latency(value: object) -> float:
+    """From a file, where it may have been typed in quotes."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if not isinstance(value, bool) and 0 <= (number := float(value)) <= 10:  # type: ignore[arg-type]
+            return number
+    raise ConfigError(f"latency must be 0 to 10 seconds, such as 0.12, not {quoted(value)}.")
 
 
 def choice(key: str, value: object, allowed: Collection[str]) -> str:

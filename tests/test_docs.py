@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -178,3 +179,14 @@ def test_the_tutorial_prints_what_it_shows(launch, tmp_path, monkeypatch):
 
 def frames_from(name):
     return sum(row["frames"] for row in rb.status("robot")["streams"]["cam"]["sources"] if row["source"] == name)
+
+
+def test_the_network_guides_robot_gets_the_models_reply(cleanup):
+    server = cleanup.enter_context(rb.Server({"streams": {"cam": "int64[2]"}, "listen": "*", "device": "cpu"}))
+    (robot, model), driven = blocks(ROOT / "docs/network.md", "py"), []
+    with ThreadPoolExecutor(1) as pool:
+        serving = pool.submit(exec, model, {"rb": rb, "policy": lambda frames: frames.sum(1)})
+        robot = robot.replace("tcp://gpu:5555", server.listen[0]).replace("0.2", "30")
+        exec(robot + "    producer.end()", {"rb": rb, "camera": [[1, 2], [3, 4]], "drive": driven.append})
+        serving.result()
+    assert driven == [3, 7]

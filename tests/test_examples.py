@@ -94,3 +94,11 @@ def test_the_policy_that_learnt_from_episodes_reaches_better_than_chance(launch)
     output, errors = launch(sys.executable, ROOT / "consumers/learn_to_reach.py").communicate()
     distances = dict(line.split(": ") for line in output.splitlines()[-2:])
     assert float(distances["policy"]) < 0.7 * float(distances["chance"]), output + errors
+
+
+@pytest.mark.slow
+def test_robots_without_torch_each_find_their_own_light(launch):
+    output, errors = launch(sys.executable, ROOT / "consumers/shared_policy.py").communicate()
+    policy, *robots = [line.split() for line in output.splitlines()]
+    assert int(policy[3]) == 1200 > int(policy[-2]), errors
+    assert len(robots) == 12 and all(float(words[2]) < 0.01 and words[-1] == "False" for words in robots)

@@ -21,7 +21,7 @@ from ringbatch.daemon.handle import ServiceHandle
 from ringbatch.daemon.process import dedicate
 from ringbatch.errors import quoted
 from ringbatch.frames.spec import Spec
-from ringbatch.ingest.formats import FORMATS
+from ringbatch.ingest.inputs import FORMAT_NAMES
 from ringbatch.protocol import dialer
 from ringbatch.transform.conversion import converting, stored_spec
 
@@ -43,9 +43,7 @@ def serve(
     pull: Annotated[list[str] | None, typer.Option(help="A ZeroMQ endpoint for PUSH senders. Repeatable.")] = None,
     subscribe: Annotated[list[str] | None, typer.Option(help="A PUB socket to connect to. Repeatable.")] = None,
     topic: Annotated[list[str] | None, typer.Option(help="What to subscribe to, if not all. Repeatable.")] = None,
-    format: Annotated[
-        str, typer.Option(help=f"Of subscribed messages: ringbatch, {', '.join(FORMATS)}.")
-    ] = "ringbatch",
+    format: Annotated[str, typer.Option(help=f"Of subscribed messages: {', '.join(FORMAT_NAMES)}.")] = "ringbatch",
     consumer_timeout: Annotated[
         float | None, typer.Option(help="Seconds that block waits for a frozen consumer.", show_default="for ever")
     ] = None,

@@ -85,13 +85,10 @@ def _show(report: dict[str, Any]) -> None:
         sizes = {**stream, "memory": decimal(stream["memory_bytes"])}
         _table([sizes], "device", "overflow", "capacity", "hold", "memory", "frames", "held", "refused")
         _table(stream["sources"], "source", "frames", "gaps", "duplicates")
-        _table(
-            [{**row, "producer": row["source"]} for row in stream["producers"]],
-            "producer",
-            "transport",
-            "pid",
-            "frames",
-        )
+        producers = [{**row, "producer": row["source"], "clock": _clock(row)} for row in stream["producers"]]
+        _table(producers, "producer", "transport", "pid", "frames", *["clock"] * any(row["clock"] for row in producers))
+        if stream["replies"] or stream["replies_dropped"]:
+            _table([stream], "replies", "replies_dropped")
         consumers = [{**row, "consumer": row["program"]} for row in stream["consumers"]]
         _table(consumers, "consumer", "pid", "batch_size", "group", "received", "missed", "behind")
         for line in blockers(stream):
@@ -100,6 +97,13 @@ def _show(report: dict[str, Any]) -> None:
             console.print("last refusal:", plain(stream["last_refusal"]))
     if report["refused"]:
         console.print(f"\n{report['refused']} refusals concern no stream, last:", plain(report["last_refusal"]))
+
+
+def _clock(producer: dict[str, Any]) -> str | None:
+    if producer["clock_offset"] is None:
+        return None
+    offset = f"{producer['clock_offset'] * 1e3:+.1f} ± {producer['clock_uncertainty'] * 1e3:.1f} ms"
+    return f"{offset}, corrected" if producer["clock"] == "daemon" else offset
 
 
 def _table(rows: list[dict[str, Any]], *keys: str) -> None:

@@ -361,6 +361,7 @@ class Consumer:
         self._demand = grant.demand
         release, defer = link.releaser(grant.lease), partial(self._deferred, views)
         batch = build_batch(views, link.segments if len(link.segments) > 1 else {}, grant, release, defer, device, out)
+        batch._route = link.route
         if grant.past_hold and not self._warned and out is None and device == views.device:
             self._warned = True
             warnings.warn(

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from ringbatch.consumer.batch.replying import Route
 from ringbatch.consumer.bell import Bell
 from ringbatch.frames.matching import Clock
 from ringbatch.ring.events import Answer
@@ -19,6 +20,7 @@ class Link(ABC):
     hold = 0
     life = 0  # How many streams it has been attached to.
     segment = first_segment = 0  # The number of the one that `views` has, and of the newest when it attached.
+    route: Route | None = None
     can_restart = True  # Whether frames may follow an end.
 
     def __init__(self) -> None:

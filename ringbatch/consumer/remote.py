@@ -12,12 +12,13 @@ from collections.abc import Callable
 from typing import Any
 
 from ringbatch import checks, deadline, forks
+from ringbatch.consumer.batch.replying import Route
 from ringbatch.consumer.bell import Bell
 from ringbatch.consumer.link import Link
 from ringbatch.errors import ConfigError, quoted
 from ringbatch.frames.matching import Clock
 from ringbatch.frames.spec import Spec
-from ringbatch.protocol import messages
+from ringbatch.protocol import address, messages
 from ringbatch.protocol.channel import Channel, Disconnected
 from ringbatch.protocol.dialer import PATIENCE, Dialer
 from ringbatch.protocol.messages import (
@@ -73,6 +74,7 @@ class RemoteLink(Link):
         super().__init__()
         self._name, self._dialer = name, Dialer(name)
         self._stream = checks.name("stream", stream)
+        self.route = Route(address.socket_path(name), self._stream)
         self._on_host, self._worker_of = on_host, worker_of
         self._revoked = 0
         self.stream_life = ""

@@ -21,6 +21,8 @@ _METRICS = {
         ("duplicates", "duplicate_frames_total", "Frames that came again and were left out."),
         ("missed", "missed_frames_total", "Frames that consumers passed over, added up."),
         ("refused", "refusals_total", "Messages and peers that were refused."),
+        ("replies", "replies_total", "Replies that were passed on to producers."),
+        ("replies_dropped", "dropped_replies_total", "Replies that had no way back, or whose producer didn't read."),
         ("capacity", "capacity_frames", "Frames that can wait to be read."),
         ("unread", "unread_frames", "Frames that the slowest consumer has yet to read."),
         ("held", "held_frames", "Frames that consumers hold as views."),

@@ -39,6 +39,8 @@ def describe(served: ServedStream) -> dict[str, Any]:
         "gaps": served.queue.tracker.gaps,
         "duplicates": served.queue.tracker.duplicates,
         "missed": ledger.missed,
+        "replies": served.replies,
+        "replies_dropped": served.replies_dropped,
         "refused": served.queue.refusals.count,
         "last_refusal": served.queue.refusals.last,
         "sources": [

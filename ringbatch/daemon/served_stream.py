@@ -53,6 +53,7 @@ class ServedStream:
         self.queue = IngestQueue(name, self.stream, loop, pool, self.refusals, self.audience, self._review)
         self.queue.follow_change(settings.parent)
         self.input = InputLog(self.queue, settings)
+        self.replies = self.replies_dropped = 0
         self._given_up = 0  # Frames that were on their way when its last consumer left.
 
     def check_change(self, settings: StreamSettings) -> None:

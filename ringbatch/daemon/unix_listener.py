@@ -16,6 +16,7 @@ from ringbatch import forks
 from ringbatch.daemon.consumer_peer import ConsumerPeer
 from ringbatch.daemon.loader_peer import LoaderPeer
 from ringbatch.daemon.observer_peer import ObserverPeer
+from ringbatch.daemon.reply_peer import ReplyPeer
 from ringbatch.daemon.served_stream import ServedStream
 from ringbatch.errors import ConfigError, Error, ResourceError, quoted
 from ringbatch.frames import unpacking
@@ -37,6 +38,7 @@ from ringbatch.protocol.messages import (
     Observe,
     Refusal,
     Reload,
+    Replies,
     Status,
     check_version,
     parsed,
@@ -179,6 +181,9 @@ class _Caller(Peer):
             raise ResourceError(OUT_OF_DESCRIPTORS)
         if isinstance(hello, Observe):
             ObserverPeer(self.channel, self.loop, self._host.refusals, hello, self._host.stream)
+            return
+        if isinstance(hello, Replies):
+            ReplyPeer(self.channel, self.loop, self._host.refusals, self._host.stream)
             return
         served = self._host.stream(hello.stream)
         if isinstance(hello, Consume):

@@ -30,11 +30,12 @@ class Label(Struct, array_like=True, gc=False):
     meta: bytes | None = None
     redelivered: bool = False  # An earlier daemon may have passed them on already.
     info: bytes | None = None
+    origin: int = 0  # In a daemon, a random number for the session that sent them, if a reply can reach that.
 
     def part(self, start: int, stop: int) -> "Label":
         seq = None if self.seq is None else self.seq + start
         stamps = self.stamps if isinstance(self.stamps, int) else self.stamps[8 * start : 8 * stop]
-        return Label(self.source, seq, stamps, self.meta, self.redelivered, self.info)
+        return Label(self.source, seq, stamps, self.meta, self.redelivered, self.info, self.origin)
 
     def stamp(self, frame: int) -> int:
         if isinstance(self.stamps, int):
@@ -105,6 +106,7 @@ class Chunk(Struct, gc=False):
             and ours.seq == (theirs.seq or 0) + 1
             and (ours.source, ours.meta, ours.redelivered) == (theirs.source, theirs.meta, theirs.redelivered)
             and ours.info is theirs.info
+            and ours.origin == theirs.origin
             and type(ours.stamps) is type(theirs.stamps) is int
         )
 

@@ -75,6 +75,12 @@ def stamps(values: Any) -> Stamps:
     raise FrameError(f"stamps must be whole nanoseconds, one for each frame, not {quoted(values)}.")
 
 
+def earlier(given: Stamps, nanoseconds: int) -> Stamps:
+    if isinstance(given, int):
+        return max(given - nanoseconds, -(1 << 63))
+    return bytes(np.frombuffer(given, "<i8") - nanoseconds)
+
+
 def pack_meta(meta: object, what: str = "meta") -> bytes | None:
     if meta is None:
         return None

@@ -1,5 +1,7 @@
 """An `rb.Producer` as the daemon knows it, over however many connections it takes."""
 
+import logging
+import math
 import time
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -11,12 +13,16 @@ from ringbatch.frames.chunk import Chunk, end_mark
 from ringbatch.frames.packet import PACKETS_IN_FLIGHT, Encoded
 from ringbatch.ingest.queue import IngestQueue
 from ringbatch.ingest.sender import Sender
-from ringbatch.protocol.messages import Produce, Progress
+from ringbatch.protocol.messages import AskTime, Produce, Progress
 
 # Each may have a lane's worth of frames waiting in the daemon's memory.
 MAX_PRODUCERS = 1024
 # Between two connections a producer looks like one that has left. If it was told to come again, it has this long.
 _RETURN = 2.0
+# Seconds, which are a third of a camera's frame.
+_CLEARLY_OFF = 0.01
+
+log = logging.getLogger("ringbatch")
 
 
 class Connection(Protocol):
@@ -43,7 +49,8 @@ class Feed(Sender):
         self.end_received = self.ended_seq = -1  # They differ while a decoder gives up its last pictures.
         self.connections: dict[Connection, None] = {}
         self.listeners: dict[Connection, None] = {}  # Also those that have closed, but whose frames are still here.
-        self._sent_packets = False
+        self._sent_packets = self._has_warned = False
+        self._clock: AskTime | None = None
         self._key = hello.source, hello.session
         self._dismissed = set[Connection]()
         self._is_returning, self._depth = False, 0
@@ -64,7 +71,26 @@ class Feed(Sender):
         return Progress(self.session.next_seq, self.published, self.ended_seq, self.session.failed, self.end_received)
 
     def describe(self) -> dict[str, Any]:
-        return {"source": self.source, **self._who, "frames": self._frames}
+        clock = self._clock
+        return {
+            "source": self.source,
+            **self._who,
+            "frames": self._frames,
+            "clock": "daemon" if clock and clock.is_corrected else "own",
+            "clock_offset": clock.offset if clock else None,
+            "clock_uncertainty": clock.uncertainty if clock else None,
+        }
+
+    def note_clock(self, clock: AskTime) -> None:
+        if clock.offset is None or clock.uncertainty is None or not math.isfinite(clock.offset + clock.uncertainty):
+            return
+        self._clock = clock
+        if abs(clock.offset) > clock.uncertainty + _CLEARLY_OFF and not (clock.is_corrected or self._has_warned):
+            self._has_warned, way = True, "ahead of" if clock.offset > 0 else "behind"
+            advice = 'Synchronise the clocks, or make its Producer with clock="daemon".'
+            log.warning(
+                "the clock of %s is %.3f s %s the daemon's. %s", quoted(self.source), abs(clock.offset), way, advice
+            )
 
     def connect(self, connection: Connection) -> None:
         self.connections[connection] = self.listeners[connection] = None

@@ -80,7 +80,7 @@ def _imagezmq(parts: Sequence[memoryview], wanted: Wanted) -> Decoded:
     source = header.get("msg")
     if "shape" in header:
         return Decoded(_array(header.get("dtype"), header["shape"], parts[1]), source)
-    return _image(parts[1:], wanted, f"the JPEG from {quoted(source)}")._replace(source=source)
+    return decoded_image(parts[1:], wanted, f"the JPEG from {quoted(source)}")._replace(source=source)
 
 
 def _msgpack_numpy(parts: Sequence[memoryview], _: Wanted) -> Decoded:
@@ -89,14 +89,21 @@ def _msgpack_numpy(parts: Sequence[memoryview], _: Wanted) -> Decoded:
         packed = unpacking.unpack(parts[0], raw=True, max_array_len=MAX_AXES + 1, max_map_len=8)
     except ValueError:
         packed = None
-    if isinstance(packed, dict) and packed.get(b"kind") == b"O":
-        raise FrameError(_PICKLE)
-    if not isinstance(packed, dict) or not all(isinstance(packed.get(key), bytes) for key in (b"data", b"type")):
+    if not isinstance(packed, dict):
         raise FrameError(f"one array packed by msgpack-numpy was expected, but {quoted(bytes(parts[0][:60]))} came.")
-    return Decoded(_array(packed[b"type"].decode("latin-1"), packed.get(b"shape", []), packed[b"data"]))
+    return Decoded(numpy_array(packed))
 
 
-def _image(parts: Sequence[memoryview], wanted: Wanted, name: str = "the image") -> Decoded:
+def numpy_array(packed: dict[Any, Any]) -> NDArray[Any]:
+    if packed.get(b"kind") == b"O":
+        raise FrameError(_PICKLE)
+    dtype, data = packed.get(b"type"), packed.get(b"data")
+    if not isinstance(dtype, bytes | str) or not isinstance(data, bytes):
+        raise FrameError(f"an array packed by msgpack-numpy was expected, but {quoted(packed)} came.")
+    return _array(dtype.decode("latin-1") if isinstance(dtype, bytes) else dtype, packed.get(b"shape", []), data)
+
+
+def decoded_image(parts: Sequence[memoryview], wanted: Wanted, name: str = "the image") -> Decoded:
     def check_size(width: int, height: int) -> None:
         if wanted.checks and width * height > max(sum(check.sent_bytes) for check in wanted.checks):
             raise FrameError(f"{name} has {width}x{height} pixels, more than any frame of its streams can hold.")
@@ -125,6 +132,6 @@ FORMATS = {
     "imagezmq": Format(2, _imagezmq),
     "send_array": Format(2, _send_array),
     "msgpack-numpy": Format(1, _msgpack_numpy),
-    "image": Format(1, _image),
+    "image": Format(1, decoded_image),
     "raw": Format(1, _raw),
 }

@@ -13,7 +13,8 @@ from ringbatch.protocol import address, keys
 from ringbatch.ring.settings import RingSettings
 from ringbatch.transform.conversion import recipe_of
 
-_KEYS = "socket", "connect", "bind", "format", "streams", "topics", "source", "spec", "key", "server_key"
+_KEYS = "socket connect bind format streams state topics source spec key server_key latency".split()  # noqa: SIM905
+FORMAT_NAMES = "ringbatch", "lerobot", *FORMATS
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Input:
     source: str
     raw: Field | None
     curve: tuple[keys.KeyPair, bytes] | None
+    state: str | None = None  # The last of `streams`, which gets a message's numbers and no pictures.
+    latency: float = 0.0
 
     @property
     def connection(self) -> tuple[object, ...]:
@@ -41,9 +44,13 @@ class Input:
         given = checks.keys(table, _KEYS)
         if ("bind" in given) == ("connect" in given):
             raise ConfigError("it needs one of bind and connect, with an endpoint.")
-        kind = checks.choice("format", given.get("format", "ringbatch"), ("ringbatch", *FORMATS))
+        kind = checks.choice("format", given.get("format", "ringbatch"), FORMAT_NAMES)
         socket = checks.choice("socket", given.get("socket", "sub"), ("sub", "pull", "rep"))
-        names = _texts(given, "streams") or (list(streams) if kind != "ringbatch" and len(streams) == 1 else [])
+        if (state := given.get("state")) is not None:
+            _check_state(state, kind, streams)
+        others = [name for name in streams if name != state]
+        names = _texts(given, "streams") or (others if kind != "ringbatch" and len(others) == 1 else [])
+        names = [name for name in names if name != state] + [str(state)] * bool(state and (names or not others))
         if any(name not in streams for name in names) or not (names or kind == "ringbatch"):
             raise ConfigError(f"streams must list some of {quoted(list(streams))}, not {quoted(names)}.")
         if "topics" in given and socket != "sub":
@@ -57,7 +64,20 @@ class Input:
         if curve and "bind" in given:
             raise ConfigError("key and server_key are for connect. What binds uses the daemon's own key and allow.")
         topics = tuple(_texts(given, "topics"))
-        return cls(socket, endpoint, "bind" in given, kind, tuple(names), topics, source, raw, curve)
+        latency = checks.latency(given.get("latency", 0))
+        return cls(socket, endpoint, "bind" in given, kind, tuple(names), topics, source, raw, curve, state, latency)
+
+
+def _check_state(state: object, kind: str, streams: Mapping[str, RingSettings]) -> None:
+    if kind != "lerobot":
+        raise ConfigError('state is only for format = "lerobot".')
+    if not isinstance(state, str) or state not in streams:
+        raise ConfigError(f"state must be one of the streams {quoted(list(streams))}, not {quoted(state)}.")
+    field, *others = streams[state].spec.fields
+    if others or len(field.shape) != 1 or not field.dtype.startswith("float"):
+        raise ConfigError(
+            f'the stream for state must be a row of floats, such as "float32[9]", not {streams[state].spec}.'
+        )
 
 
 def _texts(table: dict[str, Any], key: str) -> list[str]:

@@ -18,6 +18,7 @@ from ringbatch.ingest.feed import Feed, check_of
 from ringbatch.ingest.peer import Peer
 from ringbatch.ingest.queue import IngestQueue
 from ringbatch.ingest.ring_slots import RingSlots
+from ringbatch.ingest.way_back import WayBack
 from ringbatch.protocol import lane
 from ringbatch.protocol.channel import Channel
 from ringbatch.protocol.lane import (
@@ -37,6 +38,7 @@ from ringbatch.protocol.messages import (
     GpuLane,
     LaneField,
     LaneLayout,
+    LaneReceived,
     NoteDetails,
     OpenGpuLane,
     Produce,
@@ -45,6 +47,7 @@ from ringbatch.protocol.messages import (
     Wake,
     WakeAt,
 )
+from ringbatch.protocol.replies import WINDOW_BYTES, Answer
 from ringbatch.ring.memory.host import HostBlock
 from ringbatch.transform.packets import check_takes_packets
 
@@ -56,6 +59,8 @@ _NAP = 0.001
 
 class LanePeer(Peer):
     """Only a `trusted` producer, which is of the daemon's own user, may write into the ring."""
+
+    max_backlog = 2 * WINDOW_BYTES
 
     def __init__(self, channel: Channel, queue: IngestQueue, hello: Produce, pid: int, trusted: bool) -> None:
         check, store = check_of(queue, hello), queue.stream.store
@@ -75,6 +80,7 @@ class LanePeer(Peer):
         self._feed = Feed.of(queue, hello, "lane", pid)
         self._feed.connect(self)
         super().__init__(channel, queue.loop, queue.refusals, FromLane)
+        self._way_back = WayBack(self._feed.session, self._send_reply) if hello.takes_replies else None
         ring = store.host_ring if store.ahead and trusted and not check.transform else []
         self._slots = RingSlots(self._feed, self._lane, self._state, self._read_notes) if ring else None
         if self._slots:
@@ -100,6 +106,8 @@ class LanePeer(Peer):
                 self._feed.skip_to(message.seq)
             elif type(message) is OpenGpuLane:
                 self._open_gpu_lane()
+            elif type(message) is LaneReceived and self._way_back:
+                self._way_back.note_received(message.cost)
         self._take_news(may_nap=True)
 
     def catch_up(self, may_nap: bool = True) -> None:
@@ -128,6 +136,8 @@ class LanePeer(Peer):
         if self._slots and self._slots.close_to_writer() and self.channel.socket.fileno() >= 0:
             self._end_slots_on_hang_up(self._slots)
         super().drop()
+        if self._way_back:
+            self._way_back.close()
         self._read_notes()
         self._broken = True
         self._queue.napping.pop(self.catch_up, None)
@@ -148,6 +158,10 @@ class LanePeer(Peer):
             self._slots.tend()
         self.dismiss()
         return True
+
+    def _send_reply(self, answer: Answer) -> bool:
+        self.send(answer)
+        return not self._deaf
 
     def _terms(self) -> object:
         """The welcome has also given the producer the ring to write into, or named its GPU."""

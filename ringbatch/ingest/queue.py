@@ -34,6 +34,7 @@ from ringbatch.transform.conversion import Conversion, carried_over, input_of, t
 from ringbatch.transform.image import on_host
 from ringbatch.transform.image_check import check_for
 from ringbatch.transform.workers import PARALLEL_FILLS
+from ringbatch.version import __version__
 
 # Up to this size, copying a frame once more costs less than taking it through the ledger alone.
 SMALL_BYTES = 16 << 10
@@ -108,7 +109,8 @@ class IngestQueue:
     def welcome(self) -> Welcome:
         settings = self.stream.settings
         spec, decodes = settings.spec, not missing_module()
-        return Welcome(str(spec), table_of(spec), settings.overflow, settings.hold, self.depth, self.id, decodes)
+        about = str(spec), table_of(spec), settings.overflow, settings.hold, self.depth, self.id, decodes
+        return Welcome(*about, version=__version__)
 
     def terms(self, finished: bool) -> object:
         """What a producer has taken from its welcome. If a reload changes this, it must connect again."""

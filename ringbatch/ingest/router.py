@@ -2,18 +2,20 @@
 
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import zmq
 
 from ringbatch.errors import ConfigError, Error, FrameError, quoted
 from ringbatch.ingest.feed import Feed, check_of
 from ringbatch.ingest.queue import IngestQueue, find
+from ringbatch.ingest.way_back import WayBack
 from ringbatch.ingest.zmq_auth import ZmqAuth
 from ringbatch.ingest.zmq_input import ZmqInput, stream_name
 from ringbatch.protocol import header, messages
 from ringbatch.protocol.credit import MAX_QUEUED_FRAMES
-from ringbatch.protocol.messages import EndAt, Goodbye, Hurry, Produce, Refusal
+from ringbatch.protocol.messages import AskTime, EndAt, Goodbye, Hurry, Produce, Received, Refusal
+from ringbatch.protocol.replies import Answer
 from ringbatch.version import __version__
 
 # A ROUTER learns that a peer has gone only by sending to it. These messages are also a producer's sign of life.
@@ -24,6 +26,7 @@ _UNANSWERED = 10
 # An acknowledgement wakes the producer, so one covers several frames unless the producer says that it is waiting.
 _ACKNOWLEDGE_WITHIN = 0.01
 _MORE_NOW = int(zmq.SNDMORE | zmq.NOBLOCK)
+_Control: TypeAlias = EndAt | Hurry | Goodbye | Received
 
 
 class _Connection:
@@ -33,6 +36,7 @@ class _Connection:
         self.feed = Feed.of(queue, hello, "zmq", None)
         self.feed.connect(self)
         self._told, self._awaited, self._unanswered = self.feed.progress, 0, 0
+        self.way_back = WayBack(self.feed.session, self._send_reply) if hello.takes_replies else None
 
     def heard(self) -> None:
         """One that counted as gone was only stopped or busy, and goes on as it was."""
@@ -79,7 +83,12 @@ class _Connection:
         self._dismiss()
         self._router.forget(self._peer)
 
+    def _send_reply(self, answer: Answer) -> bool:
+        return self in self.feed.connections and self._router.reply(self._peer, answer)
+
     def _dismiss(self) -> None:
+        if self.way_back:
+            self.way_back.close()
         self.acknowledge()
         self._router.reply(self._peer, messages.UNKNOWN)
 
@@ -108,8 +117,10 @@ class Router(ZmqInput):
                 known.report()
             elif fields.get("op") == "produce":
                 self._greet(peer, find(self.queues, name), fields)
+            elif fields.get("op") == "time":
+                self._tell_time(peer, name, messages.parsed(fields, AskTime, "a request for the time"))
             elif known:
-                self._control(peer, known, messages.parsed(fields, EndAt | Hurry | Goodbye, "a producer's message"))
+                self._control(peer, known, messages.parsed(fields, _Control, "a producer's message"))
             else:
                 if "op" not in fields:
                     self.refusals.add(
@@ -139,13 +150,23 @@ class Router(ZmqInput):
     def forget(self, peer: bytes) -> None:
         if known := self._connections.pop(peer, None):
             known.feed.disconnect(known)
+            if known.way_back:
+                known.way_back.close()
 
     def close(self) -> None:
         for peer in list(self._connections):
             self.forget(peer)
         super().close()
 
-    def _control(self, peer: bytes, known: _Connection, message: EndAt | Hurry | Goodbye) -> None:
+    def _tell_time(self, peer: bytes, stream: str, request: AskTime) -> None:
+        self.reply(peer, (request.sent, time.time_ns()))
+        feed = self.queues[stream].producers.get((request.source, request.session)) if stream in self.queues else None
+        if isinstance(feed, Feed):
+            feed.note_clock(request)
+
+    def _control(self, peer: bytes, known: _Connection, message: _Control) -> None:
+        if isinstance(message, Received):
+            return known.way_back.note_received(message.cost) if known.way_back else None
         if isinstance(message, Goodbye):
             self.forget(peer)
             return known.feed.stop_waiting()

@@ -31,6 +31,7 @@ class Session:
     next_seq: int
     failed: int = 0
     info: bytes | None = None  # The last that came.
+    origin: int = 0
 
 
 class SeqTracker:
@@ -57,8 +58,9 @@ class SeqTracker:
         ahead = 0 if label.seq is None else seq - session.next_seq
         if label.info or (ahead < 0 and session.name is None):
             session.info = None if label.info == NO_INFO else label.info
+        origin = label.origin = label.origin or session.origin
         if label.seq is None or label.info is not session.info:
-            chunk.label = Label(label.source, seq, label.stamps, label.meta, label.redelivered, session.info)
+            chunk.label = Label(label.source, seq, label.stamps, label.meta, label.redelivered, session.info, origin)
         if ahead < 0 and session.name is not None:
             repeated = min(-ahead, chunk.count)
             counts.duplicates += repeated

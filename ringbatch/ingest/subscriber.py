@@ -4,17 +4,19 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from ringbatch.errors import Error, FrameError, ResourceError, import_extra
+from ringbatch.frames import labels
 from ringbatch.frames.chunk import Chunk
 from ringbatch.frames.packet import PACKETS_IN_FLIGHT, Encoded
 from ringbatch.ingest import formats
 from ringbatch.ingest.feed import plain_check
 from ringbatch.ingest.inputs import Input
+from ringbatch.ingest.lerobot import LeRobotReader
 from ringbatch.ingest.queue import IngestQueue, find
 from ringbatch.ingest.refusals import Refusals
 from ringbatch.ingest.sender import Sender
@@ -79,12 +81,17 @@ class _Outlet(Sender):
                 self._room.notify()
 
 
+_Route: TypeAlias = tuple[IngestQueue, _Outlet]
+_Delivery: TypeAlias = tuple[_Route, Callable[[Any], Chunk]]
+
+
 class Subscriber:
     def __init__(self, auth: ZmqAuth, settings: Input, queues: Mapping[str, IngestQueue]) -> None:
         if settings.format == "image":
             import_extra("PIL.Image", "sensors")
         self.auth, self._settings = auth, settings
         self._outlets: dict[IngestQueue, _Outlet] = {}
+        self._lerobot = LeRobotReader()
         self.serve(queues)
         self._socket = socket = auth.socket(_SOCKETS[settings.socket][0])
         socket.rcvhwm = messages_in_flight(largest_frame(queues))
@@ -152,13 +159,15 @@ class Subscriber:
         try:
             if self.auth.is_revoked(parts[-1]):
                 raise ResourceError(REVOKED)
-            targets, make_chunk, session = self._decode(parts, routes)
+            deliveries, session = self._decode(parts, routes)
         except Exception as error:
             self._refuse(functools.partial(Refusals.add_any, error=error))
-            targets, errors = [], [error]
-        for queue, outlet in targets:
+            deliveries, errors = [], [error]
+        for (queue, outlet), make_chunk in deliveries:
             try:
                 if (chunk := make_chunk(plain_check(queue))).count:
+                    if latency := round(self._settings.latency * 1e9):
+                        chunk.label.stamps = labels.earlier(chunk.label.stamps, latency)
                     chunks.append((queue, outlet, chunk))
             except Exception as error:
                 queue.refusals.add_any(error)
@@ -170,28 +179,37 @@ class Subscriber:
         for queue, outlet, chunk in chunks:
             outlet.put(chunk, session, waits=_never_waits(queue) or not shared)
 
-    def _decode(
-        self, parts: list[Any], routes: dict[str, tuple[IngestQueue, _Outlet]]
-    ) -> tuple[list[tuple[IngestQueue, _Outlet]], Callable[[Any], Chunk], str | None]:
-        """The streams that a message is for, how to make each one's chunk of it, and its session."""
+    def _decode(self, parts: list[Any], routes: dict[str, _Route]) -> tuple[list[_Delivery], str | None]:
+        """Each stream that gets a part of the message, with how to make its chunk of that, and the session."""
         settings, views, targets = self._settings, [part.buffer for part in parts], list(routes.values())
         try:
             if settings.format == "ringbatch":
                 name, fields = stream_name(parts), header.unpack(parts[1].bytes)
                 make_chunk = functools.partial(header.decode, header=fields, payloads=parts[2:])
-                return targets if settings.streams else [find(routes, name)], make_chunk, header.session(fields)
-            topic, views = self._split_topic(views)
+                targets = targets if settings.streams else [find(routes, name)]
+                return [(target, make_chunk) for target in targets], header.session(fields)
+            if settings.format == "lerobot":
+                has_topic = len(views) > 1 and b"_cams" not in bytes(views[0])
+                topic, views = self._split_topic(views, len(views) - has_topic)
+                return [
+                    (route, part.chunk_for)
+                    for part in self._lerobot.read(views, topic or settings.source)
+                    for name, route in routes.items()
+                    if part.is_state == (name == settings.state)
+                ], None
+            topic, views = self._split_topic(views, formats.FORMATS[settings.format].parts)
             wanted = formats.Wanted(settings.raw, [queue.check for queue, _ in targets])
             decoded = formats.FORMATS[settings.format].decode(views, wanted)
         except Error:
             for view in views[:3]:  # Only now, since raw bytes can look like anything.
                 formats.refuse_pickle(view)
             raise
-        return targets, functools.partial(formats.chunk_of, decoded, topic or settings.source), None
+        make_chunk = functools.partial(formats.chunk_of, decoded, topic or settings.source)
+        return [(target, make_chunk) for target in targets], None
 
-    def _split_topic(self, parts: list[memoryview]) -> tuple[str, list[memoryview]]:
+    def _split_topic(self, parts: list[memoryview], wanted: int) -> tuple[str, list[memoryview]]:
         """A topic is a part of its own, or else the start of the first."""
-        name, wanted = self._settings.format, formats.FORMATS[self._settings.format].parts
+        name = self._settings.format
         if len(parts) == wanted + 1:
             return str(parts[0][:256], "utf-8", "replace"), parts[1:]
         if len(parts) != wanted:

@@ -45,6 +45,7 @@ from ringbatch.protocol.lane import (
 from ringbatch.protocol.messages import (
     Form,
     GpuLane,
+    LaneReceived,
     NoteDetails,
     OpenGpuLane,
     Produce,
@@ -54,6 +55,7 @@ from ringbatch.protocol.messages import (
     WakeAt,
     Welcome,
 )
+from ringbatch.protocol.replies import Answer
 from ringbatch.ring.memory.host import Descriptors, HostMirror
 
 _WAKE = Wake()
@@ -165,6 +167,12 @@ class LaneLink(Link):
         hello.lane = messages.LANE_PROTOCOL
         return hello
 
+    def descriptor(self) -> int | None:
+        return self._dialer.channel.socket.fileno() if self._dialer.channel else None
+
+    def _tell_received(self, cost: int) -> None:
+        self._say(LaneReceived(cost))
+
     def _skip_to(self, seq: int) -> None:
         self._say(SkipTo(seq))
 
@@ -193,6 +201,9 @@ class LaneLink(Link):
         try:
             if channel.wait(until, select.POLLIN if channel.flush() else select.POLLIN | select.POLLOUT):
                 for message in channel.read():
+                    if isinstance(message, Answer):
+                        self.inbox.add(message)
+                        continue
                     self._awaited, self._heard_at = -1, time.monotonic()
                     if isinstance(message, GpuLane):
                         self._map_gpu_lane(channel, message.sizes)
@@ -302,6 +313,9 @@ class LaneLink(Link):
             mirrors = [HostMirror(fd, size, True, populate) for fd, size in zip(ring_fds, sizes, strict=True)]
             self._ring, self._copies[IN_RING] = Area(mirrors, IN_RING, ring_fds, fds), copy_for(sum(sizes), False)
         channel.expect(messages.ToLane)
+        while channel.inbox:  # These came in one read with the welcome.
+            if isinstance(message := messages.parsed(channel.inbox.popleft(), messages.ToLane, "a message"), Answer):
+                self.inbox.add(message)
         channel.takes_fds, self._gpu_uuid, self._awaited = bool(layout.gpu), layout.gpu, -1
         self._state, self._dialled_at = state, time.monotonic()
         self.lane = Lane(check, welcome.depth, Area(own, 0, own_fds, fds))
@@ -317,6 +331,8 @@ class LaneLink(Link):
             with contextlib.suppress(Disconnected):  # The next read finds it too.
                 while not isinstance(reply := channel.receive(until), GpuLane | None):
                     self._awaited = -1
+                    if isinstance(reply, Answer):
+                        self.inbox.add(reply)
                 if reply:
                     self._map_gpu_lane(channel, reply.sizes)
         return self._gpu_lane.area if self._gpu_lane and tensor.device == self._gpu.device else None

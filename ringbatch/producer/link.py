@@ -25,8 +25,10 @@ from ringbatch.frames.labels import NO_INFO
 from ringbatch.frames.packet import PACKETS_IN_FLIGHT, Encoded
 from ringbatch.frames.spec import CARRIERS, Spec
 from ringbatch.producer.burst import Burst
+from ringbatch.producer.inbox import Inbox
 from ringbatch.protocol.lane import Area, Lane
 from ringbatch.protocol.messages import Produce, Progress, Welcome
+from ringbatch.protocol.replies import Answer
 from ringbatch.transform.conversion import for_senders
 from ringbatch.transform.image_check import check_for
 from ringbatch.transform.packets import check_takes_packets
@@ -62,6 +64,8 @@ class Link(ABC):
         self.flying: deque[tuple[float, Chunk]] = deque()  # With when each was sent.
         self.owed: deque[Chunk] = deque()  # These have their seqs, and go before any other frame.
         self.burst: Burst | None = None  # While there is one, `end_burst` comes before any other call.
+        self.inbox = Inbox()
+        self.daemon_version = ""
         self._session = uuid.uuid4().hex
         self._life = ""  # Of the ring that last welcomed it.
         self._info_sent: bytes | None = None  # None only until one has been sent.
@@ -150,6 +154,18 @@ class Link(ABC):
         last, progress = self.flying[-1][1], self._progress
         return self._reached(last, progress.received) or (not last.count and _stop(last) <= progress.end_received)
 
+    def take_reply(self) -> Answer | None:
+        """After None, `inbox.wait` returns when there may be one."""
+        self.inbox.hush()
+        if not self.inbox:
+            self.pump(0.0)
+        if not self.inbox:
+            return None
+        answer, cost = self.inbox.take()
+        if cost is not None and self.lane:
+            self._tell_received(cost)
+        return answer
+
     def trouble(self) -> str:
         """Why there may be no connection."""
         return "Is `ringbatch serve` running?"
@@ -189,9 +205,17 @@ class Link(ABC):
     def interrupt(self) -> None:
         """From another thread, when the producer is closed."""
         self.closing = True
+        self.inbox.ring()
 
     @abstractmethod
     def _listen(self, until: float) -> None: ...
+
+    @abstractmethod
+    def descriptor(self) -> int | None:
+        """Readable when something has come since the last `pump`."""
+
+    @abstractmethod
+    def _tell_received(self, cost: int) -> None: ...
 
     @abstractmethod
     def _skip_to(self, seq: int) -> None: ...
@@ -301,7 +325,8 @@ class Link(ABC):
 
     def _hello(self) -> Produce:
         # A new daemon counts as a gap all that no daemon is known to have had.
-        return Produce(self.stream, self.source, self._session, self._progress.published, self._finished, revision=1)
+        about = self.stream, self.source, self._session, self._progress.published, self._finished
+        return Produce(*about, revision=1, takes_replies=True)
 
     def _welcomed(self, welcome: Welcome) -> FrameCheck:
         spec = for_senders(Spec.parse(welcome.spec), None if self._finished else welcome.convert)
@@ -315,7 +340,8 @@ class Link(ABC):
         self._acknowledged(progress)
         self.blocking, self._dialled_at = welcome.overflow == "block", time.monotonic()
         self._info_sent = None if self._info_sent is None else b""  # Which no frame has, so the next one tells its own.
-        self.daemon_decodes, self.convert = welcome.decodes, welcome.convert
+        self.daemon_decodes, self.convert, self.daemon_version = welcome.decodes, welcome.convert, welcome.version
+        self.inbox.connected()
         if not self.check or spec != self.check.spec:
             self._change_check(check_for(self.stream, spec), progress.received)
         assert self.check
@@ -336,10 +362,10 @@ class Link(ABC):
 
     def _lost(self, daemon_lives: bool = False) -> None:
         self._refresh()
-        if not self.closing and not (daemon_lives and (self.blocking or not self.in_flight)):
+        if not self.closing and not daemon_lives:
             fate = "will be sent again" if self.blocking else "count as dropped"
             log.warning("lost %s; waiting for it to come back. %d unconfirmed frames %s.", self, self.in_flight, fate)
-        self._take_back(resend=self.blocking)  # Under "overwrite" they would be stale by then.
+        self._take_back(resend=self.blocking or daemon_lives)  # Else they would be stale by then.
         self._lost_at = time.monotonic()
 
     def _take_back(self, resend: bool) -> None:

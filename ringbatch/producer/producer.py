@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ringbatch import checks
-from ringbatch.errors import Error, ResourceError
+from ringbatch import checks, deadline
+from ringbatch.errors import ClosedError, ConfigError, Error, ResourceError, Timeout
 from ringbatch.frames import labels
 from ringbatch.frames.check import FrameCheck, packed_metas
 from ringbatch.frames.chunk import Chunk, Label, Stamps
@@ -27,8 +27,10 @@ from ringbatch.producer.loan import Loan
 from ringbatch.producer.loan_request import Request, Size
 from ringbatch.producer.send_loop import CLOSE_PATIENCE, SLICE, SendLoop
 from ringbatch.producer.zmq_link import ZmqLink
-from ringbatch.protocol import keys
+from ringbatch.protocol import keys, replies
+from ringbatch.protocol.messages import UNNAMED_VERSION
 from ringbatch.transform.packets import check_takes_packets
+from ringbatch.version import __version__
 
 _numbers = itertools.count()
 
@@ -37,7 +39,8 @@ class Producer:
     """Sends frames to a stream of a daemon, which may start later.
 
     `name` is the daemon's name, for shared memory on this host, or its `--listen` endpoint, for ZeroMQ. If that has a
-    key, `key` is this producer's .key_secret file, and `server_key` the daemon's .key file.
+    key, `key` is this producer's .key_secret file, and `server_key` the daemon's .key file. With
+    `clock="daemon"`, stamps are moved from this host's wall clock to the daemon's.
     """
 
     # A replay sets these.
@@ -53,6 +56,7 @@ class Producer:
         key: str | os.PathLike[str] | None = None,
         server_key: str | os.PathLike[str] | None = None,
         info: Mapping[Any, Any] | None = None,
+        clock: str = "own",
     ) -> None:
         if source is None:
             source = f"{socket.gethostname()}-{os.getpid()}-{next(_numbers)}"
@@ -61,7 +65,9 @@ class Producer:
         identity = Identity(checks.name("stream", stream), source, self._first_seq, self._sends_finished_frames)
         curve = keys.client(key, server_key)
         remote = isinstance(name, str) and ":" in name
-        self._link: Link = ZmqLink(name, identity, curve) if remote else LaneLink(name, identity)
+        corrects = checks.choice("clock", clock, ("own", "daemon")) == "daemon"
+        self._link: Link = ZmqLink(name, identity, curve, corrects) if remote else LaneLink(name, identity)
+        self._clock = self._link.clock if corrects and isinstance(self._link, ZmqLink) else None
         self._by_lane = not remote
         self._send_loop = SendLoop(self._link)
         weakref.finalize(self, self._send_loop.let_go)
@@ -83,7 +89,9 @@ class Producer:
 
     def connect(self, timeout: float | None = None) -> Spec:
         """Waits for the daemon, and returns the stream's spec. The other methods connect by themselves."""
-        self._send_loop.run(timeout, self._connect)
+        self._send_loop.run(
+            timeout, self._wait_for_clock if self._clock and not self._clock.estimate else self._connect
+        )
         assert self._link.check
         return self._link.check.spec
 
@@ -116,7 +124,7 @@ class Producer:
 
         A packet of video is one access unit with start codes (Annex B). They must come in decoding order.
         """
-        label = Label(self.source, None, labels.stamp(stamp), labels.pack_meta(meta), False, self._info)
+        label = self._label(labels.stamp(stamp), meta, timeout)
         encoding = encoding_named(encoding)
         self._push_packet(Packet(encoding, packet_bytes(packet, encoding), label), timeout)
 
@@ -151,8 +159,21 @@ class Producer:
         It starts out with an earlier frame's bytes. A ragged field needs its `length`. An image to convert needs its
         `shape`, which can also come first, and may need its `dtype`. Each can be a dict with a value for each field.
         """
-        label = Label(self.source, None, labels.stamp(stamp), labels.pack_meta(meta), False, self._info)
+        label = self._label(labels.stamp(stamp), meta, timeout)
         return Loan(self._send_loop, Request(length, shape, dtype), label, timeout)
+
+    def receive(self, timeout: float | None = None) -> replies.Reply:
+        """The next reply of a model to one of its frames, with `value`, `seq` and `stamp`. Other threads may push."""
+        until, is_last_look = deadline.after(timeout), False
+        while not is_last_look:
+            is_last_look = deadline.passed(until)
+            answer, descriptor = self._send_loop.run(timeout and deadline.left(until), self._take_reply)
+            if answer:
+                return replies.unpack(answer)
+            self._link.inbox.wait(descriptor, min(until, deadline.after(SLICE)))
+        raise Timeout(
+            f"no reply came within {timeout} s" + f", and no answer from {self._link}" * (not self._link.lane) + "."
+        )
 
     def flush(self, timeout: float | None = None) -> None:
         """Returns once the ring has every frame sent so far, or raises."""
@@ -194,8 +215,36 @@ class Producer:
         self._link.pump(0.0)
         self._send_loop.wait(lambda: self._link.lane, until, timeout)
 
+    def _label(self, stamps: Stamps, meta: object, timeout: float | None) -> Label:
+        if clock := self._clock:
+            if not clock.is_known.is_set():
+                self._send_loop.run(timeout, self._wait_for_clock)
+            given = np.frombuffer(stamps, "<i8") if isinstance(stamps, bytes) else np.array([stamps], np.int64)
+            stamps = clock.corrected(given).tobytes() if isinstance(stamps, bytes) else int(clock.corrected(given)[0])
+        return Label(self.source, None, stamps, None if meta is None else labels.pack_meta(meta), False, self._info)
+
+    def _wait_for_clock(self, until: float, timeout: float | None) -> None:
+        assert self._clock
+        while not self._clock.is_known.is_set():
+            self._connect(until, timeout)
+            self._check_version('clock="daemon"')
+            if not self._clock.is_known.wait(deadline.left(until, SLICE)) and deadline.passed(until):
+                raise Timeout(f"the clock of {self._link} was not yet measured after {timeout} s.")
+            if self._send_loop.closed:
+                raise ClosedError(self._send_loop.closed)
+
+    def _take_reply(self, until: float, timeout: float | None) -> tuple[replies.Answer | None, int | None]:
+        answer = self._link.take_reply()
+        self._check_version("receive")
+        return answer, None if answer else self._link.descriptor()
+
+    def _check_version(self, feature: str) -> None:
+        if self._link.daemon_version == UNNAMED_VERSION:
+            versions = f"is of ringbatch {UNNAMED_VERSION}, and this producer of {__version__}"
+            raise ConfigError(f"{self._link} {versions}. Upgrade the daemon to use {feature}.")
+
     def _submit(self, admit: Admit, frames: Any, stamps: Stamps, meta: object, timeout: float | None) -> None:
-        label = Label(self.source, None, stamps, None if meta is None else labels.pack_meta(meta), False, self._info)
+        label = self._label(stamps, meta, timeout) if admit else Label(self.source, None, 0)
         if type(frames) is np.ndarray:
             self._send_loop.run(timeout, self._send_loop.submit, admit, frames, label)
         else:

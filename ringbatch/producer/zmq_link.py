@@ -1,6 +1,7 @@
 """A producer anywhere: frames go over ZeroMQ to a daemon's `--listen` socket, straight from a private lane."""
 
 import contextlib
+import functools
 import threading
 import time
 from typing import Any
@@ -15,10 +16,12 @@ from ringbatch.errors import ConfigError, Error, needing_descriptors, quoted
 from ringbatch.frames.chunk import Chunk
 from ringbatch.frames.labels import NO_INFO
 from ringbatch.frames.packet import Encoded
+from ringbatch.producer.clock import DaemonClock
 from ringbatch.producer.link import Identity, Link
 from ringbatch.protocol import address, header, keys, messages
 from ringbatch.protocol.lane import Area, Lane, lane_blocks
-from ringbatch.protocol.messages import EndAt, Goodbye, Goto, Hurry, Progress, Welcome, encode
+from ringbatch.protocol.messages import EndAt, Goodbye, Goto, Hurry, Progress, Received, Welcome, encode
+from ringbatch.protocol.replies import Answer
 
 # A daemon speaks every second, and nothing that is sent to it can delay that.
 _SILENCE = 4.0
@@ -35,8 +38,11 @@ _WATCHED = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_
 class ZmqLink(Link):
     """Each socket serves one connection, so that nothing queued for a broken one reaches the next."""
 
-    def __init__(self, endpoint: str, identity: Identity, curve: tuple[keys.KeyPair, bytes] | None) -> None:
+    def __init__(
+        self, endpoint: str, identity: Identity, curve: tuple[keys.KeyPair, bytes] | None, corrects: bool
+    ) -> None:
         super().__init__(identity)
+        self.clock = DaemonClock(self.stream, self.source, self._session, corrects)
         self._home = self._endpoint = address.endpoint(endpoint)  # A cluster's coordinator sends it on.
         self._topic = identity.stream.encode()
         self._curve = curve
@@ -64,6 +70,7 @@ class ZmqLink(Link):
             self._send(encode(Hurry()), [])
 
     def close(self) -> None:
+        self.clock.close()
         self.tell_of_drops()
         if self.lane:
             self._send(encode(Goodbye()), [])
@@ -108,9 +115,7 @@ class ZmqLink(Link):
             self._socket = socket = self._context.socket(zmq.DEALER)
             self._events = socket.get_monitor_socket(_WATCHED, f"inproc://{time.monotonic_ns()}")
         socket.sndhwm = 0  # The lane is the bound.
-        socket.ipv6 = "[" in self._endpoint
-        if self._curve:
-            keys.present(socket, *self._curve)
+        _prepare(socket, self._endpoint, self._curve)
         poller = zmq.Poller()
         poller.register(socket, zmq.POLLIN)
         poller.register(self._events, zmq.POLLIN)
@@ -138,6 +143,14 @@ class ZmqLink(Link):
         # buffers that libzmq is sending, and fail to start another collector at every send.
         if (collector := garbage.gc.thread) and collector in threading.enumerate() and not collector.is_alive():
             collector.is_alive = lambda: collector in threading.enumerate()  # type: ignore[method-assign]
+
+    def descriptor(self) -> int | None:
+        if self._poller and int(self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
+            self.inbox.ring()  # The descriptor signals only a change.
+        return int(self._socket.get(zmq.FD)) if self._poller else None
+
+    def _tell_received(self, cost: int) -> None:
+        self._send(encode(Received(cost)), [])
 
     def _skip_to(self, seq: int) -> None:
         self._send(encode(Hurry(seq)), [])
@@ -168,12 +181,16 @@ class ZmqLink(Link):
         send(packed_header, _MORE if arrays else 0)
         for index, array in enumerate(arrays):
             send(array, 0 if index == last else _MORE, copy=False)
+        if self.inbox.is_awaited:
+            self.descriptor()  # Sending may have taken the signal that another thread waits for.
         return True
 
     def _handle(self, reply: Any) -> None:
         self._heard_at = now = time.monotonic()
         self._due = now + _SILENCE
-        if isinstance(reply, list):
+        if isinstance(reply, list) and reply[:1] == ["answer"]:
+            self.inbox.add(messages.parsed(reply, Answer, "a reply"))
+        elif isinstance(reply, list):
             if now > self._answered_at + _ANSWER:
                 self._answered_at = now
                 self._send(encode(Hurry()), [])
@@ -187,6 +204,22 @@ class ZmqLink(Link):
         else:
             messages.raise_if_refusal(reply)
             welcome = messages.parsed(reply, Welcome, "a welcome")
+            if welcome.version != messages.UNNAMED_VERSION:
+                self.clock.follow(functools.partial(_connected, self._endpoint, self._curve))
             blocks = lane_blocks(check := self._welcomed(welcome), welcome.depth)
             own = Area([block.mirror for block in blocks], 0, [block.fd for block in blocks], blocks)
             self._spurned, self._hurried, self.lane = False, -1, Lane(check, welcome.depth, own)
+
+
+def _prepare(socket: zmq.Socket[bytes], endpoint: str, curve: tuple[keys.KeyPair, bytes] | None) -> None:
+    socket.ipv6 = "[" in endpoint
+    if curve:
+        keys.present(socket, *curve)
+
+
+def _connected(
+    endpoint: str, curve: tuple[keys.KeyPair, bytes] | None, context: zmq.Context[zmq.Socket[bytes]]
+) -> zmq.Socket[bytes]:
+    _prepare(socket := context.socket(zmq.DEALER), endpoint, curve)
+    socket.connect(endpoint)
+    return socket

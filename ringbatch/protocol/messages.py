@@ -15,6 +15,7 @@ from msgspec import Meta, Struct
 from ringbatch import errors
 from ringbatch.frames.labels import MAX_SEQ
 from ringbatch.frames.matching import Clock
+from ringbatch.protocol.replies import Answer
 from ringbatch.ring.events import Complaint, End, Grant, Ready, Revoked, TimedOut
 from ringbatch.ring.settings import Limit, ReadOptions
 from ringbatch.version import __version__
@@ -22,6 +23,8 @@ from ringbatch.version import __version__
 # Producers of every release speak this to a `listen` socket. Keys may be added, and nothing else may change.
 ZMQ_PROTOCOL = 1
 # Compiled programs rely on this one. See docs/c.md.
+# A daemon of this release doesn't say its version, and has no replies and no `AskTime`.
+UNNAMED_VERSION = "0.1.0"
 LANE_PROTOCOL = 1
 # All else on the Unix socket. Both ends must be the same version.
 LOCAL_PROTOCOL = 3
@@ -60,6 +63,7 @@ class Produce(_Map):
     lane: int = 0
     revision: int = 0  # It is 1, except from producers of the first release, which are refused.
     answers: bool = False  # Whether it sends a `Hurry` every few seconds over ZeroMQ.
+    takes_replies: bool = False
 
 
 class Consume(_Map):
@@ -94,7 +98,13 @@ class Failure(_Array):
     text: str
 
 
-Greeting: TypeAlias = Status | Reload | Produce | Consume | Load | Observe
+class Replies(_Map):
+    """From a model's process, which then sends `Answers`."""
+
+    protocol: int = LOCAL_PROTOCOL
+
+
+Greeting: TypeAlias = Status | Reload | Produce | Consume | Load | Observe | Replies
 
 
 class Progress(NamedTuple):
@@ -135,6 +145,7 @@ class Welcome(Struct):
     decodes: bool = False  # Whether it has what it needs to decode packets.
     progress: tuple[int, ...] = ()  # A `Progress`.
     lane: LaneLayout | None = None
+    version: str = UNNAMED_VERSION
 
 
 class Refusal(Struct):
@@ -170,6 +181,24 @@ class Hurry(_Map):
     """The producer is waiting for all that it has sent, or shows that it is alive."""
 
     seq: Seq = 0  # It has dropped any frames below this that it hasn't sent.
+
+
+class Received(_Map):
+    """The program has taken replies of this much cost on this connection, which makes room for more."""
+
+    cost: Seq
+
+
+class AskTime(_Map, tag="time"):
+    """On a connection of its own, where no frame delays it. The answer is `sent` and the daemon's wall time."""
+
+    source: str
+    session: str
+    sent: int
+    # What earlier answers have shown: the seconds by which the producer's clock is ahead, and by how much that may err.
+    offset: float | None
+    uncertainty: float | None
+    is_corrected: bool
 
 
 class Goodbye(_Map, tag="leave"):
@@ -225,8 +254,14 @@ class NoteDetails(Struct, omit_defaults=True):
     frame_seq: Seq | None = None
 
 
-FromLane: TypeAlias = Wake | WakeAt | SkipTo | OpenGpuLane
-ToLane: TypeAlias = Wake | GpuLane
+class LaneReceived(_Array, tag="received"):
+    """As `Received`."""
+
+    cost: Seq
+
+
+FromLane: TypeAlias = Wake | WakeAt | SkipTo | OpenGpuLane | LaneReceived
+ToLane: TypeAlias = Wake | GpuLane | Answer
 
 
 # A consumer. The daemon answers with the ledger's events.

@@ -221,7 +221,8 @@ def _too_small(key: str, at: At, lap: _Lap, moment: int, slowest: str) -> str:
     advice = f"Raise its capacity from {window.capacity} to at least {needed}."
     # A source that falls silent has ever fewer frames in a stream that it shares, whatever its capacity.
     is_sending = window.head - lap.source.stored[-1].stop <= window.capacity // len(lap)
-    if own >= len(lap) + 1 and is_sending and len(lap) > min(1, window.capacity - 1):
+    is_full = window.head - window.tail >= window.capacity  # Else frames are being written in the place of the oldest.
+    if own >= len(lap) + 1 and is_full and is_sending and len(lap) > min(1, window.capacity - 1):
         raise ConfigError(f"{text}. {advice}")
     behind = f", since input {quoted(slowest)} is {(lap.newest - moment) / 1e9:.3g} s behind it" * (key != slowest)
     return f"{text}{behind}. {advice}"

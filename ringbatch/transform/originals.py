@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgpack
+from msgspec.structs import replace
 from rich.filesize import decimal
 
 from ringbatch.frames.chunk import Label
@@ -46,7 +47,7 @@ def shown_label(stored: Spec, label: Label) -> Label:
     if not isinstance(stored, SpecWithOriginals):
         return label
     meta = {key: value for key, value in unpack_meta(label.meta).items() if key != META_KEY}
-    return Label(label.source, label.seq, label.stamps, msgpack.packb(meta), label.redelivered, label.info)
+    return replace(label, meta=msgpack.packb(meta))
 
 
 def room_for(nbytes: int) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ringbatch.errors import FrameError, import_extra
 from ringbatch.transform.image import Image
-from ringbatch.video.jpeg_parts import Parts
+from ringbatch.video.jpeg_parts import BGR_START, Parts
 from ringbatch.video.target import Target
 
 # A picture that has lost its way leaves more over than this, which is no padding of one repeated byte.
@@ -38,7 +38,9 @@ class JpegDecoder:
         except (ValueError, KeyError) as error:  # The second is for a sampling that it has no name for.
             raise FrameError(f"a JPEG can't be read: {error}") from None
         color, plane = ("grey", pixels[..., 0]) if pixels.shape[2] == 1 else ("rgb", pixels)
-        self._like = self._like or Image(color, [plane]).with_planes(())
+        color = "bgr" if color == "rgb" and data.startswith(BGR_START) else color
+        if not self._like or self._like.color != color:
+            self._like = Image(color, [plane]).with_planes(())
         return self._like.with_planes([plane]), self._reduction if pixels.shape[:2] != size else 1
 
     def _read_header(self, data: bytes) -> tuple[int, int]:

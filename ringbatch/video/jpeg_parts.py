@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 START, END = b"\xff\xd8", b"\xff\xd9"
+# Of a JPEG whose encoder took red for blue.
+BGR_START = START + b"\xff\xfe\x00\x0fringbatch:bgr"
 SCAN = 0xDA
 _JFIF, _RESTART_INTERVAL, _SEQUENTIAL = 0xE0, 0xDD, (0xC0, 0xC1)
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")
@@ -68,3 +70,8 @@ def _unpadded(interval: bytes) -> bytes:
     """Zeros are valid codes, so a cut picture in a zeroed buffer would else pass for whole."""
     interval = interval.rstrip(b"\xff")
     return interval[: len(interval.rstrip(interval[-1:])) + _KEPT_OF_A_RUN]
+
+
+def marked_as_bgr(data: bytes) -> bytes:
+    """The mark is a comment, so it stays with the picture through a history, a recording and a replay."""
+    return BGR_START + data[len(START) :]

@@ -1,5 +1,6 @@
 """Each parser of outside input, as a function of bytes. It may raise `rb.Error`, and nothing else."""
 
+import base64
 import contextlib
 import functools
 import io
@@ -17,8 +18,10 @@ from ringbatch.daemon.config import Config
 from ringbatch.frames.packet import ENCODINGS
 from ringbatch.frames.spec import Spec
 from ringbatch.ingest import formats
+from ringbatch.ingest.lerobot import LeRobotReader
 from ringbatch.protocol import address, header
 from ringbatch.protocol.header import MAX_RAGGED_FRAMES
+from ringbatch.protocol.messages import LOCAL_PROTOCOL
 from ringbatch.transform.conversion import converting
 from ringbatch.transform.image_check import check_for
 from tests.support.raw_peers import PRODUCE, connected, note, write_notes
@@ -115,6 +118,14 @@ def _input_format(name):
 imagezmq, send_array, msgpack_numpy, image, raw = map(_input_format, formats.FORMATS)
 
 
+def lerobot(data):
+    """A byte picks the stream for pictures. The rest are the message's parts, between marks."""
+    with contextlib.suppress(rb.FrameError):
+        for part in LeRobotReader().read([memoryview(part) for part in data[1:].split(_MARK)], "s"):
+            with contextlib.suppress(rb.FrameError):
+                assert part.chunk_for(_STATE if part.is_state else CHECKS[data[0] % 4]).count <= len(data)
+
+
 def _two_parts(header, payload):
     return bytes([len(text := json.dumps(header).encode()), 3]) + text + payload
 
@@ -132,13 +143,15 @@ def _clip(encoding):
     return bytes([ENCODINGS.index(encoding)]) + _MARK.join(data for _, data in clip(encoding, 4, 2, (16, 16), _BRIEF))
 
 
+_STATE = check_for("state", Spec.parse("float16[2]"))
+_TEXT = base64.b64encode(_encoded("JPEG")).decode()
 _MARK, _BRIEF = b"next", ":info=0"
 _LABELS = {"source": "s", "seq": 1, "session": "x", "stamp": 2, "meta": {"k": [1, {2: 3.5}]}, "v": 1}
 _FIELDS = [
     {"name": "a", "shape": [2, 1], "dtype": "uint8", "lengths": [1, 1]},
     {"name": "b", "shape": [2], "dtype": "uint8"},
 ]
-_CONSUME = {"protocol": 3, "op": "consume", "stream": "a", "older": True, "program": "p"}
+_CONSUME = {"protocol": LOCAL_PROTOCOL, "op": "consume", "stream": "a", "older": True, "program": "p"}
 _sessions = itertools.count()
 _OPTIONS = [
     {"batch_size": 2, "max_wait": 0.0, "start": "now", "copy": True, "latest": True, "group": "g", "redeliver": True},
@@ -167,7 +180,11 @@ SEEDS = {
     spec: [text.encode() for text in SPECS.values()],
     config: [_TOML],
     control: [
-        _packed({"protocol": 3, "op": "status"}),
+        _packed({"protocol": LOCAL_PROTOCOL, "op": "status"}),
+        _packed({"protocol": LOCAL_PROTOCOL, "op": "replies"}, ["a", [["answer", 1, 2, 3, b"x"]]]),
+        _packed(
+            {"protocol": LOCAL_PROTOCOL, "op": "observe", "inputs": {"a": {"offsets": [0]}}}, ["look", 0.0, 1, 2, True]
+        ),
         _packed({**PRODUCE, "stream": "a"}, ["wake"], ["wake_at", 5], ["open_gpu_lane"]),
         _packed(_CONSUME | {"options": {}}, ["read_clock", "s"], ["resync", 1, b"token"], ["ask", 0.0, True]),
         *(
@@ -188,5 +205,11 @@ SEEDS = {
     send_array: [_two_parts({"dtype": "|u1", "shape": [1, 2, 3]}, bytes(6))],
     msgpack_numpy: [bytes(2) + _packed({b"nd": True, b"type": "|u1", b"kind": b"", b"shape": [2], b"data": bytes(2)})],
     image: [b"\0\3" + _encoded("PNG"), b"\0\3" + _encoded("JPEG")],
+    lerobot: [
+        b"\3" + json.dumps({"timestamps": {"c": 1.5}, "images": {"c": _TEXT}}).encode(),
+        b"\0" + json.dumps({"a": 1, "b": 2.5, "c": _TEXT, "d": ""}).encode(),
+        b"\3" + json.dumps({"a": 1, "b": 2, "_cams": ["c"]}).encode() + _MARK + _encoded("JPEG"),
+        b"\3" + _packed({"images": {"c": {b"type": "|u1", b"shape": [1, 2, 3], b"data": bytes(6)}}, "timestamp": 2}),
+    ],
     raw: [bytes(4), b"\0\1\7"],
 }

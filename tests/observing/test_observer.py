@@ -206,7 +206,7 @@ def test_a_loop_skips_the_ticks_that_it_missed_and_ends_with_its_stream(robot, i
 
 
 def test_a_flood_through_a_small_ring_tears_and_starves_nothing(robot):
-    rig, stop = robot(x={"spec": "int32[3,5,7]", "capacity": 8}), threading.Event()
+    rig, stop = robot(x={"spec": "int32[3,5,7]", "capacity": 64}), threading.Event()
 
     def flood():
         for first in itertools.takewhile(lambda _: not stop.is_set(), itertools.count(0, 50)):

@@ -6,10 +6,10 @@ import threading
 
 
 class Relay:
-    def __init__(self, endpoint):
+    def __init__(self, endpoint, host="127.0.0.1"):
         self._target = "127.0.0.1", int(endpoint.rpartition(":")[2])
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.endpoint = f"tcp://127.0.0.1:{self._listener.getsockname()[1]}"
+        self._listener = socket.create_server((host, 0))
+        self.endpoint = f"tcp://{host}:{self._listener.getsockname()[1]}"
         self._open = {}  # Each socket, and whether what it brings is passed on.
         self.overheard = None  # Set it to a bytearray.
         threading.Thread(target=self._accept, daemon=True).start()

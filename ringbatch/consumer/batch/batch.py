@@ -8,12 +8,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ringbatch.consumer.batch import replying
 from ringbatch.consumer.batch.originals import Originals
 from ringbatch.consumer.batch.ragged import Ragged
 from ringbatch.consumer.batch.transfers import finished_copies
 from ringbatch.errors import ConfigError, quoted
 from ringbatch.frames.chunk import Record
 from ringbatch.frames.labels import unpack_meta
+from ringbatch.protocol.replies import Answer, pack
 from ringbatch.ring.window import ABSENT
 from ringbatch.transform.originals import META_KEY
 
@@ -34,6 +36,7 @@ class Batch:
         self._originals = originals
         self.missed = 0
         self.is_view = self.restarted = False
+        self._route: replying.Route | None = None
 
     @property
     def tensor(self) -> Any:
@@ -123,6 +126,21 @@ class Batch:
         """
         return self._kept_originals().crops(boxes, size, field, convert)
 
+    def reply(self, rows: Any) -> None:
+        """Sends each row to the producer of that frame, whose `receive` gives it. It waits for no producer.
+
+        `rows` is a tensor on any device, an array, a list or a `Ragged`, or a dict of those. A row of None isn't sent.
+        """
+        values = replying.rows_of(rows, self._frames)
+        origins = [record.label.origin for record in self._records for _ in range(record.frames)]
+        frames = zip(origins, self.seqs.tolist(), self.stamps.tolist(), values, strict=True)
+        answers = [
+            Answer(origin, seq, stamp, pack(value))
+            for origin, seq, stamp, value in frames
+            if value is not None and seq != ABSENT
+        ]
+        replying.send(self._route, answers)
+
     def __repr__(self) -> str:
         return f"Batch({self._frames} frames, missed={self.missed}, is_view={self.is_view})"
 
@@ -166,6 +184,7 @@ def copy_of_rows(pieces: Sequence[tuple[Batch, int, int]]) -> Batch:
                 records.append(record.part(max(start - row, 0), min(stop - row, record.frames)))
             row += record.frames
     joined = Batch(fields, sum(record.frames for record in records), records)
+    joined._route = pieces[0][0]._route
     if images:
         joined._originals = Originals(kept[0][0].spec, images[0], records)
     for batch in (batch for batch, start, _ in pieces if not start):

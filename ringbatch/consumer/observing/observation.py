@@ -12,7 +12,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map  # The way th
 from ringbatch.consumer.batch.batch import Batch, NoSuchField
 from ringbatch.consumer.batch.ragged import Ragged
 from ringbatch.consumer.batch.transfers import finished_copies
-from ringbatch.errors import quoted
+from ringbatch.errors import ConfigError, quoted
 from ringbatch.frames.at import Row
 from ringbatch.frames.spec import Spec
 
@@ -56,6 +56,13 @@ class Observation:
 
     def items(self) -> ItemsView[str, Any]:
         return self._inputs.items()
+
+    def reply(self, value: Any, to: str) -> None:
+        """Sends a tensor, an array or a dict of them to the producer of the input `to`, for its newest frame."""
+        if not (batch := self._batches.get(to)):
+            raise ConfigError(f"only {quoted([*self._batches])} have a live frame to reply to, not {quoted(to)}.")
+        newest = max(np.flatnonzero(batch.present), key=lambda row: (batch.stamps[row], batch.seqs[row]))
+        batch.reply([value if row == newest else None for row in range(len(batch))])
 
     def pin_memory(self) -> "Observation":
         """For a DataLoader. Ragged fields stay where they are."""

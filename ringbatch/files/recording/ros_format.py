@@ -21,6 +21,7 @@ from ringbatch.frames.check import Offer
 from ringbatch.frames.chunk import Label
 from ringbatch.frames.packet import ENCODINGS, Packet
 from ringbatch.transform.conversion import recipe_of
+from ringbatch.video.jpeg_parts import BGR_START
 
 # Any further sources share their stream's topics. Producers that name none get a new source with each start.
 _MAX_SOURCES = 1024
@@ -112,7 +113,8 @@ class RosFormat:
         return Entry(stream, arrival, label, {}, False, packet, frame.missed)
 
     def _packet(self, entry: Entry, packet: Packet, base: str, header: Any) -> Any:
-        values = {"format": packet.encoding, "data": np.frombuffer(packet.data, np.uint8)}
+        form = "rgb8; jpeg compressed rgb8" if packet.data.startswith(BGR_START) else packet.encoding
+        values = {"format": form, "data": np.frombuffer(packet.data, np.uint8)}
         if packet.key or base in self._cameras:
             self._camera_info(entry, base, header, lambda: size_of(packet))
         if not entry.is_video:

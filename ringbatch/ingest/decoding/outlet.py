@@ -155,7 +155,7 @@ class Outlet(Sender):
         meta = plan.meta or sent.meta
         if plan.meta and sent.meta:
             meta = msgpack.packb(unpack_meta(sent.meta) | unpack_meta(plan.meta))
-        label = Label(sent.source, sent.seq, sent.stamps, meta, sent.redelivered, sent.info)
+        label = Label(sent.source, sent.seq, sent.stamps, meta, sent.redelivered, sent.info, sent.origin)
         arrays, process = self._rows(plan.slot, plan.bounds) if plan.is_written else [], self._job.process
         about = {"number": number, "slot": plan.slot, "sent_label": sent, "process": process, "taps_frame": taps_frame}
         self.queue.enqueue(self, _Offered(1, arrays, plan.bounds, label, **about))  # type: ignore[arg-type]

@@ -18,7 +18,6 @@ from ringbatch.video.camera.urls import check_host
 
 MAX_CAMERAS = 16384  # A cluster has all of its cameras in one config.
 MAX_URL_LENGTH = 4000  # FFmpeg cuts longer ones.
-_KEYS = "url", "streams", "fps", "info", "transport", "clock", "timeout", "size", "rate", "format", "ca", "verify"
 _FORMATS = {"mjpg": "mjpeg", "jpeg": "mjpeg", "yuyv": "yuyv422", "uyvy": "uyvy422", "grey": "gray", "h265": "hevc"}
 
 
@@ -37,11 +36,12 @@ class CameraSettings:
     format: str | None = None
     ca: str | None = None  # The certificates to trust, in the place of the system's.
     verify: bool = True
+    latency: float = 0.0
 
     @classmethod
     def checked(cls, entry: object, streams: Mapping[str, Spec], folder: Path) -> "CameraSettings":
         """`streams` are those that take frames."""
-        given = checks.keys(entry if isinstance(entry, Mapping) else {"url": entry}, _KEYS)
+        given = checks.keys(entry if isinstance(entry, Mapping) else {"url": entry}, cls.__dataclass_fields__)
         given = {key: value for key, value in given.items() if value is not None}
         url = _url(given.get("url"), folder)
         if is_url(url) and (key := next((key for key in ("size", "rate", "format") if key in given), None)):
@@ -63,6 +63,7 @@ class CameraSettings:
             _format(given["format"]) if "format" in given else None,
             str(checks.path("ca", given["ca"], folder).absolute()) if "ca" in given else None,
             checks.flag("verify", given.get("verify", True)),
+            checks.latency(given.get("latency", 0)),
         )
 
     @property

@@ -42,9 +42,8 @@ def hold_up_writer(cleanup):
 
 def frames_at_writer(server):
     def count():
-        queue = server._service.stream("s").queue
-        arrived = (piece for sender, _, piece, _ in queue._filling if not getattr(sender, "is_being_filled", False))
-        return 0 if queue._for_gpu else sum(piece.count for piece in arrived)
+        fills = server._service.stream("s").queue.fills
+        return 0 if fills._for_gpus else sum(fill.piece.count for fill in fills.pending)
 
     return server._service.loop.call(count).result()
 
