@@ -16,7 +16,7 @@ import ringbatch as rb
 ROBOTS, STEPS = 12, 100
 CAMERA = {
     "spec": "float32[1,24,32]",
-    "convert": {"resize": "stretch", "to": "grey", "scale": 1 / 255, "max_bytes": "1MB"},
+    "convert": {"resize": "stretch", "scale": 1 / 255, "max_bytes": "1MB"},
 }
 
 
