@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 import torch
 
+import ringbatch as rb
 from bench import conversion_ways as ways
 from ringbatch.cli.benchmark.harness import Trial
 from ringbatch.transform import cuda_kernel, host_kernel, reference
 from ringbatch.transform.converter import Converter
 from ringbatch.transform.image import Image
+from ringbatch.transform.recipe import Recipe
 from tests.rehearsal.knobs import REHEARSING
 
 FRAMES = {
@@ -79,3 +81,37 @@ def test_on_a_gpu(compare, color, frame):
     }
     compare.take(lambda rounds: in_turn(rounds, **trials))
     compare.ratio(f"1080p {color} on the GPU to {frame}", *trials)
+
+
+@pytest.mark.parametrize("frame", FRAMES)
+@pytest.mark.parametrize("color", ["bgr", "i420"])
+def test_a_turned_camera(compare, color, frame):
+    job = replace(FRAMES[frame], color=color)
+    images, slots = job.images(), job.slots()
+    converts = {"turned": Converter(replace(job.recipe, rotate=90), job.field).convert, "upright": ways.ringbatch(job)}
+    trials = {name: lambda convert=convert: ways.lap(convert, images, slots) for name, convert in converts.items()}
+    compare.take(lambda rounds: in_turn(rounds, **trials))
+    compare.ratio(f"1080p {color} to {frame}, CPU time", *trials, at_most=1.3, metric="CPU/frame")
+
+
+@pytest.mark.parametrize("model", ["microsoft/resnet-50", "facebook/dinov2-small", "google/vit-base-patch16-224"])
+def test_a_models_own_input(compare, model):
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    stream, processor = rb.stream_for(model), AutoImageProcessor.from_pretrained(model)
+    job = ways.Job("bgr", (224, 224), "")
+    images, slots = job.images(), job.slots(32)
+
+    def by_processor(image, slot):
+        slot[...] = processor(image)["pixel_values"][0]
+
+    converts = {
+        "recipe": Converter(Recipe.checked(stream["convert"], 3), job.field).convert,
+        "its_processor": by_processor,
+    }
+    for convert, slot in zip(converts.values(), slots, strict=False):
+        convert(images[0], slot)
+    np.testing.assert_allclose(slots[0], slots[1], atol=2 / 255 / min(stream["convert"]["std"]))
+    trials = {name: lambda convert=convert: ways.lap(convert, images, slots) for name, convert in converts.items()}
+    compare.take(lambda rounds: in_turn(rounds, **trials))
+    compare.ratio(f"1080p RGB to the input of {model}, frames a CPU second", *trials, at_least=6)

@@ -53,6 +53,7 @@ def detect(detector: DetrForObjectDetection, frames: torch.Tensor, threshold: fl
 def main(name: str, stream: str, batch_size: int = 4, max_wait: float = 0.5, threshold: float = 0.9) -> None:
     """Prints a line for each object: its frame's seq, its box in the camera's pixels, and each model's label."""
     detector, classifier = load_detector(), AutoModelForImageClassification.from_pretrained(CLASSIFIER)
+    recipe = rb.stream_for(CLASSIFIER)["convert"]
     with rb.Consumer(name, stream, batch_size, max_wait=max_wait) as consumer, torch.inference_mode():
         for network in detector, classifier:
             network.eval().to(consumer.device)
@@ -60,15 +61,12 @@ def main(name: str, stream: str, batch_size: int = 4, max_wait: float = 0.5, thr
             boxes, kinds = detect(detector, batch.tensor, threshold)
             if not kinds:
                 continue
-            crops = batch.crops(boxes, (224, 224), convert={"resize": "stretch"})
-            labels = classifier(crops).logits.argmax(1).tolist()
-            for (row, *corners), kind, label in zip(boxes.tolist(), kinds, labels, strict=True):
-                resize = batch.meta[int(row)]["resize"]
-                box = (torch.tensor(corners).view(2, 2) - torch.tensor(resize["offset"])) / torch.tensor(
-                    resize["scale"]
-                )
+            labels = classifier(batch.crops(boxes, 224, convert=recipe)).logits.argmax(1).tolist()
+            for (row, *box), kind, label in zip(
+                batch.source_boxes(boxes).round().int().tolist(), kinds, labels, strict=True
+            ):
                 names = detector.config.id2label[kind], classifier.config.id2label[label]
-                print(batch.seqs[int(row)], box.round().int().flatten().tolist(), *names, sep="\t", flush=True)
+                print(batch.seqs[row], box, *names, sep="\t", flush=True)
 
 
 if __name__ == "__main__":

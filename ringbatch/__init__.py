@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from ringbatch.files.recording.incident import record_last
     from ringbatch.files.recording.observations import Observations
     from ringbatch.ring.embedded import Ring
+    from ringbatch.transform.model_recipes import stream_for
 
 # These load torch or the daemon, which a sensor's process has no use for.
 _ON_FIRST_USE = {
@@ -52,6 +53,7 @@ _ON_FIRST_USE = {
     "peek": "consumer.consumer",
     "record": "files.recording.episode",
     "record_last": "files.recording.incident",
+    "stream_for": "transform.model_recipes",
 }
 
 __all__ = [
@@ -84,6 +86,7 @@ __all__ = [
     "record",
     "record_last",
     "status",
+    "stream_for",
 ]
 
 if not TYPE_CHECKING:

@@ -4,6 +4,8 @@ import contextlib
 import errno
 import importlib
 import reprlib
+import shlex
+import sys
 from collections.abc import Iterator
 from types import ModuleType
 
@@ -81,6 +83,6 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ResourceError(
-            f'this needs the "{extra}" extra ({error}). In ringbatch\'s checkout, run: pip install ".[{extra}]"'
-        ) from error
+        # With ringbatch installed, from a wheel or a checkout, pip fetches only what the extra adds.
+        way_out = f'{shlex.quote(sys.executable)} -m pip install "ringbatch[{extra}]"'
+        raise ResourceError(f'this needs the "{extra}" extra ({error}). Run: {way_out}') from error

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ringbatch as rb
-from tests.support.helpers import COMMAND, PATIENCE, ROOT, sensor_file
+from tests.support.helpers import COMMAND, PATIENCE, ROOT, run, sensor_file
 
 CAM = "cam:uint8[3,256,224]"
 
@@ -32,10 +32,11 @@ def test_the_camera_producer_sends_a_whole_file(serve, launch):
 
 @pytest.mark.timeout(900)
 @pytest.mark.slow
-def test_two_classifiers_label_a_real_video_from_views(serve, launch):
+def test_two_classifiers_label_a_real_video_from_views(serve, launch, tmp_path):
     video = sensor_file("video/cup.mp4")
     pytest.importorskip("transformers")
-    daemon = serve("--stream", CAM, "--overflow", "block", "--consumers", "2", "--listen", "*")
+    (config := tmp_path / "robot.toml").write_text(run("init", "--model", "microsoft/resnet-50").stdout)
+    daemon = serve(config, "--overflow", "block", "--consumers", "2", "--listen", "*")
     launch(*COMMAND, "publish", daemon.banner[-1].split()[1], "cam", video, "--rate", "max", "--end")
     program = "env", "OMP_NUM_THREADS=1", sys.executable, ROOT / "consumers/classify.py", "robot", "cam"
     for classifier in [launch(*program), launch(*program)]:
@@ -43,7 +44,7 @@ def test_two_classifiers_label_a_real_video_from_views(serve, launch):
         assert classifier.returncode == 0, errors
         frames = [line.split("\t") for line in output.splitlines() if not line.startswith("#")]
         assert [int(seq) for seq, *_ in frames] == list(range(217))
-        assert "view: False" not in output and "[32, 3, 256, 224], view: True" in output
+        assert "view: False" not in output and "[32, 3, 224, 224], view: True" in output
         assert len({label for *_, label in frames}) > 1 and any("cup" in label for *_, label in frames)
 
 

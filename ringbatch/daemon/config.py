@@ -21,7 +21,7 @@ from ringbatch.ingest.access import Access
 from ringbatch.ingest.inputs import Input
 from ringbatch.protocol import address
 from ringbatch.ring.settings import RingSettings
-from ringbatch.transform.conversion import converting
+from ringbatch.transform.conversion import converting, warn_of_missing_scale
 from ringbatch.transform.image_check import check_for
 from ringbatch.url_secrets import lacks_scheme
 from ringbatch.video.camera.settings import CameraSettings, checked_cameras
@@ -153,7 +153,8 @@ def _parse(table: Mapping[str, Any], flags: Mapping[str, Any], folder: Path) -> 
 
 
 def _stream(given: dict[str, Any]) -> StreamSettings:
-    spec = converting(Spec.parse(given.pop("spec")), given.pop("convert", None))
+    spec = converting(Spec.parse(given.pop("spec")), table := given.pop("convert", None))
+    warn_of_missing_scale(spec, table)
     direct, parent = checks.flag("direct", given.pop("direct", True)), given.pop("from", None)
     given = {key: _as_number(value) for key, value in given.items()}
     history, cap = checks.seconds("history", given.pop("history", 0)), given.pop("history_bytes", None)

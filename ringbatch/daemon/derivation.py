@@ -17,6 +17,7 @@ from ringbatch.ring.reader import Who
 from ringbatch.ring.settings import ReadOptions
 from ringbatch.ring.window import MAX_SOURCES
 from ringbatch.transform.originals import shown_label
+from ringbatch.transform.placement import handed_on
 
 
 class Derivation(Sender):
@@ -140,6 +141,8 @@ class Derivation(Sender):
             while first < run.frames:
                 record = records.popleft()
                 part, label = whole.part(first, first := first + record.frames), shown_label(store.spec, record.label)
+                if self._check.transform:
+                    label = handed_on(label, self.parent.settings.spec.names)
                 offers = [  # Without the parent's originals, which follow its fields.
                     Offer(field.dtype, array, rows and lengths_of(rows))
                     for field, array, rows in zip(fields, part.arrays, part.bounds, strict=False)

@@ -20,7 +20,6 @@ from ringbatch.graph_capture import relaxed_if_torch_uses_cuda
 from ringbatch.ingest.queue import SMALL_BYTES, IngestQueue
 from ringbatch.protocol.input_messages import InputWelcome, ReadInput
 from ringbatch.transform.conversion import table_of
-from ringbatch.transform.image import Image
 from ringbatch.transform.packets import decoding_spec
 
 # Each has a thread, and may keep as much memory alive again as the history has.
@@ -67,7 +66,7 @@ class InputLog:
         past, packets_only = span_of(snapshot, since, request.follow), request.packets_only and not history
         peer = InputPeer(connection, self._spec, past, set(snapshot), request, packets_only)
         whole_since, capped = (history.whole_since(now), history.is_capped(now)) if history else (now, False)
-        about = str(self._spec), table_of(self._spec), whole_since, capped, self.compressed, self._queue.id
+        about = str(self._spec), table_of(self._spec, whole=True), whole_since, capped, self.compressed, self._queue.id
         peer.start(InputWelcome(*about), lambda: self._queue.loop.post(functools.partial(self._leave, peer)))
         self._peers.add(peer)
         self._listen()
@@ -141,7 +140,7 @@ def _copy(array: Array) -> Array:
         return array.copy()
     if isinstance(array, list):
         image = array[0]
-        return Image(image.color, [_copy(plane) for plane in image.planes], image.bits, image.matrix, image.full_range)
+        return image.with_planes([_copy(plane) for plane in image.planes])
     if not isinstance(array, np.ndarray):
         with relaxed_if_torch_uses_cuda():
             copy_past_cache(copy := np.empty(array.shape, dtype_name(array)), array)

@@ -18,6 +18,8 @@ from ringbatch.transform.converter import Converter
 from ringbatch.transform.image import Image
 from ringbatch.transform.images import as_declared, with_channels
 from ringbatch.transform.recipe import Recipe
+from ringbatch.transform.view import WHOLE, Cut
+from ringbatch.video import decoder
 from ringbatch.video.frames import image_of
 
 # An array is RGB `[H,W,3]` or grey `[H,W]`, of any dtype.
@@ -28,6 +30,17 @@ Size: TypeAlias = tuple[int, int]
 def natural_spec(pixels: Pixels) -> Spec:
     dtype = "uint8" if _is_picture(pixels) else str(pixels.dtype)
     return Spec.parse(notation(dtype, (1 if _is_grey(pixels) else 3, *_size(pixels))))
+
+
+def as_seen(image: Image, with_square_pixels: bool) -> Image:
+    """With its view applied, since an array can't carry one."""
+    cut, aspect = Cut.of(image.size, image.view), image.view.aspect if with_square_pixels else None
+    (height, width), wider = cut.size, (aspect or 1) ** (-1 if cut.transposed else 1)
+    size = round(height / min(wider, 1)), round(width * max(wider, 1))
+    if cut == Cut.of(size):
+        return image.with_view(WHOLE)
+    planes = _converted(image, Field("", image.dtype, (1 if _is_grey(image) else 3, *size)), 1)
+    return Image("rgb" if len(planes) == 3 else "grey", tuple(planes), image.bits)
 
 
 class Picture:
@@ -46,17 +59,19 @@ class Picture:
             )
         self._size, self._channels = (size[0], size[1]), channels
 
-    def fit_video(self, frame: Any) -> NDArray[Any]:
+    def fit_video(self, decoded: decoder.Picture) -> NDArray[Any]:
         """Where ordinary video is wanted as RGB of its own size, the bytes are those that PyAV's users get."""
-        image, recipe = image_of(frame), self._recipe
-        if FORMATS[image.color].is_yuv and image.dtype == "uint8":
+        image, recipe = decoded.image, self._recipe
+        if decoded.frame and FORMATS[image.color].is_yuv and image.dtype == "uint8":
             keeps_size = image.size == self._size or (recipe and recipe.resize != "none")
             if keeps_size and (recipe.color in ("rgb", "bgr") if recipe else self._channels == 3):
-                image = image_of(frame, as_rgb=True)
+                image = image_of(decoded.frame, as_rgb=True).with_view(image.view)
         return self.fit(image)
 
     def fit(self, pixels: Pixels) -> NDArray[Any]:
         """A picture becomes 0 to 1 in a stream of floats."""
+        if isinstance(pixels, Image) and pixels.view != WHOLE:
+            pixels = as_seen(pixels, bool(self._recipe and self._recipe.resize in ("crop", "letterbox")))
         if self._recipe:
             return self._for_conversion(pixels, self._recipe)
         wanted = self._field.carrier
@@ -72,7 +87,9 @@ class Picture:
         return plain.transpose(2, 0, 1) if self._channels_first else plain
 
     def _for_conversion(self, pixels: Pixels, recipe: Recipe) -> NDArray[Any]:
-        size = self._size if recipe.resize == "none" else _size(pixels)
+        size = _size(pixels)
+        if recipe.resize == "none" and not recipe.region:
+            size = self._size[::-1] if recipe.rotate % 180 else self._size
         array = _as_it_came(pixels, recipe) if isinstance(pixels, Image) and size == pixels.size else None
         if array is not None:
             return array if _is_picture(pixels) else self._checked(array, pixels, recipe)
@@ -87,9 +104,10 @@ class Picture:
             if (most := int(values.max())) >> recipe.bits:
                 raise FrameError(f"it has values up to {most}, but the stream's convert.bits is {recipe.bits}.")
             return values
-        source, target = recipe.geometry((values.shape[0], values.shape[1]), self._size)
+        resizes = recipe.geometry((values.shape[0], values.shape[1]), self._size).resizes
         is_depth = _is_grey(pixels) and FORMATS[recipe.color].packing != "mosaic"
-        if is_depth and source[2:] != target[2:] and recipe.interpolation != "nearest":
+        takes_nearest = recipe.interpolation_for(recipe.color == "grey" and values.dtype == np.uint16) == "nearest"
+        if is_depth and resizes and recipe.interpolation == "auto" and not takes_nearest:
             raise FrameError(
                 f"its pixels are {values.dtype}, as in a depth map, and the stream's resizing would blend them into "
                 'values that nobody measured. Set convert.interpolation = "nearest", or convert.bits for a picture.'
@@ -159,10 +177,7 @@ def _plain(pixels: Pixels, channels: int, size: Size, dtype: str) -> NDArray[Any
 
 
 def _halvings(have: Size, want: Size) -> list[Size]:
-    """The sizes on the way down. No step more than halves a side, so every pixel counts, and fine detail can't alias.
-
-    The converter's own `antialias` takes several times as long, and needs torch.
-    """
+    """The sizes on the way down. No step more than halves a side, so that fine detail can't alias."""
     counts = [max(0, math.ceil(math.log2(side / end)) - 1) for side, end in zip(have, want, strict=True)]
     return [(want[0] << min(left, counts[0]), want[1] << min(left, counts[1])) for left in range(max(counts), 0, -1)]
 

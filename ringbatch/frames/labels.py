@@ -116,3 +116,11 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(f"it has {quoted(value)}")
+
+
+def shown_meta(packed: bytes | None) -> dict[Any, Any]:
+    """Without the keys in which ringbatch keeps notes of its own."""
+    meta: dict[Any, Any] = unpack_meta(packed)
+    if not packed or b"ringbatch." not in packed:
+        return meta
+    return {key: value for key, value in meta.items() if not (isinstance(key, str) and key.startswith("ringbatch."))}

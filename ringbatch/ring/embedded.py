@@ -24,7 +24,7 @@ from ringbatch.ring.memory.store import FILLS_AT_ONCE
 from ringbatch.ring.placement import Ticket
 from ringbatch.ring.settings import DEFAULT_CAPACITY, RingSettings
 from ringbatch.ring.stream import Segment, Stream
-from ringbatch.transform.conversion import converting, stored_spec, warm_up
+from ringbatch.transform.conversion import converting, stored_spec, warm_up, warn_of_missing_scale
 from ringbatch.transform.image_check import check_for
 from ringbatch.transform.packets import check_takes_packets
 from ringbatch.turn import Turn
@@ -55,6 +55,7 @@ class Ring:
         convert: Mapping[str, Any] | None = None,
     ) -> None:
         spec = converting(Spec.parse(spec), convert)
+        warn_of_missing_scale(spec, convert)
         settings = RingSettings.checked(spec, capacity, hold, device, overflow, consumers, consumer_timeout)
         self._stream = Stream(settings, Segment(settings, False, stored_spec(spec)))
         warm_up(spec, self._stream.store.device)

@@ -1,6 +1,7 @@
 """A stream's `convert` setting as a step before its ring, and the spec that tells senders of it."""
 
 import functools
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,10 +14,13 @@ from ringbatch.frames.chunk import Chunk, GpuWork
 from ringbatch.frames.copying import copy_past_cache
 from ringbatch.frames.labels import unpack_meta
 from ringbatch.frames.spec import Field, Spec
-from ringbatch.transform import originals
+from ringbatch.transform import originals, view
 from ringbatch.transform.converter import Converter
 from ringbatch.transform.image import Image
+from ringbatch.transform.placement import Placement, with_placements
 from ringbatch.transform.recipe import INPUT_KEYS, Recipe
+
+log = logging.getLogger("ringbatch")
 
 
 @dataclass(frozen=True)
@@ -63,9 +67,17 @@ def input_of(spec: Spec, table: Any) -> dict[str, Any] | None:
         return None
     return {
         name: {key: own[key] for key in INPUT_KEYS if key in own}
-        | {"resize": "none" if own.get("resize", "none") == "none" else "stretch"}
+        | (
+            {key: own[key] for key in view.KEYS if key in own}
+            if own.get("resize", "none") == "none"
+            else {"resize": "stretch"}
+        )
         for name, own in _by_field(spec, table).items()
     }
+
+
+def with_defaults(spec: Spec, table: Any, defaults: dict[str, Any]) -> dict[str, Any] | None:
+    return None if table is None else {name: defaults | dict(own) for name, own in _by_field(spec, table).items()}
 
 
 def takes_images_of(spec: Spec, earlier: Spec) -> bool:
@@ -84,6 +96,17 @@ def carried_over(earlier: ConvertingSpec, spec: Spec) -> "Conversion":
         pairs = zip(spec.recipes, earlier.recipes, strict=True)
         recipes = [new and replace(new, **{key: getattr(old, key) for key in INPUT_KEYS}) for new, old in pairs]
     return Conversion(ConvertingSpec(spec.fields, tuple(recipes)))
+
+
+def warn_of_missing_scale(spec: Spec, table: Any) -> None:
+    """A table that has `scale`, even 1, is taken at its word."""
+    for name, own in _by_field(spec, table).items() if table else ():
+        if "scale" not in own and (recipe := recipe_of(spec, spec.names.index(name))) and recipe.lacks_scale:
+            log.warning(
+                "the mean and std for %s suit pixels from 0 to 1, but without scale they run to 255. "
+                "Add convert.scale = 0.00392157, or scale = 1 if the images are floats from 0 to 1.",
+                spec,
+            )
 
 
 def stored_spec(spec: Spec) -> Spec:
@@ -108,20 +131,24 @@ class Conversion:
         self.spec, self._fields = spec, spec.fields
         self._recipes = {index: recipe for index, recipe in enumerate(spec.recipes) if recipe}
         self._converters = {index: Converter(recipe, spec.fields[index]) for index, recipe in self._recipes.items()}
-        self._resized = [index for index, recipe in self._recipes.items() if recipe.resize != "none"]
+        self._only_resizes = all(recipe.view == view.WHOLE for recipe in self._recipes.values())
         self._kept = [index for index, recipe in self._recipes.items() if recipe.originals]
 
-    def plan(self, frame: Chunk) -> Chunk:
-        """With an `Image` for each array of one, and the scale and offset of its resizing in `meta`."""
+    def plan(self, frame: Chunk, reduction: int = 1) -> Chunk:
+        """With an `Image` for each array of one, and in `meta` where its pixels go.
+
+        `meta` speaks of a picture at its full size, even if its decoder has shrunk it by `reduction`.
+        """
         images = {index: Image.of(frame.arrays[index][0], recipe) for index, recipe in self._recipes.items()}
-        label, bounds, added = frame.label.part(0, 1), frame.bounds, dict[str, Any]()
-        if resizes := {self._fields[index].name: self._resize(index, images[index]) for index in self._resized}:
-            added["resize"] = resizes if len(self._fields) > 1 else resizes[self._fields[0].name]
-        if self._kept:
-            added[originals.META_KEY] = [images[index].describe() for index in self._kept]
-            bounds = (*bounds, [0, sum(originals.room_for(images[index].nbytes) for index in self._kept)])
-        if added:
-            label.meta = msgpack.packb(unpack_meta(label.meta) | added)
+        label, bounds = frame.label.part(0, 1), frame.bounds
+        own = [self._placement(index, images.get(index), reduction) for index in range(len(self._fields))]
+        if any(own) or self._kept or b"ringbatch." in (label.meta or b""):
+            is_plain = self._only_resizes and all(image.view == view.WHOLE for image in images.values())
+            meta = with_placements(unpack_meta(label.meta), self.spec.names, own, is_plain)
+            if self._kept:
+                meta[originals.META_KEY] = [images[index].describe() for index in self._kept]
+                bounds = (*bounds, [0, sum(originals.room_for(images[index].nbytes) for index in self._kept)])
+            label.meta = msgpack.packb(meta)
         arrays = [[images[index]] if index in images else array for index, array in enumerate(frame.arrays)]
         return Chunk(1, arrays, bounds, label, self)
 
@@ -139,8 +166,14 @@ class Conversion:
                     image = Image.from_bytes(place, image.describe())
             self._converters[index].convert(image, slots[index][0], gpu=gpu)
 
-    def _resize(self, index: int, image: Image) -> dict[str, list[float]]:
-        return self._recipes[index].geometry(image.size, self._fields[index].shape[1:]).describe()
+    def _placement(self, index: int, image: Image | None, reduction: int) -> Placement | None:
+        if not image:
+            return None
+        recipe = self._recipes[index]
+        if recipe.resize == "none" and recipe.view == view.WHOLE == image.view.with_aspect(None):
+            return None
+        placement = self._converters[index].plan(image).geometry.placement()
+        return Placement((1 / reduction,) * 2).then(placement) if reduction > 1 else placement
 
 
 def _by_field(spec: Spec, table: object) -> Mapping[str, Any]:

@@ -15,7 +15,8 @@ from ringbatch.transform import host_kernel
 from ringbatch.transform.image import Image, dtype_name
 from ringbatch.transform.levels import Levels, clamping_warning, levels_for
 from ringbatch.transform.plan import KERNEL_TYPES, Plan
-from ringbatch.transform.recipe import Box, Recipe
+from ringbatch.transform.recipe import Recipe
+from ringbatch.transform.view import Box
 
 log = logging.getLogger("ringbatch")
 
@@ -58,12 +59,13 @@ class Converter:
     def plan(self, image: Image, crop: Box | None = None) -> Plan:
         """For an image that `Image.of` gave."""
         dtype, size = image.planes[0].dtype, image.size
-        key = image.color, dtype, image.bits, image.matrix, image.full_range, size
+        key = image.color, dtype, image.bits, image.matrix, image.full_range, size, image.view
         if crop is None and (plan := self._plans.get(key)):
             return plan
         recipe, field, swapped = self._recipe, self._field, not getattr(dtype, "isnative", True)
-        geometry = recipe.geometry(size, field.shape[1:], _checked_crop(crop, size))
-        plan = Plan(recipe, field, image.color, image.dtype, swapped, size, geometry, self._levels_for(image))
+        geometry = recipe.geometry(size, field.shape[1:], _checked_crop(crop, size), image.view)
+        levels, interpolation = self._levels_for(image), recipe.interpolation_for(image.is_depth)
+        plan = Plan(recipe, field, image.color, image.dtype, swapped, size, geometry, levels, interpolation)
         if crop is None:
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
@@ -79,9 +81,9 @@ class Converter:
         return levels
 
 
-def warm_up_host(recipe: Recipe, field: Field) -> None:
+def warm_up_host(field: Field) -> None:
     """Loads torch if it may have to do the work, since a camera's first second of pictures would wait for that."""
-    if not host_kernel.KERNELS or recipe.antialias or field.dtype not in KERNEL_TYPES:
+    if not host_kernel.KERNELS or field.dtype not in KERNEL_TYPES:
         importlib.import_module("ringbatch.transform.reference")
 
 

@@ -17,8 +17,8 @@ from ringbatch.frames.chunk import Launch
 from ringbatch.frames.spec import Field
 from ringbatch.graph_capture import RelaxedCaptureMode
 from ringbatch.transform import reference
+from ringbatch.transform.converter import Converter
 from ringbatch.transform.image import Image, as_tensor
-from ringbatch.transform.levels import levels_for
 from ringbatch.transform.plan import Plan
 from ringbatch.transform.recipe import Recipe
 
@@ -73,7 +73,7 @@ def compiled(architecture: int) -> bytes:
 def packed_job(image: Image, out: torch.Tensor, plan: Plan) -> bytes:
     """The `Job` of pixel.cuh. The image's planes are tensors."""
     numbers, components = [], list(image.components)
-    for plane in (*(components * 3)[:3], out[0]):
+    for plane in (*(components * 3)[:3], plan.along_image(out)[0]):
         numbers += [plane.data_ptr(), *(step * plane.element_size() for step in plane.stride())]
     job = struct.pack("=13q", *numbers, out.stride(0) * out.element_size()) + plan.packed
     return job + bytes(-len(job) % 8)
@@ -127,10 +127,14 @@ class _Together:
 
 
 def check_against_reference(kernel: CudaKernel, device: torch.device) -> None:
-    recipe, field = Recipe("nv12", resize="letterbox", fill=114), Field("", "float32", (3, 20, 37))
-    image = Image.of(np.random.default_rng(0).integers(0, 256, (36, 70), np.uint8), recipe)
-    geometry, levels = recipe.geometry(image.size, field.shape[1:]), levels_for(image, recipe, field)
-    plan = Plan(recipe, field, image.color, image.dtype, False, image.size, geometry, levels)
+    _check(kernel, device, Recipe("nv12", resize="letterbox", fill=114))
+    _check(kernel, device, Recipe("nv12", resize="crop", antialias=True, interpolation="cubic", rotate=90))
+
+
+def _check(kernel: CudaKernel, device: torch.device, recipe: Recipe) -> None:
+    field = Field("", "float32", (3, 20, 37))
+    image = Image.of(np.random.default_rng(0).integers(0, 256, (90, 70), np.uint8), recipe)
+    plan = Converter(recipe, field).plan(image)
     expected = torch.empty(field.shape, dtype=torch.float32, device="cpu")
     reference.convert(image, expected, plan)
     outs = torch.full((3, *field.shape), torch.nan, dtype=torch.float32, device="cpu").to(device)

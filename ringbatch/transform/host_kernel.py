@@ -15,4 +15,5 @@ _STREAMING_BYTES = 128 << 10
 
 def convert(image: Image, out: Array, plan: Plan, kernel: int = 0) -> None:
     """The planes and `out` are NumPy arrays. `kernel` is a place in `KERNELS`."""
-    compiled.transform.convert(plan.packed, tuple(image.components), out, kernel, out.nbytes >= _STREAMING_BYTES)
+    streams = out.nbytes >= _STREAMING_BYTES
+    compiled.transform.convert(plan.packed, tuple(image.components), plan.along_image(out), kernel, streams)

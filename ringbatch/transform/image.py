@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ringbatch.errors import FrameError, quoted
+from ringbatch.errors import ConfigError, FrameError, quoted
 from ringbatch.frames.arrays import Array
 from ringbatch.frames.copying import Copy, copy_past_cache
 from ringbatch.frames.spec import CARRIERS, notation
 from ringbatch.transform.colors import FORMATS, MATRICES
 from ringbatch.transform.recipe import Recipe
+from ringbatch.transform.view import WHOLE, View
 
 _DTYPE_NAMES = {"B": "uint8", "H": "uint16", "f": "float32"}
 
@@ -41,6 +42,7 @@ class Image:
     bits: int | None = None
     matrix: str | None = "bt601"
     full_range: bool | None = False
+    view: View = WHOLE  # What its camera or its video says of it.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "planes", tuple(self.planes))
@@ -112,6 +114,10 @@ class Image:
         return dtype_name(self.planes[0])
 
     @property
+    def is_depth(self) -> bool:
+        return self.color == "grey" and self.dtype == "uint16" and not self.bits
+
+    @property
     def components(self) -> Sequence[Array]:
         """Views with two axes: R, G and B, or Y, U and V, or the one plane of a grey or Bayer image."""
         first, packing = self.planes[0], FORMATS[self.color].packing
@@ -137,6 +143,11 @@ class Image:
         image.__dict__.update(self.__dict__, planes=tuple(planes))
         return image
 
+    def with_view(self, view: View) -> "Image":
+        image = object.__new__(Image)
+        image.__dict__.update(self.__dict__, view=view)
+        return image
+
     def on_host(self) -> "Image":
         """With NumPy arrays for planes. Only those on a GPU are copied."""
         if isinstance(self.planes[0], np.ndarray):
@@ -146,7 +157,15 @@ class Image:
     def describe(self) -> list[Any]:
         """What `from_bytes` needs beside the bytes, as values that msgpack takes."""
         shapes = [list(plane.shape) for plane in self.planes]
-        return [self.color, self.dtype, shapes, self.bits, self.matrix, self.full_range]
+        return [
+            self.color,
+            self.dtype,
+            shapes,
+            self.bits,
+            self.matrix,
+            self.full_range,
+            *[self.view] * (self.view != WHOLE),
+        ]
 
     def write_to(self, flat: Array, copy: Copy = copy_past_cache) -> None:
         """Writes the planes, one after another, to the first `nbytes` of a flat uint8 array or tensor."""
@@ -157,15 +176,15 @@ class Image:
     def from_bytes(cls, flat: Array, description: Sequence[Any]) -> "Image":
         """A view of what `write_to` wrote. A tensor must start at a multiple of the size of a sample."""
         try:
-            color, dtype, shapes, bits, matrix, full_range = description
+            color, dtype, shapes, bits, matrix, full_range, *views = description
             carrier = CARRIERS[dtype] if isinstance(flat, np.ndarray) else getattr(sys.modules["torch"], dtype)
             planes, start = [], 0
             for shape in shapes:
                 end = start + math.prod(shape) * CARRIERS[dtype].itemsize
                 planes.append(flat[start:end].view(carrier).reshape(shape))
                 start = end
-            return cls(color, planes, bits, matrix, full_range)
-        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            return cls(color, planes, bits, matrix, full_range, *map(View.unpacked, views))
+        except (ConfigError, AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise FrameError(f"{len(flat)} bytes don't hold the image {quoted(description)}: {error}") from None
 
     def _planes_fit(self) -> bool:

@@ -70,7 +70,7 @@ class ImageCheck(FrameCheck):
         return len(images), images[..., 0] if images.ndim > recipe.rank + 1 else images, None
 
     def _checked_planes(self, field: Field, recipe: Recipe, image: Image, label: Label) -> Image:
-        if hint := recipe.size_misfit(image.size, image.nbytes, field.shape[1:]):
+        if hint := recipe.size_misfit(image.size, image.nbytes, field.shape[1:], image.view):
             height, width = image.size
             raise self.refusal(label.source, f"a {width}x{height} {image.color} image of {image.nbytes} bytes. {hint}")
         return image

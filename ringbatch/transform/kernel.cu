@@ -7,6 +7,10 @@
 
 SHARED void convert_own_pixel(const Job *job) {
     int y = blockIdx.y * blockDim.y + threadIdx.y, x = blockIdx.x * blockDim.x + threadIdx.x;
+    if (job->plan.transposed) { /* Neighbouring threads still write neighbouring values. */
+        int row = x;
+        x = y, y = row;
+    }
     if (y < job->plan.frame_size[DOWN] && x < job->plan.frame_size[ACROSS]) convert_pixel(job, y, x);
 }
 

@@ -17,13 +17,16 @@ enum { UINT8, UINT16, FLOAT32, FLOAT16, BFLOAT16 };
 enum { GREY, RGB, YUV, BAYER };
 enum { DOWN, ACROSS };
 
-/* All that doesn't depend on where the memory is. plan.py packs it. Each pair is rows, then columns. */
+/* All that doesn't depend on where the memory is. plan.py packs it. Each pair is the image's rows, then its columns, so
+   for a `transposed` frame the job's `out` has its axes swapped. The source is resized, reversed where `mirrored`, and
+   from `skip` on it fills the target. */
 typedef struct {
     int size[2], source_start[2], source_size[2];
     int frame_size[2], target_start[2], target_size[2];
+    int resized[2], skip[2], mirrored[2];
     int halved[2];   /* Of U and V. */
     int red_site[2]; /* In a Bayer pattern's cell. */
-    int kind, sample_type, swapped, nearest;
+    int kind, sample_type, swapped, nearest, cubic, antialias, transposed;
     int frame_type, channels, reversed;
     float white, to_rgb[3][4];
     float gain[3], offset[3], fill[3]; /* For R, G and B, even if the frame has them reversed. */
@@ -66,10 +69,17 @@ SHARED float float_of(unsigned bits) {
     return value;
 }
 
-/* Where the centre of the target's pixel `index` lies in the image. Whole numbers keep it exact at any size. */
+/* The centre of the target's pixel `index`, from the source's start, in steps of 1 / (2 * resized) of a pixel. Whole
+   numbers keep it exact at any size. */
+SHARED long long centre_of(const Plan *plan, int axis, int index) {
+    index += plan->skip[axis];
+    return (2LL * (plan->mirrored[axis] ? plan->resized[axis] - 1 - index : index) + 1) * plan->source_size[axis];
+}
+
+/* Where that centre lies in the image. Of two pixels that are equally near, it takes the later one in the frame. */
 SHARED Tap image_tap(const Plan *plan, int axis, int index) {
-    long long count = plan->source_size[axis], unit = 2LL * plan->target_size[axis];
-    long long place = (2LL * index + 1) * count - (plan->nearest ? 0 : unit / 2);
+    long long count = plan->source_size[axis], unit = 2LL * plan->resized[axis];
+    long long place = centre_of(plan, axis, index) - (plan->nearest ? plan->mirrored[axis] : unit / 2);
     if (place < 0) place = 0;
     long long at = place / unit;
     Tap tap = {plan->source_start[axis] + (int)at, 0};
@@ -136,13 +146,85 @@ SHARED float between_rows(const Plan *plan, Plane plane, int channel, Tap y, int
     return upper * (1 - y.weight) + channel_sample(plan, plane, channel, y.at + 1, x) * y.weight;
 }
 
-SHARED float resampled(const Job *job, int channel, Tap y, Tap x) {
-    const Plan *plan = &job->plan;
-    Plane plane = channel_plane(job, channel);
-    y = channel_tap(plan, channel, DOWN, y), x = channel_tap(plan, channel, ACROSS, x);
+SHARED float between(const Plan *plan, Plane plane, int channel, Tap y, Tap x) {
     float left = between_rows(plan, plane, channel, y, x.at);
     if (x.weight == 0) return left;
     return left * (1 - x.weight) + between_rows(plan, plane, channel, y, x.at + 1) * x.weight;
+}
+
+SHARED float resampled(const Job *job, int channel, Tap y, Tap x) {
+    const Plan *plan = &job->plan;
+    return between(plan, channel_plane(job, channel), channel, channel_tap(plan, channel, DOWN, y),
+                   channel_tap(plan, channel, ACROSS, x));
+}
+
+SHARED int is_filtered(const Plan *plan) { return plan->cubic | plan->antialias; }
+SHARED int overshoots(const Plan *plan) { return plan->cubic && plan->kind != YUV && plan->sample_type != FLOAT32; }
+
+/* The source's pixels under a filter, and the first one's distance from its centre, in the filter's own units. */
+typedef struct {
+    int first, count;
+    float distance, step;
+} Window;
+
+/* The filter's unit in the steps of `centre_of`. Antialiasing widens it by as much as the image shrinks. */
+SHARED long long filter_unit(const Plan *plan, int axis) {
+    int shrinks = plan->antialias && plan->source_size[axis] > plan->resized[axis];
+    return 2LL * (shrinks ? plan->source_size[axis] : plan->resized[axis]);
+}
+
+SHARED int most_taps(const Plan *plan, int axis) {
+    long long taps = (1 + plan->cubic) * filter_unit(plan, axis) / plan->resized[axis] + 1;
+    return taps > plan->source_size[axis] + 4 ? plan->source_size[axis] + 4 : (int)taps;
+}
+
+/* With antialiasing it ends at the source's edge, as in Pillow. Without, it goes on, and the edge is repeated. */
+SHARED Window window_of(const Plan *plan, int axis, int index) {
+    long long half = plan->resized[axis], unit = filter_unit(plan, axis), centre = centre_of(plan, axis, index);
+    long long reach = (1 + plan->cubic) * unit;
+    long long first = (centre - reach + 5 * half) / (2 * half) - 2, end = (centre + reach + half) / (2 * half);
+    if (plan->antialias && first < 0) first = 0;
+    if (plan->antialias && end > plan->source_size[axis]) end = plan->source_size[axis];
+    Window window = {(int)first, (int)(end - first), (float)((2 * first + 1) * half - centre) / (float)unit,
+                     (float)(2 * half) / (float)unit};
+    return window;
+}
+
+/* Pillow's cubic has a = -0.5. That of OpenCV, and of torch without antialiasing, has -0.75. */
+SHARED float window_weight(const Plan *plan, Window window, int k) {
+    float x = window.distance + (float)k * window.step, a = plan->antialias ? -0.5f : -0.75f;
+    x = x < 0 ? -x : x;
+    if (!plan->cubic) return x < 1 ? 1 - x : 0;
+    return x < 1 ? ((a + 2) * x - (a + 3)) * x * x + 1 : x < 2 ? (((x - 5) * x + 8) * x - 4) * a : 0;
+}
+
+SHARED float window_sum(const Plan *plan, Window window) {
+    float sum = 0;
+    for (int k = 0; k < window.count; k++) sum += window_weight(plan, window, k);
+    return sum;
+}
+
+SHARED Tap window_tap(const Plan *plan, int channel, int axis, Window window, int k) {
+    int at = window.first + k, last = plan->source_size[axis] - 1;
+    Tap tap = {plan->source_start[axis] + (at < 0 ? 0 : at > last ? last : at), 0};
+    return channel_tap(plan, channel, axis, tap);
+}
+
+/* A sample that has no weight is left out, since it may be NaN or infinite. */
+SHARED float filtered(const Job *job, int channel, Window down, Window across) {
+    const Plan *plan = &job->plan;
+    Plane plane = channel_plane(job, channel);
+    float sum = 0;
+    for (int row = 0; row < down.count; row++) {
+        float row_weight = window_weight(plan, down, row), in_row = 0;
+        Tap y = window_tap(plan, channel, DOWN, down, row);
+        for (int column = 0; row_weight != 0 && column < across.count; column++) {
+            float weight = window_weight(plan, across, column);
+            if (weight != 0) in_row += weight * between(plan, plane, channel, y, window_tap(plan, channel, ACROSS, across, column));
+        }
+        sum += row_weight * in_row;
+    }
+    return sum / (window_sum(plan, down) * window_sum(plan, across));
 }
 
 /* NaN becomes 0. */
@@ -178,8 +260,14 @@ SHARED void convert_pixel(const Job *job, int y, int x) {
     int inside = row >= 0 && row < plan->target_size[DOWN] && column >= 0 && column < plan->target_size[ACROSS];
     float color[3] = {0, 0, 0};
     if (inside) {
-        Tap down = image_tap(plan, DOWN, row), across = image_tap(plan, ACROSS, column);
-        EACH_CHANNEL color[channel] = channel && plan->kind == GREY ? color[0] : resampled(job, channel, down, across);
+        if (is_filtered(plan)) {
+            Window down = window_of(plan, DOWN, row), across = window_of(plan, ACROSS, column);
+            EACH_CHANNEL color[channel] = channel && plan->kind == GREY ? color[0] : filtered(job, channel, down, across);
+            if (overshoots(plan)) EACH_CHANNEL color[channel] = clamped(color[channel], plan->white);
+        } else {
+            Tap down = image_tap(plan, DOWN, row), across = image_tap(plan, ACROSS, column);
+            EACH_CHANNEL color[channel] = channel && plan->kind == GREY ? color[0] : resampled(job, channel, down, across);
+        }
         float luma = color[0], u = color[1], v = color[2];
         if (plan->kind == YUV) EACH_CHANNEL {
             const float *weights = plan->to_rgb[channel];

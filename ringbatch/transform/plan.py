@@ -5,10 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
+from ringbatch.frames.arrays import Array
 from ringbatch.frames.spec import Field
 from ringbatch.transform.colors import FORMATS, red_site
+from ringbatch.transform.geometry import Geometry
 from ringbatch.transform.levels import Levels
-from ringbatch.transform.recipe import Geometry, Recipe
+from ringbatch.transform.recipe import Recipe
 
 KERNEL_TYPES = "uint8", "uint16", "float32", "float16", "bfloat16"
 _KINDS = {"grey": 0, "pixels": 1, "planar": 2, "semiplanar": 2, "pairs": 2, "mosaic": 3}
@@ -26,24 +28,27 @@ class Plan:
     size: tuple[int, int]
     geometry: Geometry
     levels: Levels
+    interpolation: str
 
-    @cached_property
+    @property
     def suits_kernels(self) -> bool:
-        resizes = self.geometry.source[2:] != self.geometry.target[2:]
-        return self.field.dtype in KERNEL_TYPES and not (self.recipe.antialias and resizes)
+        return self.field.dtype in KERNEL_TYPES
+
+    def along_image(self, out: Array) -> Array:
+        """A frame `[C,H,W]` with its axes in the order of the image's, as the kernels take it."""
+        return out.swapaxes(1, 2) if self.geometry.source.transposed else out
 
     @cached_property
     def packed(self) -> bytes:
         form, levels, (channels, *frame_size) = FORMATS[self.color], self.levels, self.field.shape
-        reverse = self.recipe.to == "bgr" and channels == 3
-        wholes = [*self.size, *self.geometry.source, *frame_size, *self.geometry.target, *form.halved]
-        wholes += red_site(self.color) if form.packing == "mosaic" else (0, 0)
-        wholes += (
-            _KINDS[form.packing],
-            KERNEL_TYPES.index(self.dtype),
-            self.swapped,
-            self.recipe.interpolation == "nearest",
-        )
+        (box, transposed, mirrored), resized, skip, target = self.geometry
+        reverse, resizes = self.recipe.to == "bgr" and channels == 3, self.geometry.resizes
+        wholes = [*self.size, *box]
+        for pair in frame_size, target[:2], target[2:], resized, skip, mirrored:
+            wholes += pair[::-1] if transposed else pair
+        wholes += *form.halved, *(red_site(self.color) if form.packing == "mosaic" else (0, 0))
+        wholes += _KINDS[form.packing], KERNEL_TYPES.index(self.dtype), self.swapped, self.interpolation == "nearest"
+        wholes += resizes and self.interpolation == "cubic", resizes and self.recipe.antialias, transposed
         wholes += KERNEL_TYPES.index(self.field.dtype), channels, reverse
         floats = [levels.white, *(sum(levels.to_rgb, ()) if levels.to_rgb else [0] * 12)]
         for values in levels.gain, levels.offset, levels.fill:

@@ -4,31 +4,23 @@ import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ringbatch import checks
-from ringbatch.errors import ConfigError, quoted
+from ringbatch.errors import ConfigError, FrameError, quoted
 from ringbatch.transform.colors import FORMATS, MATRICES
-
-Box = tuple[int, int, int, int]
+from ringbatch.transform.geometry import Geometry, fitted, resized_then_cropped
+from ringbatch.transform.view import WHOLE, Box, Cut, View
 
 _OTHER_NAMES = {"gray": "grey", "rgba": "rgb", "bgra": "bgr"}
 # The keys that say what a sender's arrays are. The others say what is made of them.
 INPUT_KEYS = "color", "layout", "max_bytes", "bits", "matrix", "range", "width"
-
-
-class Geometry(NamedTuple):
-    """The part `source` of an image goes to the part `target` of the frame. Each is top, left, height, width."""
-
-    source: Box
-    target: Box
-
-    def describe(self) -> dict[str, list[float]]:
-        """A point of the image lies at `point * scale + offset` in the frame. Both are x, y."""
-        scale = [self.target[axis] / self.source[axis] for axis in (3, 2)]
-        return {"scale": scale, "offset": [self.target[at] - self.source[at] * scale[1 - at] for at in (1, 0)]}
+_INTERPOLATIONS = {name: name for name in ("auto", "linear", "cubic", "nearest")} | {
+    "bilinear": "linear",
+    "bicubic": "cubic",
+}
 
 
 @dataclass(frozen=True)
@@ -47,12 +39,18 @@ class Recipe:
     bits: int | None = None
     matrix: str = "bt601"
     range: str = "limited"
-    interpolation: str = "linear"
+    interpolation: str = "auto"
     # The pixels of each row that belong to the image. The rest is padding.
     width: int | None = None
     originals: bool = False
     # What decodes H.264 and H.265 for a ring on a GPU.
     decoder: str = "cpu"
+    crop_fraction: float | None = None
+    # The library whose rounding `crop_fraction` follows. They can differ by a pixel.
+    crop_rounding: str = "transformers"
+    region: Box | None = None
+    rotate: int = 0
+    flip: str = "none"
 
     @classmethod
     def checked(cls, table: object, channels: int) -> "Recipe":
@@ -74,11 +72,18 @@ class Recipe:
             None if given["bits"] is None else checks.whole("bits", given["bits"], 8, 16),
             checks.choice("matrix", given["matrix"], MATRICES),
             checks.choice("range", given["range"], ("limited", "full")),
-            checks.choice("interpolation", given["interpolation"], ("linear", "nearest")),
+            _INTERPOLATIONS[checks.choice("interpolation", given["interpolation"], _INTERPOLATIONS)],
             None if given["width"] is None else checks.whole("width", given["width"], 1, 1 << 30),
             checks.flag("originals", given["originals"]),
             checks.choice("decoder", given["decoder"], ("cpu", "nvdec")),
+            None if given["crop_fraction"] is None else _numbers("crop_fraction", given["crop_fraction"], 1)[0],
+            checks.choice("crop_rounding", given["crop_rounding"], ("transformers", "timm")),
+            *View.checked(given)[:3],
         )
+        if recipe.crop_fraction is not None and not 0.01 <= recipe.crop_fraction <= 1:
+            raise ConfigError(f"crop_fraction must be from 0.01 to 1, such as 0.875, not {recipe.crop_fraction:g}.")
+        if recipe.crop_fraction and recipe.resize not in ("crop", "stretch"):
+            raise ConfigError(f'crop_fraction needs resize = "crop" or "stretch", not "{recipe.resize}".')
         if 0 in recipe.std:
             raise ConfigError("std can't be 0.")
         if recipe.antialias and recipe.interpolation == "nearest":
@@ -94,7 +99,28 @@ class Recipe:
     def takes_images_of(self, other: "Recipe") -> bool:
         """Whether it can convert, and keep, every image that the other has let in."""
         fits = not self.originals or self.max_bytes >= other.max_bytes
-        return fits and (self.resize != "none" or other.resize == "none")
+        if self.resize == "none":
+            return (
+                fits
+                and other.resize == "none"
+                and (self.region, self.rotate % 180) == (other.region, other.rotate % 180)
+            )
+        return fits and self.region in (None, other.region)
+
+    @property
+    def view(self) -> View:
+        return View(self.region, self.rotate, self.flip)
+
+    @property
+    def lacks_scale(self) -> bool:
+        """Whether its `mean` and `std` are made for pixels from 0 to 1, as ImageNet's are, which it doesn't give."""
+        return self.scale == 1 and all(0.1 < value < 0.7 for value in (*self.mean, *self.std)) and self.color != "grey"
+
+    def interpolation_for(self, is_depth: bool) -> str:
+        """Between two depths lies one that nobody measured."""
+        if self.interpolation != "auto":
+            return self.interpolation
+        return "nearest" if is_depth and not self.antialias else "linear"
 
     @property
     def rank(self) -> int:
@@ -138,27 +164,27 @@ class Recipe:
             return "Set convert.bits to the number of bits that its samples use, such as 10."
         return self.size_misfit(size, math.prod(shape) * np.dtype(dtype).itemsize, frame)
 
-    def size_misfit(self, size: tuple[int, int], nbytes: int, frame: tuple[int, ...]) -> str | None:
+    def size_misfit(self, size: tuple[int, int], nbytes: int, frame: tuple[int, ...], view: View = WHOLE) -> str | None:
+        try:
+            if self.region or self.rotate or view != WHOLE:
+                size = Cut.of(size, view, self.view).size
+        except FrameError as error:
+            return str(error)
         if self.resize == "none" and size != frame:
             return 'For another size, set convert.resize to "stretch", "crop" or "letterbox".'
         if nbytes > self.max_bytes:
             return f"That is over the stream's convert.max_bytes, {self.max_bytes}."
         return None
 
-    def geometry(self, size: tuple[int, int], frame: tuple[int, ...], crop: Box | None = None) -> Geometry:
-        """With `crop`, that part of the image stands for the whole."""
-
-        def centred(outer: tuple[int, ...], shaped_like: tuple[int, ...]) -> Box:
-            ratio = min(outer[0] / shaped_like[0], outer[1] / shaped_like[1])
-            height, width = (max(1, round(side * ratio)) for side in shaped_like)
-            return (outer[0] - height) // 2, (outer[1] - width) // 2, height, width
-
-        size, (top, left) = (crop[2:], crop[:2]) if crop else (size, (0, 0))
-        source = centred(size, frame if self.resize == "crop" else size)
-        return Geometry(
-            (top + source[0], left + source[1], *source[2:]),
-            centred(frame, size if self.resize == "letterbox" else frame),
-        )
+    def geometry(
+        self, size: tuple[int, int], frame: tuple[int, ...], crop: Box | None = None, view: View = WHOLE
+    ) -> Geometry:
+        """`view` is the image's own, which comes before the recipe's. With `crop`, that part stands for the whole."""
+        cut, sides = Cut.of(size, view, self.view), (frame[0], frame[1])
+        cut, aspect = cut._replace(box=crop or cut.box), (view.aspect or 1) ** (-1 if cut.transposed else 1)
+        if self.crop_fraction:
+            return resized_then_cropped(cut, aspect, sides, self.resize, self.crop_fraction, self.crop_rounding)
+        return fitted(cut, aspect, sides, self.resize)
 
     def _without_lone_channel(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         lone = len(shape) > 2 and shape[-1] == 1 and FORMATS[self.color].packing in ("grey", "mosaic")

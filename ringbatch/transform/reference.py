@@ -10,16 +10,14 @@ from ringbatch.transform.colors import FORMATS, MATRICES, red_site
 from ringbatch.transform.image import Image, as_tensor
 from ringbatch.transform.levels import Levels
 from ringbatch.transform.plan import Plan
-from ringbatch.transform.recipe import Box, Recipe
+from ringbatch.transform.view import Box, Cut
 
 
 @torch.no_grad()
 def convert(image: Image, out: Array, plan: Plan) -> None:
-    recipe, field, levels, (source, target) = plan.recipe, plan.field, plan.levels, plan.geometry
+    recipe, field, levels, target = plan.recipe, plan.field, plan.levels, plan.geometry.target
     slot = torch.as_tensor(out).view(getattr(torch, field.dtype))
-    planes = _part(_full_planes(image, slot.device), source)
-    if planes.shape[1:] != target[2:]:
-        planes = _resized(planes, target[2:], recipe, is_yuv=bool(levels.to_rgb))
+    planes = _fitted(_upright(_full_planes(image, slot.device), plan.geometry.source), plan)
     if target[2:] != field.shape[1:]:
         for channel, fill in zip(slot, levels.fill, strict=True):
             _store(torch.full((1, 1), fill, device=slot.device), 1, 0, channel)
@@ -73,21 +71,47 @@ def _demosaiced(mosaic: torch.Tensor, red: tuple[int, int]) -> torch.Tensor:
     return full
 
 
-def _resized(planes: torch.Tensor, size: tuple[int, ...], recipe: Recipe, is_yuv: bool) -> torch.Tensor:
-    planes = _computable(planes)
-    if recipe.interpolation == "nearest":  # As torch's "nearest-exact", in whole numbers so that ties fall one way.
+def _upright(planes: torch.Tensor, cut: Cut) -> torch.Tensor:
+    planes = _part(planes, cut.box).swapaxes(1, 1 + cut.transposed)
+    return (
+        _computable(planes).flip([1 + axis for axis in (0, 1) if cut.mirrored[axis]]) if any(cut.mirrored) else planes
+    )
+
+
+def _fitted(planes: torch.Tensor, plan: Plan) -> torch.Tensor:
+    _, resized, skip, target = plan.geometry
+    if not plan.geometry.resizes:
+        return _part(planes, (*skip, *target[2:]))
+    if resized == target[2:]:
+        planes = _resized(planes, resized, plan)
+    else:  # The side that loses most is cut first, so that a thin image is never huge.
+        planes = planes.float()
+        for axis in sorted((0, 1), key=lambda axis: target[2 + axis] / resized[axis]):
+            size = (planes.shape[1], resized[1]) if axis else (resized[0], planes.shape[2])
+            planes = _resized(planes, size, plan).narrow(1 + axis, skip[axis], target[2 + axis])
+    overshoots = plan.interpolation == "cubic" and not plan.levels.to_rgb and plan.dtype != "float32"
+    return planes.clamp(0, plan.levels.white) if overshoots else planes
+
+
+def _resized(planes: torch.Tensor, size: tuple[int, ...], plan: Plan) -> torch.Tensor:
+    planes, antialias = _computable(planes), plan.recipe.antialias
+    if plan.interpolation == "nearest":  # As torch's "nearest-exact", in whole numbers so that ties fall one way.
         for axis, count in enumerate(size, 1):
             centres = torch.arange(1, 2 * count, 2, device=planes.device) * planes.shape[axis]
             planes = planes.index_select(axis, centres // (2 * count))
         return planes
-    # Resizing bytes is faster but rounds, and YUV's matrix would magnify that. Antialiasing needs the speed.
-    if planes.dtype is not torch.uint8 or not planes.is_cpu or (is_yuv and not recipe.antialias):
-        if planes.is_cpu and not recipe.antialias and planes.shape[1] > 2 * size[0]:
+    if antialias and size[1] == 1 < size[0]:  # Torch would give every row the first one's value.
+        return _resized(planes.mT, size[::-1], plan).mT
+    if plan.interpolation == "cubic":
+        return functional.interpolate(planes[None].float(), size, mode="bicubic", antialias=antialias)[0]
+    # Resizing bytes is faster but rounds, and YUV's matrix would magnify that.
+    if planes.dtype is not torch.uint8 or not planes.is_cpu or plan.levels.to_rgb:
+        if planes.is_cpu and not antialias and planes.shape[1] > 2 * size[0]:
             planes = _fewer_rows(planes, size[0])
-        return functional.interpolate(planes[None].float(), size, mode="bilinear", antialias=recipe.antialias)[0]
+        return functional.interpolate(planes[None].float(), size, mode="bilinear", antialias=antialias)[0]
     # Adding the batch axis this way lets torch see that HWC pixels are channels-last, which is faster.
     batch = planes.permute(1, 2, 0)[None].permute(0, 3, 1, 2)
-    resize = functools.partial(functional.interpolate, mode="bilinear", antialias=recipe.antialias)
+    resize = functools.partial(functional.interpolate, mode="bilinear", antialias=antialias)
     if batch.shape[2] > 2 * size[0]:
         batch = resize(batch, (size[0], batch.shape[3]))  # Rows first, so that most of them are never read.
     return resize(batch, size)[0]

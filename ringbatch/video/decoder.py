@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ringbatch.errors import Error, import_extra
 from ringbatch.frames.chunk import Label
 from ringbatch.frames.packet import VIDEO_ENCODINGS
 from ringbatch.transform.image import Image
 from ringbatch.transform.images import MAX_PIXELS
+from ringbatch.transform.view import WHOLE, View
 from ringbatch.video.bitstream import begins_refresh
-from ringbatch.video.frames import VideoImages
+from ringbatch.video.frames import VideoImages, is_transposed
 from ringbatch.video.jpeg import JpegDecoder
 from ringbatch.video.nvdec import image_on_gpu, nvdec_context, suits_nvdec
 from ringbatch.video.refresh import RefreshingContext
@@ -37,6 +39,7 @@ class Coded(Struct, array_like=True, tag="coded", gc=False):
     key: bool = True
     shown: bool = True
     follows: bool = True  # Whether the decoder has had every packet that this one may be built on.
+    view: View = WHOLE
 
 
 class Picture(Struct, gc=False):
@@ -61,7 +64,8 @@ class Decoder:
     def __init__(self, targets: Sequence[Target] = (), gpu: int | None = None) -> None:
         self._context: Any = None
         self._kind: object = None
-        self._images, self._suits_nvdec = VideoImages(), True
+        self._images, self._suits_nvdec, self._view = VideoImages(), True, WHOLE
+        self._aspect: Any = None  # As the last key frame's parameter sets say.
         self.aim(targets, gpu)
         self._context_gpu, self._context_pixels = gpu, self._max_pixels
         self._started = False  # Whether it has had a key frame, and all packets since.
@@ -73,11 +77,15 @@ class Decoder:
 
     def aim(self, targets: Sequence[Target], gpu: int | None) -> None:
         """Video goes on without a break, and changes to another processor at its next key frame."""
-        self._gpu, self._max_pixels = gpu, max((target.max_pixels for target in targets), default=MAX_PIXELS)
-        self._jpegs = JpegDecoder(targets, self._max_pixels)
+        self._targets, self._gpu = targets, gpu
+        self._max_pixels = max((target.max_pixels(self._view) for target in targets), default=MAX_PIXELS)
+        self._jpegs = JpegDecoder(targets, self._max_pixels, self._view)
 
     def decode(self, packet: Coded, context: Any = None) -> list[Outcome]:
         """`context` is FFmpeg's own decoder, for a file or a device with a codec that packets can't travel in."""
+        if packet.view != self._view:
+            self._view = packet.view
+            self.aim(self._targets, self._gpu)
         kind = context or packet.encoding
         # A sender may go back to the last key frame, and H.265 refuses a picture that it has already.
         goes_back = packet.key and not packet.shown and packet.data == self._last_key
@@ -144,6 +152,10 @@ class Decoder:
         except av.FFmpegError as error:
             limit = f"the {self._max_pixels:,} pixels that the stream's spec or convert.max_bytes allows"
             return self._stop(f"{DAMAGED}, or has over {limit} ({error.strerror})", number)
+        if packet.key:
+            self._aspect = None if context.sample_aspect_ratio == 1 else context.sample_aspect_ratio
+        if self._aspect and not packet.view.aspect:
+            self._inside[number] = replace(packet, view=packet.view.with_aspect(self._aspect))
         self._run += frames
         if damaged := self._damaged(frames):
             return self._go_on_after(min(damaged))
@@ -204,7 +216,7 @@ class Decoder:
         for frame in frames:
             if (packet := self._inside.pop(frame.pts, None)) and packet.shown:
                 try:
-                    run.append(Picture(packet.token, self._image(frame), 1, frame))
+                    run.append(Picture(packet.token, _viewed(self._image(frame), frame, packet.view), 1, frame))
                 except (Error, ValueError, RuntimeError) as error:
                     self._lose(packet, f"its pixels can't be read: {error}".rstrip("."))
         if run:
@@ -231,6 +243,12 @@ class Decoder:
 @functools.cache
 def _av() -> Any:
     return import_extra("av", "video")
+
+
+def _viewed(image: Image, frame: Any, view: View) -> Image:
+    if view == WHOLE:
+        return image
+    return image.with_view(view.with_aspect(1 / view.aspect) if view.aspect and is_transposed(frame) else view)
 
 
 def _numbered(frames: list[Any]) -> list[Any]:

@@ -93,6 +93,10 @@ def is_upright(frame: Any) -> bool:
     return _orientation(frame) == (False, 1, 1)
 
 
+def is_transposed(frame: Any) -> bool:
+    return _orientation(frame)[0]
+
+
 def _reformat(frame: Any, **options: Any) -> Any:
     """PyAV would keep a pool of threads for this, and a forked child that used or freed that pool would hang."""
     return frame.reformat(threads=1, **options)

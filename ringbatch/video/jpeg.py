@@ -8,6 +8,7 @@ import numpy as np
 
 from ringbatch.errors import FrameError, import_extra
 from ringbatch.transform.image import Image
+from ringbatch.transform.view import View
 from ringbatch.video.jpeg_parts import BGR_START, Parts
 from ringbatch.video.target import Target
 
@@ -19,8 +20,8 @@ _LEFT_OVER = re.compile(r"Corrupt JPEG data: (\d+) extraneous bytes before marke
 class JpegDecoder:
     """For one source. What follows from a header is worked out again only when that changes."""
 
-    def __init__(self, targets: Sequence[Target], max_pixels: int) -> None:
-        self._targets, self._max_pixels = targets, max_pixels
+    def __init__(self, targets: Sequence[Target], max_pixels: int, view: View) -> None:
+        self._targets, self._max_pixels, self._view = targets, max_pixels, view
         self._turbo: Any = None
         self._header: object = None
         self._options: dict[str, Any] = {}
@@ -40,7 +41,7 @@ class JpegDecoder:
         color, plane = ("grey", pixels[..., 0]) if pixels.shape[2] == 1 else ("rgb", pixels)
         color = "bgr" if color == "rgb" and data.startswith(BGR_START) else color
         if not self._like or self._like.color != color:
-            self._like = Image(color, [plane]).with_planes(())
+            self._like = Image(color, [plane], view=self._view).with_planes(())
         return self._like.with_planes([plane]), self._reduction if pixels.shape[:2] != size else 1
 
     def _read_header(self, data: bytes) -> tuple[int, int]:
@@ -66,7 +67,7 @@ class JpegDecoder:
     def _prepare(self, height: int, width: int, space: str) -> None:
         if not 0 < height * width <= self._max_pixels:
             raise ValueError(f"it has {width}x{height} pixels, more than the stream's spec or convert.max_bytes allows")
-        reduction = min((target.reduction((height, width)) for target in self._targets), default=1)
+        reduction = min((target.reduction((height, width), self._view) for target in self._targets), default=1)
         size = {"min_height": -(-height // reduction), "min_width": -(-width // reduction)} if reduction > 1 else {}
         self._options = {"colorspace": "GRAY" if space == "Gray" else "RGB", **size}
         self._reduction, self._like = reduction, None

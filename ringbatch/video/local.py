@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from ringbatch.errors import FrameError
 from ringbatch.frames.chunk import Chunk, Label
+from ringbatch.transform.view import view_in
 from ringbatch.video.bitstream import AccessUnits
 from ringbatch.video.decoder import NO_KEY_FRAME, Coded, Decoder, Loss, Outcome, put_in_shown_order
 from ringbatch.video.target import Target
@@ -26,7 +27,8 @@ class LocalDecoder:
         if not (unit := self._units.read(data)).has_picture:
             return [], None
         label.seq, self._seq = self._seq, self._seq + 1
-        return self._frames(self._decoder.decode(Coded(label, encoding, unit.data, unit.key, True, unit.follows)))
+        packet = Coded(label, encoding, unit.data, unit.key, True, unit.follows, view_in(label.meta))
+        return self._frames(self._decoder.decode(packet))
 
     def drain(self) -> list[Chunk]:
         return self._frames(self._decoder.drain())[0]

@@ -127,6 +127,7 @@ class Read(_OfJob):
     key: bool
     shown: bool
     missed: int  # How many frames were given up just before it.
+    meta: bytes | None
 
 
 class Down(_OfJob):

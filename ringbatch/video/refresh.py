@@ -24,6 +24,10 @@ class RefreshingContext:
             context.thread_count, context.options = 1, options | {"flags2": "+showall"}
         self._is_spoilt = False
 
+    @property
+    def sample_aspect_ratio(self) -> Any:
+        return self._context.sample_aspect_ratio
+
     def decode(self, packet: Any) -> list[Any]:
         frames: list[Any] = self._context.decode(packet)
         if not self._twin:

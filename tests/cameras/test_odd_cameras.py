@@ -19,6 +19,7 @@ from ringbatch.video.camera import reader
 from ringbatch.video.camera.backlog import Backlog
 from ringbatch.video.camera.demuxer import Demuxed
 from ringbatch.video.camera.http_pictures import jpegs_in
+from ringbatch.video.camera.settings import CameraSettings
 from ringbatch.video.camera.thinning import Thinning
 from ringbatch.video.decoder import Decoder
 from tests.cameras.test_cameras import Watcher, all_live, cameras, config
@@ -157,13 +158,13 @@ def test_the_two_fields_of_an_interlaced_frame_give_one_frame():
 def test_packets_are_decoded_only_when_the_key_frame_that_would_do_is_late():
     packets = [data for _, data in clip("h264", 100)[:90] + clip("h264", 40, more=":keyint=99")]
     units, thinning, backlog, decoder = AccessUnits("h264"), Thinning(), Backlog(), Decoder()
-    decoded, shown, decode = [], [], decoder.decode
+    decoded, shown, decode, camera = [], [], decoder.decode, SimpleNamespace(settings=CameraSettings(""))
     decoder.decode = lambda packet, _: decoded.append(packet.token) or decode(packet)
     for number, data in enumerate(packets):
         packet = Demuxed("h264", units.read(data), 0, 40_000_000, 0)
         packet.shown = thinning.shows(2.5, number * 40_000_000, 40_000_000, packet.unit)
         stamped = reader.Stamped(packet, 0, thinning.expects_keys, time.monotonic())
-        shown += [found.token for run in backlog.decode(stamped, number, decoder, None) for found in run]
+        shown += [found.token for run in backlog.decode(stamped, number, decoder, camera) for found in run]
     assert [number // 10 for number in shown] == list(range(13))
     assert [number for number in decoded if 60 <= number < 90] == [60, 70, 80]
 

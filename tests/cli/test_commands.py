@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ringbatch as rb
+from ringbatch import compiled
 from tests.support.helpers import COMMAND, PATIENCE, run, sensor_file, slow
 
 
@@ -31,7 +32,9 @@ def test_serve_says_what_it_has_and_stops_cleanly(serve, socket_folder, stop):
     with rb.Consumer("robot", "cam"), rb.Producer("robot", "cam"):
         daemon.send_signal(stop)
         assert daemon.wait(PATIENCE) == 0
-    assert not daemon.stderr.read() and not list(socket_folder.glob("*.sock"))
+    warned = daemon.stderr.read()
+    assert "C modules were not built" in warned if compiled.MISSING else not warned
+    assert not list(socket_folder.glob("*.sock"))
 
 
 def test_status_counts_frames_and_shows_hostile_names_as_text(serve, tmp_path):

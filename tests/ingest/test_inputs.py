@@ -161,7 +161,7 @@ def test_a_full_ring_makes_the_sender_wait_and_the_daemon_still_stops(start, cle
     ("table", "cause"),
     [
         ({"format": "image"}, "input 1: it needs one of bind and connect"),
-        ({"bind": "*", "format": "json"}, 'format must be "ringbatch" or "imagezmq"'),
+        ({"bind": "*", "format": "json"}, 'format must be "ringbatch" or "lerobot" or "imagezmq"'),
         ({"bind": "*", "format": "image", "streams": ["cam"]}, r"streams must list some of \['raw', 'ready'\]"),
         ({"bind": "*", "format": "raw", "streams": ["ready"]}, "raw bytes need a spec"),
         ({"bind": "*", "socket": "rep", "topics": "a"}, "only for"),

@@ -8,7 +8,7 @@
 #include "kernels.h"
 
 /* A multiple of any page size, and room for the largest plane. */
-enum { AREA = 1 << 16 };
+enum { AREA = 1 << 17 };
 enum { FRAME = 3, AREAS };
 static unsigned char *areas[AREAS];
 
@@ -56,7 +56,7 @@ static void random_image(Job *job) {
 
 static void random_box(int size[2], int start[2], int box[2], int least) {
     for (int axis = 0; axis < 2; axis++) {
-        size[axis] = least + below(axis == DOWN ? 12 : below(4) ? 150 : 3);
+        size[axis] = least + below(axis == DOWN ? 20 : below(4) ? 150 : 3);
         start[axis] = below(3) ? 0 : below(size[axis]);
         box[axis] = size[axis] - start[axis] - (below(3) ? 0 : below(size[axis] - start[axis]));
     }
@@ -74,10 +74,29 @@ static Job random_job(void) {
     plan->red_site[DOWN] = below(2), plan->red_site[ACROSS] = below(2);
     random_box(plan->size, plan->source_start, plan->source_size, plan->kind == BAYER ? 2 : 1);
     random_box(plan->frame_size, plan->target_start, plan->target_size, 1);
+    plan->cubic = !plan->nearest && !below(3), plan->antialias = !plan->nearest && !below(3);
+    for (int axis = 0; axis < 2; axis++) {
+        int more = below(2) * below(20);
+        plan->resized[axis] = plan->target_size[axis] + more, plan->skip[axis] = below(more + 1);
+        plan->mirrored[axis] = !below(3);
+    }
     random_image(&job);
-    job.out.step = bytes_of(plan->frame_type), job.out.row_step = job.out.step * plan->frame_size[ACROSS];
-    job.channel_step = job.out.row_step * plan->frame_size[DOWN];
+    int item = bytes_of(plan->frame_type), *size = plan->frame_size;
+    job.out = below(3) ? (Plane){NULL, item * size[ACROSS], item} : (Plane){NULL, item, item * size[DOWN]};
+    job.channel_step = item * size[DOWN] * size[ACROSS];
     return job;
+}
+
+/* A filter's sums are rounded in another order on vectors. Near zero, 16-bit floats are too fine to compare so. */
+static bool are_close(const Job *job, unsigned char *expected, size_t bytes) {
+    int type = job->plan.frame_type, item = bytes_of(type);
+    Plan as_samples = {.sample_type = type};
+    Plane one = {expected, 0, item}, other = {job->out.data, 0, item};
+    for (int at = 0; type <= FLOAT32 && at < (int)bytes / item; at++) {
+        float difference = sample(&as_samples, one, 0, at) - sample(&as_samples, other, 0, at);
+        if (!(difference <= 1 && difference >= -1)) return false;
+    }
+    return true;
 }
 
 int main(int count, char **arguments) {
@@ -95,7 +114,7 @@ int main(int count, char **arguments) {
             job.out.data = memset(at_an_edge(FRAME, bytes), kernel, bytes);
             if (!kernels[kernel].convert(&job, below(2))) return perror("convert"), 1;
             if (kernel == kernel_count - 1) memcpy(expected, job.out.data, bytes);
-            if (memcmp(expected, job.out.data, bytes))
+            if (is_filtered(&job.plan) ? !are_close(&job, expected, bytes) : memcmp(expected, job.out.data, bytes))
                 return fprintf(stderr, "job %d differs on %s\n", number, kernels[kernel].name), 1;
         }
     }

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import PIL.Image
 import torch
 from torch.nn.functional import interpolate
 
@@ -54,19 +55,30 @@ class Conversion:
 
     def _expected(self):
         recipe, image, (channels, *frame) = self.recipe, self.image, self.field.shape
-        (top, left, height, width), (y, x, *size) = recipe.geometry(image.size, tuple(frame), self.crop)
-        planes = self._full_size()[:, top : top + height, left : left + width]
-        if recipe.interpolation == "nearest":
+        (box, *_), resized, skip, (y, x, *size) = recipe.geometry(image.size, tuple(frame), self.crop)
+        planes = upright(
+            self._full_size()[:, box[0] : box[0] + box[2], box[1] : box[1] + box[3]], recipe.rotate, recipe.flip
+        )
+        if self.plan.interpolation == "nearest":
             rows, columns = (
-                (2 * np.arange(n) + 1) * of // (2 * n) for n, of in zip(size, (height, width), strict=True)
+                (2 * np.arange(n) + 1) * of // (2 * n) for n, of in zip(resized, planes.shape[1:], strict=True)
             )
             planes = planes[:, rows][:, :, columns]
+        elif recipe.antialias:
+            kind = PIL.Image.Resampling[f"BI{self.plan.interpolation.upper()}"]
+            planes = np.array(
+                [PIL.Image.fromarray(it.astype("f4")).resize(resized[::-1], kind) for it in planes], float
+            )
         else:
-            planes = interpolate(torch.from_numpy(planes)[None], size, mode="bilinear")[0].numpy()
+            mode = f"bi{self.plan.interpolation}"
+            planes = interpolate(torch.from_numpy(planes.copy())[None], resized, mode=mode)[0].numpy()
+        planes = planes[:, skip[0] : skip[0] + size[0], skip[1] : skip[1] + size[1]]
         bits = 8 if image.dtype == "uint8" else image.bits
         white = 2**bits - 1 if bits else 255
         if FORMATS[image.color].is_yuv:
             planes = from_yuv(*planes, bits, image.matrix, image.full_range) * white
+        elif image.dtype != "float32":
+            planes = planes.clip(0, white if bits else None)
         if self.field.dtype != "uint16":
             planes, white = planes * 255 / white, 255
         if channels == 1 and len(planes) == 3:
@@ -84,6 +96,12 @@ class Conversion:
         down, across = FORMATS[color].halved
         others = [plane[np.arange(height) >> down][:, np.arange(width) >> across] for plane in others]
         return np.array([first, *others], float)
+
+
+def upright(planes, rotate=0, flip="none"):
+    """For `[C,H,W]`."""
+    axes = {"none": (), "vertical": (1,), "horizontal": (2,), "both": (1, 2)}[flip]
+    return np.flip(np.rot90(planes, -rotate // 90, (1, 2)), axes)
 
 
 def from_yuv(y, u, v, bits, matrix, full_range):
@@ -140,7 +158,10 @@ def random_conversion(color, seed):
 
     field = Field("", one_of(*FRAME_DTYPES), (one_of(1, 3, 3), *one_of(size, sides(), sides(), sides())))
     table = {"to": one_of("rgb", "bgr"), "resize": one_of("stretch", "crop", "letterbox"), "fill": one_of(0, 114)}
-    table |= {"interpolation": one_of("linear", "linear", "nearest")}
+    table |= {"interpolation": one_of("auto", "linear", "cubic", "cubic", "nearest")}
+    table |= {"antialias": table["interpolation"] != "nearest" and one_of(False, True)}
+    table |= {"crop_fraction": None if table["resize"] == "letterbox" else one_of(None, None, 0.875, 0.5, 1)}
+    table |= {"rotate": one_of(0, 0, 90, 180, 270), "flip": one_of("none", "none", "horizontal", "vertical")}
     if random.random() < 0.5:
         mean, std = random.uniform(0.2, 0.9, (2, field.shape[0])).tolist()
         table |= {"scale": one_of(1 / 255, 0.5), "mean": mean, "std": std}

@@ -29,7 +29,7 @@ def check_sharing() -> Iterator[Finding]:
         try:
             version = gpu.gpu_at(index).version
         except rb.Error as error:
-            yield Finding("fail", f"cuda:{index}", str(error), 'Install the driver, and pip install ".[cuda]".')
+            yield Finding("fail", f"cuda:{index}", str(error), 'Install the driver, and pip install "ringbatch[cuda]".')
             continue
         detail = f"the driver has CUDA {version // 1000}.{version % 1000 // 10}"
         remedy = "Before 12.5, each `get` waits for the whole GPU. Update the driver."

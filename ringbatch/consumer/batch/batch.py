@@ -9,15 +9,15 @@ import torch
 from numpy.typing import NDArray
 
 from ringbatch.consumer.batch import replying
+from ringbatch.consumer.batch.boxes import in_source
 from ringbatch.consumer.batch.originals import Originals
 from ringbatch.consumer.batch.ragged import Ragged
 from ringbatch.consumer.batch.transfers import finished_copies
 from ringbatch.errors import ConfigError, quoted
 from ringbatch.frames.chunk import Record
-from ringbatch.frames.labels import unpack_meta
+from ringbatch.frames.labels import shown_meta, unpack_meta
 from ringbatch.protocol.replies import Answer, pack
 from ringbatch.ring.window import ABSENT
-from ringbatch.transform.originals import META_KEY
 
 
 class Batch:
@@ -86,10 +86,7 @@ class Batch:
 
     @cached_property
     def meta(self) -> list[dict[Any, Any]]:
-        metas = [unpack_meta(record.label.meta) for record in self._records for _ in range(record.frames)]
-        for meta in metas:
-            meta.pop(META_KEY, None)
-        return metas
+        return [shown_meta(record.label.meta) for record in self._records for _ in range(record.frames)]
 
     @cached_property
     def info(self) -> list[dict[Any, Any]]:
@@ -125,6 +122,11 @@ class Batch:
         `boxes` are `[n,5]`: row, x0, y0, x1, y1, in the frame's coordinates. `convert` changes keys such as `mean`.
         """
         return self._kept_originals().crops(boxes, size, field, convert)
+
+    def source_boxes(self, boxes: Any, field: str | None = None) -> Any:
+        """Boxes `[n,5]`, as for `crops`, in the camera's own pixels: before any resizing, region, turn or flip."""
+        metas = [record.label.meta for record in self._records for _ in range(record.frames)]
+        return in_source(boxes, metas, list(self._fields), field)
 
     def reply(self, rows: Any) -> None:
         """Sends each row to the producer of that frame, whose `receive` gives it. It waits for no producer.

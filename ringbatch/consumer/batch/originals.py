@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from ringbatch import checks
+from ringbatch.consumer.batch.boxes import checked_boxes
 from ringbatch.consumer.batch.ragged import Ragged
 from ringbatch.errors import ConfigError, FrameError, quoted
 from ringbatch.frames.chunk import Label, Record
@@ -21,12 +22,24 @@ from ringbatch.transform.converter import Converter
 from ringbatch.transform.image import Image
 from ringbatch.transform.levels import used_bits
 from ringbatch.transform.originals import META_KEY, SpecWithOriginals, room_for
-from ringbatch.transform.recipe import Box, Recipe
+from ringbatch.transform.recipe import Recipe
+from ringbatch.transform.view import WHOLE, Box, Cut
 
 # Twice the width of an 8K frame.
 MAX_CROP_SIDE = 16384
 # The other keys of a recipe describe the image, which is no longer open to choice.
-_CROP_KEYS = "to", "resize", "interpolation", "antialias", "fill", "scale", "mean", "std"
+_CROP_KEYS = (
+    "to",
+    "resize",
+    "interpolation",
+    "antialias",
+    "crop_fraction",
+    "crop_rounding",
+    "fill",
+    "scale",
+    "mean",
+    "std",
+)
 
 _converter = functools.lru_cache(64)(Converter)
 
@@ -48,11 +61,11 @@ class Originals:
         else:  # Measurements, such as depths, which uint8 would spoil.
             field = Field("", image.dtype, (1 if image.color == "grey" else 3, *image.size))
         out = self._empty(field, 1)[0]
-        _converter(Recipe(), field).convert(image, out)
+        _converter(Recipe(), field).convert(image.with_view(WHOLE), out)
         return out
 
     def crops(self, boxes: Any, size: Any, name: str | None, changes: Mapping[str, Any] | None) -> torch.Tensor:
-        place, table = self._place_of(name), _checked_boxes(boxes, len(self.images))
+        place, table = self._place_of(name), checked_boxes(boxes, len(self.images))
         frame, recipe = self.spec.kept[place]
         field = Field("", frame.dtype, (frame.shape[0], *_checked_size(size)))
         wanted = recipe if changes is None else _changed(recipe, changes, frame)
@@ -60,11 +73,11 @@ class Originals:
         images = {row: self._image(row, place) for row in set(rows)}
         out, converter = self._empty(field, len(rows)), _converter(wanted, field)
         for row, corners, target in zip(rows, table[:, 1:], out.unbind(), strict=True):
-            if (image := images[row]) and (box := _in_image(corners, recipe, image.size, frame.shape[1:])):
+            if (image := images[row]) and (box := _in_image(corners, recipe, image, frame.shape[1:])):
                 converter.convert(image, target, box)
             else:
                 bar = Image("grey", [np.full((1, 1), wanted.fill, np.float32)])
-                _converter(replace(wanted, resize="stretch"), field).convert(bar, target)
+                _converter(replace(wanted, resize="stretch", region=None), field).convert(bar, target)
         return out
 
     @functools.cached_property
@@ -103,24 +116,6 @@ class _NoSuchRow(ConfigError, IndexError):
     pass
 
 
-def _checked_boxes(boxes: Any, rows: int) -> NDArray[np.float64]:
-    form = "boxes are numbers [n,5], each as row, x0, y0, x1, y1"
-    try:
-        table = np.asarray(boxes.detach().cpu().double() if isinstance(boxes, torch.Tensor) else boxes, np.float64)
-    except (TypeError, ValueError, RuntimeError):
-        raise ConfigError(f"{form}, not {quoted(boxes)}.") from None
-    if table.shape == (0,):
-        return table.reshape(0, 5)
-    if table.ndim != 2 or table.shape[1] != 5:
-        raise ConfigError(f"{form}, but these have the shape {list(table.shape)}.")
-    good = np.isin(table[:, 0], np.arange(rows)) & np.isfinite(table).all(1)
-    if not good.all():
-        raise ConfigError(
-            f"{form}, with a row from 0 to {rows - 1} and finite corners, not {table[~good][0].tolist()}."
-        )
-    return table
-
-
 def _checked_size(size: Any) -> list[int]:
     sides = list(size) if isinstance(size, tuple | list) else [size, size]
     if len(sides) != 2:
@@ -131,17 +126,19 @@ def _checked_size(size: Any) -> list[int]:
 def _changed(recipe: Recipe, changes: object, frame: Field) -> Recipe:
     if not isinstance(changes, Mapping):
         raise ConfigError(f'convert must be a dict such as {{"resize": "stretch"}}, not {quoted(changes)}.')
-    return Recipe.checked(recipe.table() | checks.keys(changes, _CROP_KEYS), frame.shape[0])
+    changes = checks.keys(changes, _CROP_KEYS)
+    # The stream's fraction belongs to its way of resizing.
+    kept = replace(recipe, crop_fraction=None) if changes.get("resize", recipe.resize) != recipe.resize else recipe
+    return Recipe.checked(kept.table() | changes, frame.shape[0])
 
 
-def _in_image(
-    corners: NDArray[np.float64], recipe: Recipe, size: tuple[int, int], frame: tuple[int, ...]
-) -> Box | None:
-    """The whole pixels of the image that are nearest to a box in the frame, and at least one. None if it misses."""
-    resize, ends = recipe.geometry(size, frame).describe(), np.array(size[::-1])
-    low, high = np.sort((corners.reshape(2, 2) - resize["offset"]) / resize["scale"], axis=0)
-    if (high <= 0).any() or (low >= ends).any():
+def _in_image(corners: NDArray[np.float64], recipe: Recipe, image: Image, frame: tuple[int, ...]) -> Box | None:
+    """The whole pixels of the region that are nearest to a box in the frame, and at least one. None if it misses."""
+    top, left, height, width = Cut.of(image.size, image.view, recipe.view).box
+    starts, ends = np.array([left, top]), np.array([left + width, top + height])
+    low, high = recipe.geometry(image.size, frame, view=image.view).placement().in_source(corners).reshape(2, 2)
+    if (high <= starts).any() or (low >= ends).any():
         return None
-    low = low.round().clip(0, ends - 1)
+    low = low.round().clip(starts, ends - 1)
     (left, top), (width, height) = low.tolist(), (high.round().clip(low + 1, ends) - low).tolist()
     return int(top), int(left), int(height), int(width)

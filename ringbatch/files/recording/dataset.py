@@ -27,7 +27,7 @@ from ringbatch.files.recording.seeking import Seeker
 from ringbatch.files.recording.source import chosen_stream
 from ringbatch.files.source import unreadable
 from ringbatch.frames.check import Offer
-from ringbatch.frames.labels import unpack_meta
+from ringbatch.frames.labels import shown_meta, unpack_meta
 from ringbatch.frames.spec import Spec
 from ringbatch.ring.settings import MAX_CAPACITY
 from ringbatch.transform.conversion import converting
@@ -193,7 +193,7 @@ class Recording(Dataset[Sample]):
         entry = self._frames.at(number)
         label, tensors = entry.label, {name: as_tensor(offer) for name, offer in entry.fields.items()}
         frame = tensors if len(tensors) > 1 else next(iter(tensors.values()))
-        meta, info = unpack_meta(label.meta), unpack_meta(label.info)
+        meta, info = shown_meta(label.meta), unpack_meta(label.info)
         return Sample(frame, entry.stamp, label.source, entry.seq, meta, info, self.spec)
 
 

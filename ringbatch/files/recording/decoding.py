@@ -11,6 +11,7 @@ from ringbatch.frames.check import Offer
 from ringbatch.frames.packet import Packet
 from ringbatch.frames.spec import Spec
 from ringbatch.transform.packets import decoding_spec
+from ringbatch.transform.view import view_in
 from ringbatch.video.decoder import Coded, Decoder, Loss, Outcome
 from ringbatch.video.target import Target
 
@@ -36,11 +37,8 @@ class SourceDecoder:
         assert packet
         if packet.shown:
             self.waiting[number] = entry
-        return self._settled(
-            self._decoder.decode(
-                Coded(number, packet.encoding, packet.data, packet.key, packet.shown, not entry.missed)
-            )
-        )
+        about = packet.key, packet.shown, not entry.missed, view_in(entry.label.meta)
+        return self._settled(self._decoder.decode(Coded(number, packet.encoding, packet.data, *about)))
 
     def flush(self) -> dict[int, Entry | FrameError]:
         return self._settled(self._decoder.drain())

@@ -10,7 +10,7 @@ from ringbatch.frames.check import Offer
 from ringbatch.frames.chunk import Label
 from ringbatch.frames.packet import VIDEO_ENCODINGS, Packet
 from ringbatch.frames.spec import Spec
-from ringbatch.transform.conversion import converting, table_of
+from ringbatch.transform.conversion import converting, table_of, with_defaults
 
 
 class RecordedStream(NamedTuple):
@@ -32,7 +32,9 @@ class RecordedStream(NamedTuple):
 
 
 def _spec_of(about: Mapping[str, Any]) -> Spec:
-    return converting(Spec.parse(about["spec"]), about.get("convert"))
+    """Tables of version 0.1 leave their defaults out, and that of `interpolation` was "linear" for depth too."""
+    spec = Spec.parse(about["spec"])
+    return converting(spec, with_defaults(spec, about.get("convert"), {"interpolation": "linear"}))
 
 
 def _described(spec: Spec) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Makes a recording's entries into frames: those that the live model saw, or others that a reader asks for."""
 
 import functools
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from ringbatch.errors import ConfigError, FrameError, quoted
 from ringbatch.files.picture import Picture, Pixels
 from ringbatch.files.recording.decoding import target_of
 from ringbatch.files.recording.entry import Entry, RecordedStream
-from ringbatch.files.recording.restoring import chained, resizes_of, restored, with_resizes, without_bars
+from ringbatch.files.recording.restoring import placed, placements_of, remainder, restored, without_bars
 from ringbatch.frames.check import FrameCheck, Offer
 from ringbatch.frames.spec import Spec
 from ringbatch.transform.colors import FORMATS
@@ -19,6 +20,7 @@ from ringbatch.transform.conversion import ConvertingSpec, recipe_of, stored_spe
 from ringbatch.transform.image import Image
 from ringbatch.transform.image_check import check_for
 from ringbatch.transform.originals import shown_label
+from ringbatch.transform.placement import chained, handed_on
 from ringbatch.transform.recipe import Recipe
 
 
@@ -108,11 +110,14 @@ class Fitter:
                 image = pixels if isinstance(pixels, Image) else Image("grey" if pixels.ndim == 2 else "rgb", [pixels])
                 offer = Offer(offer.dtype, image)
             fields[name] = offer
-        frame = converted(replace(entry, fields=fields), spec)
-        if not resizes_of(entry, self.spec):
-            return frame
-        later = resizes_of(frame, spec)
-        return with_resizes(frame, {name: it for name in fields if (it := chained(earlier[name], later.get(name)))})
+        if not entry.finished:
+            return converted(replace(entry, fields=fields), spec)
+        spec = ConvertingSpec(spec.fields, tuple(map(self._remainder, spec.names, spec.recipes)))
+        if not any(earlier.values()):
+            return converted(replace(entry, fields=fields), spec)
+        frame = converted(placed(replace(entry, fields=fields), {}), spec)
+        later = placements_of(frame, spec)
+        return placed(frame, {name: chained(earlier[name], later.get(name)) for name in fields})
 
     def for_producer(self, entry: Entry, spec: Spec) -> Entry:
         """What a stream of `spec` can be sent."""
@@ -130,7 +135,7 @@ class Fitter:
             frame = replace(frame, fields={name: frame.fields[name] for name in names})
             return frame if converts else converted(frame, spec)
         array = _picture(spec).fit(_pixels(self._offer(entry, spec.names[0] or None)[0]))
-        entry = with_resizes(entry, {}) if resizes_of(entry, self.spec) else entry
+        entry = placed(entry, {}) if placements_of(entry, self.spec) else entry
         return replace(entry, fields={spec.names[0]: Offer(array.dtype.name, array)})
 
     def pixels(self, entry: Entry) -> Pixels:
@@ -138,16 +143,22 @@ class Fitter:
         return _pixels(self._offer(self._input(entry), None)[0])
 
     def _input(self, entry: Entry) -> Entry:
-        for spec in self._parents:
+        for spec, child in itertools.pairwise([*self._parents, self.spec]):
             entry = replace(entry if entry.finished else converted(entry, spec), finished=False)
+            if isinstance(child, ConvertingSpec):
+                entry.label = handed_on(entry.label, spec.names)
         return replace(entry, finished=True) if self._parents and not isinstance(self.spec, ConvertingSpec) else entry
+
+    def _remainder(self, name: str, wanted: Recipe | None) -> Recipe | None:
+        done = recipe_of(self.spec, self.spec.names.index(name) if name in self.spec.names else 0)
+        return remainder(wanted, done) if wanted and done else wanted
 
     def _offer(self, entry: Entry, name: str | None, as_image: bool = True, trim: bool = True) -> tuple[Offer, Any]:
         """By default the first field, read as its recipe says. With it comes the resize that it has had, if any."""
         if len(self.spec.fields) > 1 and name is not None and name not in entry.fields:
             raise ConfigError(f"stream {quoted(self.stream)} has no field {quoted(name)}: it is {self.spec}.")
         index = self.spec.names.index(name) if name in self.spec.names else 0
-        offer, resize = list(entry.fields.values())[index], resizes_of(entry, self.spec).get(self.spec.names[index])
+        offer, resize = list(entry.fields.values())[index], placements_of(entry, self.spec).get(self.spec.names[index])
         if not (recipe := recipe_of(self.spec, index)) or (entry.finished and not as_image):
             return offer, resize
         if not entry.finished:

@@ -11,14 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringbatch.errors import FrameError, ResourceError, import_extra
-from ringbatch.files.picture import Picture, Pixels, natural_spec
+from ringbatch.files.picture import Picture, Pixels, as_seen, natural_spec
 from ringbatch.files.recording.entry import Entry
 from ringbatch.files.recording.fitting import Fitter
 from ringbatch.files.recording.playback import Playback
 from ringbatch.files.recording.reader import RecordingFile
 from ringbatch.files.source import OnError
 from ringbatch.frames.spec import Spec
+from ringbatch.transform.conversion import recipe_of
 from ringbatch.transform.image import Image
+from ringbatch.transform.view import WHOLE, Cut, View, view_in
 from ringbatch.video.bitstream import AccessUnits
 from ringbatch.video.decoder import Coded, Decoder
 
@@ -39,12 +41,17 @@ def write_mp4(file: RecordingFile, target: Path, on_error: OnError) -> int:
         with av.open(f"file:{target}", "w", "mp4", options={"movflags": "+faststart"}) as video:
             if None in encodings or len(encodings) > 1:
                 return _encode(av, video, fitter, Playback({fitter.stored: None}, on_error).all(entries()))
-            return _copy(av, video, str(encodings.pop()), entries, on_error)
+            return _copy(av, video, str(encodings.pop()), entries, _view_of(fitter), on_error)
     except (av.FFmpegError, OSError) as error:
         raise ResourceError(f"can't write {target}: {error.strerror}.") from None
 
 
-def _copy(av: Any, video: Any, encoding: str, entries: Any, on_error: OnError) -> int:
+def _view_of(fitter: Fitter) -> View:
+    recipe = recipe_of(fitter.decoded_for.spec)
+    return recipe.view if recipe else WHOLE
+
+
+def _copy(av: Any, video: Any, encoding: str, entries: Any, view: View, on_error: OnError) -> int:
     """Packets before the first frame get times below 0, so players decode them but don't show them."""
     units, sets, is_plain, about = AccessUnits(encoding), set[bytes](), True, []
     for entry in entries():
@@ -68,6 +75,7 @@ def _copy(av: Any, video: Any, encoding: str, entries: Any, on_error: OnError) -
     with av.open(io.BytesIO(next(entries()).packet.data), format=encoding.replace("h265", "hevc")) as first:
         stream = video.add_stream_from_template(first.streams.video[0], opaque=True)
         stream.time_base = Fraction(1, _TICKS)
+        _say_how_to_show(stream, view_in(next(entries()).label.meta), view)
         if encoding == "h265" and len(sets) == 1:  # Apple's players take only this tag, which allows one set.
             stream.codec_tag = "hvc1"
         for entry, shows, decodes, lasts in zip(packets, pts - zero, dts - zero, _durations(times), strict=True):
@@ -76,6 +84,15 @@ def _copy(av: Any, video: Any, encoding: str, entries: Any, on_error: OnError) -
             packet.pts, packet.dts, packet.duration = int(shows), int(decodes), int(lasts)
             video.mux(packet)
     return int((pts >= zero).sum())
+
+
+def _say_how_to_show(stream: Any, camera: View, recipe: View) -> None:
+    """Players turn the pictures. A region would need new encoding, so the video has all that the camera saw."""
+    cut = Cut.of((1, 1), *(view._replace(region=None) for view in (camera, recipe)))
+    if cut.transposed:  # A quarter turn to the left is a swap of the axes with the rows reversed.
+        stream.set_display_rotation(90, hflip=cut.mirrored[1], vflip=not cut.mirrored[0])
+    elif any(cut.mirrored):
+        stream.set_display_rotation(0, hflip=cut.mirrored[1], vflip=cut.mirrored[0])
 
 
 def _whole_runs(encoding: str, entries: Iterator[Any]) -> list[list[int]]:
@@ -107,7 +124,9 @@ def _encode(av: Any, video: Any, fitter: Fitter, frames: Iterator[Entry]) -> int
     before: Entry | None = None
     count = 0
     for count, entry in enumerate(frames, 1):  # noqa: B007 (it is the result)
-        pixels = _for_a_person(fitter.pixels(entry))
+        if isinstance(pixels := fitter.pixels(entry), Image) and not entry.finished:
+            pixels = as_seen(as_seen(pixels, not _view_of(fitter).region).with_view(_view_of(fitter)), False)
+        pixels = _for_a_person(pixels)
         if not stream or not picture:
             height, width = (side + side % 2 for side in natural_spec(pixels).fields[0].shape[1:])
             picture = Picture(Spec.parse(f"uint8[{height},{width},3]"))

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -175,7 +176,6 @@ class Player:
 def _makes_other_frames(one: Spec, other: Spec) -> bool:
     if not isinstance(one, ConvertingSpec) or not isinstance(other, ConvertingSpec):
         return False
-    looks = [
-        [it and (it.to, it.resize, it.fill, it.scale, it.mean, it.std) for it in spec.recipes] for spec in (one, other)
-    ]
+    look = operator.attrgetter("to", "resize", "fill", "scale", "mean", "std", "crop_fraction", "view")
+    looks = [[recipe and look(recipe) for recipe in spec.recipes] for spec in (one, other)]
     return one.fields != other.fields or looks[0] != looks[1]

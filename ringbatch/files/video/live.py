@@ -13,6 +13,7 @@ from ringbatch.files.video.packets import SENT_AS_THEY_ARE
 from ringbatch.frames.chunk import Label
 from ringbatch.frames.packet import Packet
 from ringbatch.frames.spec import Spec
+from ringbatch.transform.view import as_meta
 from ringbatch.url_secrets import is_url
 from ringbatch.video import decoder as decoding
 from ringbatch.video.camera.backlog import Backlog
@@ -54,7 +55,7 @@ class LiveVideo(Source):
                     raise unreadable(self.name, found)
                 frame: object = found
                 if isinstance(found, decoding.Picture):
-                    frame = picture.fit_video(found.frame) if found.frame else picture.fit(found.image)
+                    frame = picture.fit_video(found)
                 reading, warned = Reading(frame, stamp), False
             except FrameError as error:
                 if not warned:
@@ -78,7 +79,7 @@ class LiveVideo(Source):
                     continue
                 if as_packets and event.packet.encoding in SENT_AS_THEY_ARE:
                     for coded in backlog.next_step(event, event.stamp, reader)[0]:
-                        label = Label("", None, event.stamp)
+                        label = Label("", None, event.stamp, as_meta(coded.view))
                         yield Packet(coded.encoding, coded.data, label, coded.key, coded.shown), event.stamp
                     continue
                 for outcome in backlog.decode(event, event.stamp, decoder, reader):

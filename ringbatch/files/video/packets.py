@@ -11,6 +11,7 @@ from ringbatch.frames.chunk import Label
 from ringbatch.frames.packet import Packet
 from ringbatch.frames.spec import Spec
 from ringbatch.transform.conversion import recipe_of
+from ringbatch.transform.view import as_meta
 from ringbatch.video.camera.demuxer import Demuxer, on_one_timeline
 from ringbatch.video.camera.opening import open_camera
 from ringbatch.video.camera.settings import CameraSettings
@@ -47,7 +48,7 @@ def _readings(demuxer: Demuxer, name: str, on_error: OnError) -> Iterator[Readin
                 if whole and not packet.unit.follows:
                     on_error(unreadable(name, f"it is damaged after {count} frames. It goes on at the next key frame"))
                 if whole := packet.unit.key or (whole and packet.unit.follows):
-                    label, count = Label("", None, stamp), count + packet.shown
+                    label, count = Label("", None, stamp, as_meta(packet.view)), count + packet.shown
                     yield Reading(
                         Packet(packet.encoding, packet.unit.data, label, packet.unit.key, packet.shown), latest
                     )

@@ -50,7 +50,7 @@ class VideoFile(Source):
                 on_error(decoded)
                 continue
             try:
-                reading = Reading(picture.fit_video(decoded[0].frame), decoded[1])
+                reading = Reading(picture.fit_video(decoded[0]), decoded[1])
             except FrameError as error:
                 if str(error) != refusal:  # Most causes hold for every frame.
                     on_error(unreadable(self.name, error))
@@ -87,7 +87,7 @@ class VideoFile(Source):
 
         def decode(packet: Demuxed) -> Iterator[list[decoder.Picture] | Gap]:
             unit = packet.unit
-            coded = decoder.Coded(packet, packet.encoding, unit.data, unit.key, packet.shown, unit.follows)
+            coded = decoder.Coded(packet, packet.encoding, unit.data, unit.key, packet.shown, unit.follows, packet.view)
             return in_order.decode(coded, packet.context)
 
         try:

@@ -134,7 +134,7 @@ class Camera(Job):
             return self._take_measures(message)
         self._seq, self._lost, self._refused_logins = self._seq + message.missed, self._lost + message.missed, 0
         stamp = message.stamp - round(self.settings.latency * 1e9)
-        label = Label(self.source, self._seq, stamp, None, False, self.settings.info)
+        label = Label(self.source, self._seq, stamp, message.meta, False, self.settings.info)
         outlets = [outlet for outlet in self.outlets if outlet.first_edition <= message.edition]
         for outlet in outlets if message.shown else ():
             session = self._sessions.get(outlet) or self._sessions.setdefault(outlet, Session(None, self._seq))

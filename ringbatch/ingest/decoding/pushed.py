@@ -13,6 +13,7 @@ from ringbatch.ingest.decoding.processes import DecoderProcesses
 from ringbatch.ingest.queue import IngestQueue
 from ringbatch.ingest.sender import Sender
 from ringbatch.ingest.seq_tracker import Session
+from ringbatch.transform.view import view_in
 from ringbatch.video.bitstream import AccessUnits
 from ringbatch.video.decoder import NO_KEY_FRAME, Coded
 from ringbatch.video.messages import Decode
@@ -70,9 +71,8 @@ class _PushedJob(Job):
         sent = bool(self.process and unit.has_picture)
         self._waiting.append((number if sent else None, settle))
         if self.process and sent:
-            self.process.order(
-                Decode(self.number, number, Coded(number, chunk.encoding, unit.data, unit.key, shown, follows))
-            )
+            coded = Coded(number, chunk.encoding, unit.data, unit.key, shown, follows, view_in(label.meta))
+            self.process.order(Decode(self.number, number, coded))
         else:
             self._queue.loop.soon(self._finish)
 

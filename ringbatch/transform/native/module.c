@@ -16,12 +16,14 @@ static bool box_fits(const int size[2], const int start[2], const int box[2]) {
 }
 
 static bool plan_fits(const Plan *plan, Py_ssize_t planes) {
-    int flags = plan->halved[0] | plan->halved[1] | plan->red_site[0] | plan->red_site[1];
+    int flags = plan->halved[0] | plan->halved[1] | plan->red_site[0] | plan->red_site[1] | plan->mirrored[0] |
+                plan->mirrored[1] | plan->cubic | plan->antialias;
     return !(flags & ~1) && (unsigned)plan->kind <= BAYER && (unsigned)plan->sample_type <= FLOAT32 &&
            (unsigned)plan->frame_type <= BFLOAT16 && planes == (plan->kind == RGB || plan->kind == YUV ? 3 : 1) &&
            (plan->channels == 3 || (plan->channels == 1 && !plan->reversed)) &&
            (plan->kind != BAYER || (plan->size[DOWN] > 1 && plan->size[ACROSS] > 1)) &&
            box_fits(plan->size, plan->source_start, plan->source_size) &&
+           box_fits(plan->resized, plan->skip, plan->target_size) &&
            box_fits(plan->frame_size, plan->target_start, plan->target_size);
 }
 

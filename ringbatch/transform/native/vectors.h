@@ -48,3 +48,11 @@ INLINE Ints load_ints(const void *from) {
 INLINE void store_floats(void *to, Floats values) { memcpy(to, &values, sizeof values); }
 INLINE Floats as_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 INLINE Ints choose(Ints mask, Ints set, Ints clear) { return (mask & set) | (~mask & clear); }
+
+/* Each group of four lanes, in the four vectors, is a square of four by four. */
+INLINE void transpose_groups(Floats v[4]) {
+    Floats low = SHUFFLE(v[0], v[1], 0, 4, 1, 5), high = SHUFFLE(v[2], v[3], 0, 4, 1, 5);
+    Floats later_low = SHUFFLE(v[0], v[1], 2, 6, 3, 7), later_high = SHUFFLE(v[2], v[3], 2, 6, 3, 7);
+    v[0] = SHUFFLE(low, high, 0, 1, 4, 5), v[1] = SHUFFLE(low, high, 2, 3, 6, 7);
+    v[2] = SHUFFLE(later_low, later_high, 0, 1, 4, 5), v[3] = SHUFFLE(later_low, later_high, 2, 3, 6, 7);
+}

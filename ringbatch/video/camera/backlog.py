@@ -44,7 +44,8 @@ class Backlog:
         if cause and (age > _HOPELESS or reader.has_key_waiting()):
             self._follows = False
             return [], loss
-        coded = Coded(token, packet.encoding, unit.data, unit.key, packet.shown and not cause, self._follows)
+        view = reader.settings.view_of(packet.view)
+        coded = Coded(token, packet.encoding, unit.data, unit.key, packet.shown and not cause, self._follows, view)
         self._follows = True
         if stamped.expects_keys and unit.key:
             self._put_off = [replace(coded, shown=False, follows=False)]

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from ringbatch.errors import ResourceError, import_extra
 from ringbatch.frames.packet import VIDEO_ENCODINGS
+from ringbatch.transform.view import WHOLE, View
 from ringbatch.url_secrets import is_url
 from ringbatch.video.bitstream import AccessUnits, Unit
 from ringbatch.video.camera import v4l2
@@ -40,6 +41,7 @@ class Demuxed(Struct, gc=False):
     shown: bool = True
     context: Any = None
     camera_time: int | None = None
+    view: View = WHOLE
 
 
 class Demuxer:
@@ -61,6 +63,10 @@ class Demuxer:
         except BaseException:
             container.close()
             raise
+        # A decoder finds what the packets themselves say of their pixels' shape. A container may overrule that.
+        declared = stream.sample_aspect_ratio
+        is_known = declared == (stream.codec_context.sample_aspect_ratio if self._bitstream != "jpeg" else 1)
+        self._view = WHOLE if is_known else WHOLE.with_aspect(declared)
         self._period = round(1e9 / Fraction(stream.guessed_rate or stream.average_rate or _FALLBACK_RATE))
         self._tick = (stream.time_base * 1_000_000_000).as_integer_ratio()
 
@@ -116,6 +122,7 @@ class Demuxer:
                     None if encoding else stream.codec_context,
                     # The first report lands on the picture before its own.
                     1000 * struct.unpack_from("q", reported)[0] if reported and reports > 1 else None,
+                    self._view,
                 )
                 held, first_field, heard = b"", None, time.monotonic()
 

@@ -13,6 +13,7 @@ from ringbatch.errors import ConfigError, FrameError, quoted
 from ringbatch.frames import labels
 from ringbatch.frames.spec import Spec
 from ringbatch.transform.packets import NEEDS, decoding_spec
+from ringbatch.transform.view import Box, View
 from ringbatch.url_secrets import VARIABLE, is_url, lacks_scheme
 from ringbatch.video.camera.urls import check_host
 
@@ -37,6 +38,9 @@ class CameraSettings:
     ca: str | None = None  # The certificates to trust, in the place of the system's.
     verify: bool = True
     latency: float = 0.0
+    region: Box | None = None
+    rotate: int = 0
+    flip: str = "none"
 
     @classmethod
     def checked(cls, entry: object, streams: Mapping[str, Spec], folder: Path) -> "CameraSettings":
@@ -64,7 +68,12 @@ class CameraSettings:
             str(checks.path("ca", given["ca"], folder).absolute()) if "ca" in given else None,
             checks.flag("verify", given.get("verify", True)),
             checks.latency(given.get("latency", 0)),
+            *View.checked(given)[:3],
         )
+
+    def view_of(self, declared: View) -> View:
+        """With the shape of pixels that the camera's container declares."""
+        return View(self.region and (*self.region,), self.rotate, self.flip, declared.aspect)
 
     @property
     def connection(self) -> tuple[object, ...]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ringbatch.frames.chunk import Chunk
 from ringbatch.ring.memory.host import Descriptors
+from ringbatch.transform.view import as_meta
 from ringbatch.video.camera.backlog import Backlog
 from ringbatch.video.camera.reader import CameraReader, Failure
 from ringbatch.video.camera.settings import CameraSettings
@@ -145,7 +146,8 @@ class Job:
             packet, self._read = event.packet, self._read + 1
             data = packet.unit.data if packet.encoding else b""
             about = packet.encoding, data, event.stamp, packet.unit.key, packet.shown
-            self._say(Read(self.number, self._read, self._edition, *about, event.missed))
+            meta = as_meta(self._reader.settings.view_of(packet.view))
+            self._say(Read(self.number, self._read, self._edition, *about, event.missed, meta))
             self._note(self._backlog.decode(event, self._read, self._decoder, self._reader))
         return True
 

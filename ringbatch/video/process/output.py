@@ -41,7 +41,7 @@ class Output:
             self._map_gpu_ring(layout.gpu, blocks, spec)
         else:
             self.ring = [_host_ring(fd, size) for fd, size in blocks]
-        warm_up_host(self.target.recipe, spec.fields[0])
+        warm_up_host(spec.fields[0])
         # By number. A picture stays until it has a ticket, since a reload may want it converted in another way.
         self.pictures: dict[int, tuple[Picture, Chunk]] = {}
         self.slots: dict[int, int] = {}
