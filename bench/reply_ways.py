@@ -29,7 +29,7 @@ def our_daemon(pipe, shape):
 
 
 def our_model(pipe, robots, seconds):
-    with rb.Consumer("robot", "cam", robots, max_wait=seconds / 2) as consumer:
+    with rb.Consumer("robot", "cam", robots, max_wait=1.5 * seconds) as consumer:
         pipe.send("ready")
         for batch in consumer:
             batch.reply(model(batch.tensor, seconds))

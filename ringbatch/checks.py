@@ -93,3 +93,10 @@ def keys(table: Mapping[Any, Any], allowed: Collection[str]) -> dict[str, Any]:
             raise ConfigError(f"{folded_key} is set twice.")
         folded[folded_key] = value
     return folded
+
+
+def unquoted(value: Any) -> Any:
+    """A number in a file may have been typed in quotes."""
+    with contextlib.suppress(ValueError):
+        return float(value) if isinstance(value, str) else value
+    return value

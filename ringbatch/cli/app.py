@@ -20,6 +20,7 @@ from ringbatch.cli.snapshot import snapshot
 from ringbatch.cli.status import status
 from ringbatch.cli.terminal import plain, print_error, without_typed_secrets
 from ringbatch.cli.top import top
+from ringbatch.cli.view import view
 from ringbatch.errors import Error
 from ringbatch.version import __version__
 
@@ -43,7 +44,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-COMMANDS = demo, init, serve, reload, cluster, publish, status, top, snapshot, record, replay, keygen, doctor, bench
+COMMANDS = (
+    *(demo, init, serve, reload, cluster, publish),
+    *(status, top, view, snapshot, record, replay),
+    *(keygen, doctor, bench),
+)
 for command in COMMANDS:
     app.command()(command)
 

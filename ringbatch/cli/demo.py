@@ -3,6 +3,7 @@
 import statistics
 import tempfile
 import time
+from contextlib import nullcontext
 from typing import Annotated
 
 import typer
@@ -14,6 +15,7 @@ from ringbatch.cli.children import Children
 from ringbatch.cli.demo_cameras import demo_cameras
 from ringbatch.cli.options import SOURCES, Fields, Rate, Topic
 from ringbatch.cli.terminal import console, plain
+from ringbatch.cli.view import viewing
 from ringbatch.errors import Error
 from ringbatch.files.pace import Pace
 from ringbatch.files.reading import open_source
@@ -23,16 +25,18 @@ _HOW_MANY = "Without one, a test pattern is sent. Several videos, cameras or URL
 
 def demo(
     files: Annotated[list[str] | None, typer.Argument(help=f"{SOURCES} {_HOW_MANY}")] = None,
-    seconds: Annotated[float, typer.Option(min=0, help="Stop after this long, or at the end of the file.")] = 5.0,
+    seconds: Annotated[float | None, typer.Option(min=0, help="The longest to run: 5 s, or 60 s with --view.")] = None,
     rate: Rate = "recorded",
     topic: Topic = None,
     fields: Fields = None,
     batch_size: Annotated[int, typer.Option(min=1, max=1024)] = 8,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    view: Annotated[bool, typer.Option("--view", help="Watch the frames, as `ringbatch view` does.")] = False,
 ) -> None:
     """Run a daemon, a ZeroMQ publisher and a model, and check every frame that the model gets."""
+    seconds = (60 if view else 5) if seconds is None else seconds
     if files and len(files) > 1:
-        return demo_cameras(files, seconds, device)
+        return demo_cameras(files, seconds, device, view)
     file = files[0] if files else None
     job = roles.Job(file, topic, fields, Pace(rate), seconds)
     source = open_source(file, topic, fields) if file else None
@@ -46,9 +50,12 @@ def demo(
         console.print(
             f"{plain(source.name) if source else 'test pattern'} -> {endpoint} -> {spec} on {device} -> model"
         )
-        publisher = children.start("publisher", roles.publish, endpoint, job)
         times: list[float] = []
-        with Live(console=console, get_renderable=lambda: _table(list(seen), list(times))):
+        with (
+            viewing(roles.NAME, folder) if view else nullcontext(),
+            Live(console=console, get_renderable=lambda: _table(list(seen), list(times))),
+        ):
+            publisher = children.start("publisher", roles.publish, endpoint, job)
             while (report := children.receive(model, seconds + 120)) != "end":
                 times.append(time.monotonic())
                 seen.append(report)

@@ -4,6 +4,7 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
+from contextlib import nullcontext
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import ringbatch as rb
 from ringbatch.cli.children import Children
 from ringbatch.cli.demo_roles import HEIGHT, NAME, STREAM, WIDTH
 from ringbatch.cli.terminal import console, plain, table
+from ringbatch.cli.view import viewing
 from ringbatch.daemon.config import Config
 from ringbatch.url_secrets import is_url
 from ringbatch.video.camera.urls import source_name
@@ -33,7 +35,7 @@ class Row(NamedTuple):
     age: float
 
 
-def demo_cameras(urls: list[str], seconds: float, device: str) -> None:
+def demo_cameras(urls: list[str], seconds: float, device: str, view: bool) -> None:
     labels = {f"camera{n}": source_name(url) if is_url(url) else Path(url).name for n, url in enumerate(urls, 1)}
     stream = {"spec": SPEC, "convert": {"resize": "letterbox", "scale": 1 / 255}, "capacity": 4 * len(urls)}
     cameras = dict(zip(labels, urls, strict=True))
@@ -46,7 +48,10 @@ def demo_cameras(urls: list[str], seconds: float, device: str) -> None:
             model = children.start("model", _run_model, len(urls), seconds)
             device = children.receive(model)
         console.print(f"{len(urls)} cameras -> {SPEC} on {device} -> model")
-        with Live(console=console, get_renderable=lambda: _table(labels, rows)):
+        with (
+            viewing(NAME, folder) if view else nullcontext(),
+            Live(console=console, get_renderable=lambda: _table(labels, rows)),
+        ):
             while isinstance(report := children.receive(model, seconds + 120), list):
                 batches += 1
                 for row in report:

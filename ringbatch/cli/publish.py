@@ -15,7 +15,7 @@ from ringbatch.cli.terminal import Complaints, console, errors, plain
 from ringbatch.files.pace import Pace
 from ringbatch.files.reading import open_source
 from ringbatch.files.source import Reading, Source
-from ringbatch.files.video.packets import wants_packets
+from ringbatch.files.video.packets import Decoded, wants_packets
 from ringbatch.files.video.source import LiveVideo, VideoFile
 from ringbatch.frames.packet import Packet
 from ringbatch.frames.spec import Spec
@@ -124,7 +124,8 @@ def _push(producer: rb.Producer, reading: Reading, timeout: float | None, report
         if isinstance(reading.frame, Packet):
             producer._push_packet(reading.frame, timeout)
             return reading.frame.shown
-        producer.push(reading.frame, stamp=reading.stamp, timeout=timeout)
+        frame, meta = reading.frame if isinstance(reading.frame, Decoded) else (reading.frame, None)
+        producer.push(frame, stamp=reading.stamp, meta=meta, timeout=timeout)
     except rb.FrameError as error:
         report(error)
         return False

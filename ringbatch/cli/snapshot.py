@@ -6,12 +6,11 @@ from typing import Annotated, Any
 import typer
 
 import ringbatch as rb
-from ringbatch.cli.options import Force
+from ringbatch.cli.options import Force, is_file
 from ringbatch.cli.terminal import console, plain
 from ringbatch.errors import import_extra
 from ringbatch.frames.spec import Spec
 from ringbatch.ingest.queue import find
-from ringbatch.protocol import address
 from ringbatch.transform.conversion import converting
 
 
@@ -25,7 +24,7 @@ def snapshot(
 ) -> None:
     """Draw a stream's newest frames as a contact sheet: images as the camera saw them, clouds from above."""
     import_extra("PIL.Image", "sensors")
-    sheet, drawn = (_of_recording if _is_file(name) else _of_daemon)(name, stream, frames, field)
+    sheet, drawn = (_of_recording if is_file(name) else _of_daemon)(name, stream, frames, field)
     try:
         with file.open("wb" if force else "xb") as output:
             sheet.save(output, "PNG")
@@ -35,21 +34,12 @@ def snapshot(
     console.print(f"drew {drawn} frames of {stream} in {plain(file)}")
 
 
-def _is_file(name: str) -> bool:
-    """A daemon that is running comes before a file or a folder of its name."""
-    if "/" in name:
-        return True
-    try:
-        return not address.socket_path(name).exists() and (Path(name).exists() or name.lower().endswith(".mcap"))
-    except rb.ConfigError:  # No daemon can have that name.
-        return True
-
-
 def _of_daemon(name: str, stream: str, frames: int, field: str | None) -> tuple[Any, int]:
     about = find(rb.status(name)["streams"], stream)
     if not about["stored"]:
         raise rb.ResourceError(f"stream {stream} has had no frame yet.")
-    from ringbatch.cli.contact_sheet import contact_sheet  # Loads torch, which the other commands shouldn't wait for.
+    # It loads torch, which the other commands shouldn't wait for.
+    from ringbatch.cli.viewing.contact_sheet import contact_sheet
 
     batch = rb.peek(name, stream, frames)
     return contact_sheet(batch, converting(Spec.parse(about["spec"]), about["convert"]), field), len(batch)
@@ -57,7 +47,7 @@ def _of_daemon(name: str, stream: str, frames: int, field: str | None) -> tuple[
 
 def _of_recording(path: str, stream: str, frames: int, field: str | None) -> tuple[Any, int]:
     """Ages count back from the newest stamp."""
-    from ringbatch.cli.contact_sheet import caption, sheet_of
+    from ringbatch.cli.viewing.contact_sheet import caption, sheet_of
 
     data = rb.Recording(path, stream)
     if not (items := [data[at] for at in range(len(data))[-frames:]]):

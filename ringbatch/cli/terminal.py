@@ -49,11 +49,12 @@ class Complaints:
     """Prints errors that a command goes on after, and remembers that there were some."""
 
     def __init__(self) -> None:
-        self.any = False
+        self.any, self._last = False, ""
 
     def __call__(self, error: Exception) -> None:
-        self.any = True
-        print_error(error)
+        if str(error) != self._last:  # Most causes hold for every frame.
+            print_error(error)
+        self.any, self._last = True, str(error)
 
 
 def table(rows: Sequence[Mapping[str, Any]], *keys: str) -> Table:

@@ -89,7 +89,7 @@ class Consumer:
         )
         self._device = None if device is None else resolve_device(device_name(device))
         wants_fresh = max_age is not None or not (
-            self._options.wants_every_frame or self._visits in ("sample", "observe")
+            self._options.wants_every_frame or self._visits in ("sample", "glance", "observe")
         )
         self._longest_transit = _LONGEST_TRANSIT * wants_fresh
         self._turn = Turn("this consumer")
@@ -377,6 +377,12 @@ class Sampler(Consumer):
     """Draws each batch at random. It has no place in the stream, so it holds nothing back and never ends."""
 
     _visits = "sample"
+
+
+class Glancer(Consumer):
+    """Gets what has come since its last batch, or with `latest` each source's newest. It has no place in the stream."""
+
+    _visits = "glance"
 
 
 class _Peeker(Consumer):

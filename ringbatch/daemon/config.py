@@ -18,7 +18,7 @@ from ringbatch.frames.chunk import Label
 from ringbatch.frames.spec import Spec
 from ringbatch.ingest.access import KEYS as ACCESS_KEYS
 from ringbatch.ingest.access import Access
-from ringbatch.ingest.inputs import Input
+from ringbatch.ingest.inputs import Input, with_cameras_apart
 from ringbatch.protocol import address
 from ringbatch.ring.settings import RingSettings
 from ringbatch.transform.conversion import converting, warn_of_missing_scale
@@ -149,7 +149,7 @@ def _parse(table: Mapping[str, Any], flags: Mapping[str, Any], folder: Path) -> 
     name = address.daemon_name(top.get("name", DEFAULT_NAME))
     fed = {name: settings.spec for name, settings in streams.items() if not settings.parent}
     cameras = checked_cameras(top.get("cameras", {}), fed, folder)
-    return Config(name, streams, listen, pull, inputs, access, _metrics(top, access), cameras)
+    return Config(name, streams, listen, pull, with_cameras_apart(inputs), access, _metrics(top, access), cameras)
 
 
 def _stream(given: dict[str, Any]) -> StreamSettings:

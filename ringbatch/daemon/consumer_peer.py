@@ -150,7 +150,7 @@ class ConsumerPeer(Peer):
 
         if segment not in self._downloaders:
             size = self._options.batch_size  # A peek may ask for more frames than there can be.
-            frames = min(size, segment.capacity) if self._options.visits == "peek" else size
+            frames = min(size, segment.capacity) if self._options.visits in ("peek", "glance") else size
             self._downloaders[segment] = Downloader(segment.store, frames)
         return self._downloaders[segment]
 

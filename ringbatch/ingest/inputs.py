@@ -1,7 +1,8 @@
 """The `[[inputs]]` of a config: sockets for publishers that exist already."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ class Input:
     curve: tuple[keys.KeyPair, bytes] | None
     state: str | None = None  # The last of `streams`, which gets a message's numbers and no pictures.
     latency: float = 0.0
+    camera_prefix: str = ""
 
     @property
     def connection(self) -> tuple[object, ...]:
@@ -66,6 +68,17 @@ class Input:
         topics = tuple(_texts(given, "topics"))
         latency = checks.latency(given.get("latency", 0))
         return cls(socket, endpoint, "bind" in given, kind, tuple(names), topics, source, raw, curve, state, latency)
+
+
+def with_cameras_apart(inputs: list[Input]) -> list[Input]:
+    """Where several of LeRobot's senders feed one stream, an input's `source` goes before the names of its cameras."""
+    fed = Counter(name for one in inputs if one.format == "lerobot" for name in one.streams if name != one.state)
+    return [
+        replace(one, camera_prefix=f"{one.source}/")
+        if one.source != one.endpoint and any(fed[name] > 1 for name in one.streams)
+        else one
+        for one in inputs
+    ]
 
 
 def _check_state(state: object, kind: str, streams: Mapping[str, RingSettings]) -> None:

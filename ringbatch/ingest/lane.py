@@ -81,7 +81,7 @@ class LanePeer(Peer):
         self._feed.connect(self)
         super().__init__(channel, queue.loop, queue.refusals, FromLane)
         self._way_back = WayBack(self._feed.session, self._send_reply) if hello.takes_replies else None
-        ring = store.host_ring if store.ahead and trusted and not check.transform else []
+        ring = store.host_ring if trusted and self._can_write_to_ring() else []
         self._slots = RingSlots(self._feed, self._lane, self._state, self._read_notes) if ring else None
         if self._slots:
             self._areas[lane.IN_RING] = self._slots.area
@@ -166,8 +166,12 @@ class LanePeer(Peer):
     def _terms(self) -> object:
         """The welcome has also given the producer the ring to write into, or named its GPU."""
         stream = self._queue.stream
-        is_direct = stream.store.ahead and not self._queue.check.transform
-        return self._queue.terms(self._finished), stream.newest.number if is_direct else stream.store.gpu_uuid
+        place = stream.newest.number if self._can_write_to_ring() else stream.store.gpu_uuid
+        return self._queue.terms(self._finished), place
+
+    def _can_write_to_ring(self) -> bool:
+        """Not if the stream converts, even for a replay's finished frames: its ring may have a field for originals."""
+        return bool(self._queue.stream.store.ahead) and not self._queue.check.transform
 
     def _take_news(self, may_nap: bool) -> None:
         words, session, now = self._state.words, self._feed.session, time.monotonic()

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,6 +24,9 @@ MAX_CAMERAS, MAX_MESSAGE_BYTES = 64, 64 << 20
 _BASE64_JPEG = "/9j/"
 # JSON makes an object of every few bytes.
 _MAX_VALUES = 100_000
+_CLAIM_SECONDS = 2.0
+# For each stream and camera, the reader that last had a picture of it, and when.
+_claims = weakref.WeakKeyDictionary[FrameCheck, dict[str, tuple[int, float]]]()
 
 
 class Part(NamedTuple):
@@ -39,13 +43,14 @@ class LeRobotReader:
         self._last: dict[str, object] = {}  # By camera, its last stamp or picture.
         self._names: list[str] = []
 
-    def read(self, parts: Sequence[memoryview], source: str) -> Iterator[Part]:
+    def read(self, parts: Sequence[memoryview], source: str, prefix: str = "") -> Iterator[Part]:
+        """`prefix` goes before each camera's name."""
         message, now = _map_of(parts[0]), time.time_ns()
         stamps = given if isinstance(given := message.get("timestamps"), dict) else {}
         pictures = self._pictures(message, parts[1:])
-        numbers = message | (state if isinstance(state := message.get("state"), dict) else {})
+        values = message | (state if isinstance(state := message.get("state"), dict) else {})
         numbers = {
-            key: value for key, value in numbers.items() if type(value) in (int, float, bool) and key != "timestamp"
+            key: value for key, value in values.items() if type(value) in (int, float, bool) and key != "timestamp"
         }
         if not pictures and not numbers and "images" not in message:
             raise FrameError(f"a message had no images and no state, only {quoted([*message])}.")
@@ -55,13 +60,26 @@ class LeRobotReader:
             if len(self._last) > 4 * MAX_CAMERAS:
                 del self._last[next(iter(self._last))]
             if (stamp or picture) != last or not picture:
-                yield Part(False, partial(_picture_chunk, name, picture, is_bgr, stamp or now))
-        if numbers:
+                yield Part(False, partial(self._claimed_chunk, prefix + name, picture, is_bgr, stamp or now))
+        if lacking := [name for name in self._names if numbers and name in values and name not in numbers]:
+            yield Part(True, partial(_refuse_state, source, lacking[0], values[lacking[0]]))
+        elif numbers:
             self._names = self._names if numbers.keys() == set(self._names) else [*numbers]
             stamp = _nanoseconds(message.get("timestamp")) or max(
                 filter(None, map(_nanoseconds, stamps.values())), default=now
             )
             yield Part(True, partial(_state_chunk, source, {name: numbers[name] for name in self._names}, stamp))
+
+    def _claimed_chunk(self, name: str, picture: Any, is_bgr: bool, stamp: int, check: FrameCheck) -> Chunk:
+        """Every LeKiwi calls its cameras "front" and "wrist", and two robots' pictures must never pass for one's."""
+        claims, now = _claims.setdefault(check, {}), time.monotonic()
+        owner, since = claims.get(name, (id(self), now))
+        if owner != id(self) and now - since < _CLAIM_SECONDS:
+            raise FrameError(f"two inputs send a camera {quoted(name)} to one stream. Give each input its own source.")
+        if len(claims) > 64 * MAX_CAMERAS:
+            claims.clear()
+        claims[name] = id(self), now
+        return _picture_chunk(name, picture, is_bgr, stamp, check)
 
     def _pictures(self, message: dict[Any, Any], rest: Sequence[memoryview]) -> dict[str, tuple[Any, bool]]:
         """Each with whether its red and blue are swapped, as LeRobot leaves them by giving RGB to OpenCV."""
@@ -130,6 +148,10 @@ def _jpeg_of(name: str, picture: object) -> bytes:
         return packet_bytes(base64.b64decode(picture) if isinstance(picture, str) else picture, "jpeg")
     except ValueError:
         raise FrameError(f"the picture of camera {quoted(name)} is no JPEG, but {quoted(picture)}.") from None
+
+
+def _refuse_state(source: str, name: str, value: object, check: FrameCheck) -> Chunk:
+    raise check.refusal(source, f"{quoted(value)} for {quoted(name)}, which is no number.")
 
 
 def _state_chunk(source: str, state: dict[Any, float], stamp: int, check: FrameCheck) -> Chunk:

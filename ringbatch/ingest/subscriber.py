@@ -193,7 +193,7 @@ class Subscriber:
                 topic, views = self._split_topic(views, len(views) - has_topic)
                 return [
                     (route, part.chunk_for)
-                    for part in self._lerobot.read(views, topic or settings.source)
+                    for part in self._lerobot.read(views, topic or settings.source, settings.camera_prefix)
                     for name, route in routes.items()
                     if part.is_state == (name == settings.state)
                 ], None

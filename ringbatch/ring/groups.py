@@ -12,7 +12,7 @@ from ringbatch.ring.rules.matched_rows import MatchedRows
 from ringbatch.ring.rules.one_per_source import OnePerSource
 from ringbatch.ring.rules.rows import Rows
 from ringbatch.ring.rules.rule import Rule
-from ringbatch.ring.rules.sample import Peek, Sample
+from ringbatch.ring.rules.sample import Glance, Peek, Sample
 from ringbatch.ring.settings import MAX_CONSUMERS, ReadOptions
 from ringbatch.ring.window import Excerpt, Window
 
@@ -20,6 +20,7 @@ from ringbatch.ring.window import Excerpt, Window
 def rule_for(window: Window, options: ReadOptions, start: int) -> Rule:
     kinds = (
         (options.visits == "sample", Sample),
+        (options.visits == "glance", Glance),
         (options.visits, Peek),
         (options.tolerance is not None, MatchedRows),
         (options.sources, Rows),

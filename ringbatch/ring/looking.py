@@ -16,6 +16,8 @@ from ringbatch.ring.window import Excerpt, Source, Stored, Window
 
 # A sensor that has restarted often leaves names behind. Only the latest few can be alive.
 _RIVALS = 4
+# No sensor is this late, so its stamps must be on another clock.
+_OTHER_CLOCK = 60e9
 
 
 class Look(Struct, array_like=True, tag="look", gc=False):
@@ -128,7 +130,8 @@ class Looker:
         if after.moment is not None and moment <= after.moment:
             if not all(lap.began_after(after.chosen_at) for lap in leading.values()):
                 stamps = "has no newer stamp than" if moment == after.moment else "has stamps from before"
-                return Lack(f"input {quoted(slowest)} {stamps} the last observation's.", None, has_ended)
+                silence = f"Its newest frame came {(now - leading[slowest].arrival) / 1e9:.2f} s ago"
+                return Lack(f"input {quoted(slowest)} {stamps} the last observation's. {silence}.", None, has_ended)
             if moment == after.moment and leading[slowest].source.lap.arrival <= after.chosen_at:
                 return Lack(f"the stamps of input {quoted(slowest)} stand still.", None, has_ended)
         chosen: dict[str, list[Row]] = {}
@@ -204,7 +207,8 @@ def _no_row(key: str, at: At, lap: _Lap, rows: list[Row], moment: int) -> str:
     offset, lacks = at.offsets[index] if at.offsets else 0, f"input {quoted(key)} has no frame"
     if row.too_early:
         wanted = f"step {at.steps[index]}" if at.steps else f"{offset:g} s"
-        return f"{lacks} as early as {wanted}. Its first is {(row.stamp - moment) / 1e9:+.3f} s from the moment."
+        jump = f", where its stamps stepped back by {lap.source.lap.jump / 1e9:.3g} s" * bool(lap.source.lap.jump)
+        return f"{lacks} as early as {wanted}. Its first is {(row.stamp - moment) / 1e9:+.3f} s from the moment{jump}."
     nearest = row.stamp if at.offsets else lap[bisect_right(lap, moment) - 1]
     distance = abs((nearest - moment) / 1e9 - offset)
     allowed = "the median of its recent intervals" if at.tolerance is None else f"{at.tolerance:g} s"
@@ -213,6 +217,11 @@ def _no_row(key: str, at: At, lap: _Lap, rows: list[Row], moment: int) -> str:
 
 def _too_small(key: str, at: At, lap: _Lap, moment: int, slowest: str) -> str:
     """Raises if the window wouldn't fit even if no other input were late."""
+    if lap[0] - moment > _OTHER_CLOCK:
+        return (
+            f"the stamps of input {quoted(key)} are {(lap.newest - moment) / 1e9:.3g} s ahead of those of "
+            f"{quoted(slowest)}. Stamp all sensors with one clock."
+        )
     window, period = lap.window, (lap.newest - lap[0]) / (len(lap) - 1) if len(lap) > 1 else lap.source.period
     own = 1 + (-min(at.offsets) * 1e9 / max(period, 1) if at.offsets else -min(at.steps or [0]))
     late = len(lap) - bisect_left(lap, moment) - 1 + max(0, lap[0] - moment) / max(period, 1)

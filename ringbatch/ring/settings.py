@@ -79,7 +79,7 @@ class ReadOptions:
     redeliver: bool
     sources: tuple[str, ...] | None
     tolerance: float | None
-    # "sample", "peek" or "observe", for a reader with no place in the stream.
+    # "sample", "peek", "glance" or "observe", for a reader with no place in the stream.
     visits: str | None
     one_per_source: bool = False
     max_age: float | None = None
@@ -132,7 +132,7 @@ class ReadOptions:
             checks.switch("redeliver", redeliver),
             sources,
             None if tolerance is None else min(checks.seconds("tolerance", tolerance), _ANY_STAMP),
-            None if visits is None else checks.choice("visits", visits, ("sample", "peek", "observe")),
+            None if visits is None else checks.choice("visits", visits, ("sample", "peek", "glance", "observe")),
             one_per_source,
             None if max_age is None else _positive("max_age", max_age, "take frames of any age"),
         )

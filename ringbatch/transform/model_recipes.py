@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ringbatch import checks
 from ringbatch.errors import ConfigError, import_extra, quoted
 from ringbatch.frames.spec import Field, notation
 from ringbatch.transform.converter import Converter
@@ -41,7 +42,7 @@ def stream_for(model: Any) -> dict[str, Any]:
         return _from_files(os.path.expanduser(model).removeprefix("hf-hub:").removeprefix("hf_hub:"))
     if timm_config := _timm_config(model):
         return _from_timm(timm_config)
-    if hasattr(processor := getattr(model, "image_processor", model), "preprocess"):
+    if hasattr(processor := getattr(model, "image_processor", model), "preprocess") and not isinstance(model, type):
         return _from_processor(processor)
     if name := getattr(model, "name_or_path", None):
         return _from_files(name)
@@ -52,6 +53,8 @@ def stream_for(model: Any) -> dict[str, Any]:
 
 
 def _from_files(name: str) -> dict[str, Any]:
+    if name.startswith((".", "/")) and not os.path.exists(name):
+        raise ConfigError(f"there is no folder {quoted(name)}.")
     transformers = import_extra("transformers", "models")
     try:
         config = transformers.PretrainedConfig.get_config_dict(name)[0]
@@ -77,7 +80,8 @@ def _from_timm(config: Mapping[str, Any]) -> dict[str, Any]:
     mode, fraction = config.get("crop_mode") or "center", config.get("crop_pct") or 0.875
     if mode not in ("center", "squash") or fraction > 1:
         raise _unmatched(f"pads its pictures (crop_mode {quoted(mode)}, crop_pct {fraction})")
-    shape = tuple(config.get("input_size") or (3, 224, 224))
+    if len(shape := checks.listed(config.get("input_size") or (3, 224, 224))) != 3:
+        raise ConfigError(f"a timm config's input_size is channels, height and width, not {quoted(shape)}.")
     convert = {
         "resize": "crop" if mode == "center" else "stretch",
         "crop_fraction": fraction,

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from ringbatch.errors import FrameError
 from ringbatch.frames.chunk import Label
 from ringbatch.frames.labels import unpack_meta
+from ringbatch.transform import view
 
 # From the camera's image to the frame, and to the image that a conversion is about to get. Each lists the fields.
 PLACED, BEFORE = "ringbatch.placed", "ringbatch.before"
@@ -82,7 +83,7 @@ def handed_on(label: Label, names: Sequence[str]) -> Label:
     """For a frame that is converted once more, so that its boxes can still be mapped back to the camera."""
     if not label.meta or (b"resize" not in label.meta and PLACED.encode() not in label.meta):
         return label
-    meta = unpack_meta(label.meta)
+    meta = {key: value for key, value in unpack_meta(label.meta).items() if key != view.META_KEY}
     try:
         return replace(label, meta=msgpack.packb(meta | {BEFORE: placements_in(meta, names)}))
     except FrameError:

@@ -192,7 +192,7 @@ class Recipe:
 
 
 def _numbers(key: str, value: object, count: int) -> tuple[float, ...]:
-    values = checks.listed(value)
+    values = [checks.unquoted(each) for each in checks.listed(value)]
     real = all(isinstance(v, numbers.Real) and not isinstance(v, bool) and math.isfinite(v) for v in values)
     if not real or len(values) not in (1, count):
         raise ConfigError(f"{key} must be a number{f' or a list of {count}' * (count > 1)}, not {quoted(value)}.")

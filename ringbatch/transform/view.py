@@ -114,7 +114,10 @@ def _region(value: object) -> Box | None:
     if value is None:
         return None
     try:
-        whole = (int(side) if isinstance(side, float) and side.is_integer() else side for side in checks.listed(value))
+        whole = (
+            int(side) if isinstance(side, float) and side.is_integer() else side
+            for side in map(checks.unquoted, checks.listed(value))
+        )
         x0, y0, x1, y1 = (checks.whole("region", side, 0, _MAX_SIDE) for side in whole)
         if x0 < x1 and y0 < y1:
             return x0, y0, x1, y1

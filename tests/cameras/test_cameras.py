@@ -3,10 +3,12 @@
 import ctypes
 import os
 import random
+import re
 import signal
 import time
 import urllib.request
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -213,7 +215,15 @@ def test_a_camera_whose_decoder_crashes_gets_a_process_to_itself(cleanup, mjpeg)
     pid = before["cam0"]["pid"]
     sharing = {name for name in names if before[name]["pid"] == pid}
     assert 1 < len(sharing) < len(names)
-    ctypes.CDLL(None).tgkill(pid, psutil.Process(pid).threads()[-1].id, signal.SIGSEGV)
+
+    def readers():
+        """Only a camera's thread and the main one wait for a socket."""
+        threads = [thread.id for thread in psutil.Process(pid).threads() if thread.id != pid]
+        return [
+            each for each in threads if re.search("poll|sk_wait", Path(f"/proc/{pid}/task/{each}/wchan").read_text())
+        ]
+
+    ctypes.CDLL(None).tgkill(pid, wait_until(readers)[0], signal.SIGSEGV)
     wait_until(lambda: all(cameras()[name]["reconnects"] for name in sharing))
     all_live(*names)
     after = cameras()
@@ -255,7 +265,7 @@ def test_one_camera_feeds_several_streams_and_one_that_refuses_it_stops_no_other
     assert watcher.has_every_frame("file", 25) and streams["plain"]["frames"] >= 9
     assert not streams["small"]["frames"] and "set convert.resize" in streams["small"]["last_refusal"]
     settings["streams"]["small"] = {"spec": "uint8[3,8,8]", "convert": CONVERT}
-    assert server.reload(settings)["changed"] == ["stream small", "camera file"]
+    assert server.reload(settings)["changed"] == ["stream small"]
     wait_until(lambda: rb.status("site")["streams"]["small"]["frames"])
 
 

@@ -7,6 +7,7 @@ import ssl
 import subprocess
 import time
 import urllib.request
+from types import SimpleNamespace
 
 import numpy as np
 import psutil

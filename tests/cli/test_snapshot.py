@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 import ringbatch as rb
-from ringbatch.cli.contact_sheet import contact_sheet
+from ringbatch.cli.viewing.contact_sheet import contact_sheet
 from tests.support.helpers import run
 
 IMAGE = np.random.default_rng(0).integers(0, 256, (20, 30, 3), np.uint8)

@@ -57,7 +57,8 @@ def seen(cluster):
 
 
 def crash(cluster):
-    cluster._service.loop.post(lambda: 1 / 0)
+    loop = cluster._service.loop
+    loop.post(lambda: setattr(loop, "turn", lambda: 1 / 0))  # It outlives the failure of any one task.
     with pytest.raises(rb.ResourceError, match="ZeroDivisionError"):
         cluster.wait(PATIENCE)
 
@@ -142,20 +143,17 @@ def test_a_killed_daemon_and_a_failed_model_are_restarted_behind_keys(tmp_path):
         wait_until(
             lambda: any("a poisoned frame" in (row["error"] or "") for row in rb.status("robot")["daemons"]), SLOW
         )
-        wait_until(lambda: seen(cluster)[name] == [("a", 0, True)], SLOW)
+        producer.push(numbered(1, 2))
+        wait_until(lambda: seen(cluster)[name] == [("a", 1, True)], SLOW)
         (model,) = rb.status(name)["streams"]["s"]["consumers"]
         os.kill(model["pid"], signal.SIGKILL)
         wait_until(
-            lambda: [
-                row
-                for row in rb.status(name)["streams"]["s"]["consumers"]
-                if row["id"] > model["id"] and row["received"]
-            ],
+            lambda: [row for row in rb.status(name)["streams"]["s"]["consumers"] if row["id"] > model["id"]],
             SLOW,
         )
         os.kill(pid := rb.status(name)["pid"], signal.SIGKILL)
-        producer.push(numbered(1, 2))
-        wait_until(lambda: ("a", 1, True) in itertools.chain(*seen(cluster).values()), SLOW)
+        producer.push(numbered(2, 3))
+        wait_until(lambda: ("a", 2, True) in itertools.chain(*seen(cluster).values()), SLOW)
         wait_until(lambda: [row["state"] for row in rb.status("robot")["daemons"]] == ["up"] * 2, SLOW)
         assert rb.status(name)["pid"] != pid
 

@@ -132,3 +132,29 @@ def test_a_cameras_latency_is_taken_off_its_stamps(cleanup, tmp_path):
     began = time.time_ns()
     stamp = rb.peek("robot", "cam", timeout=PATIENCE).stamps[0] + 7 * 10**9
     assert began - 10**9 < stamp < time.time_ns() + 10**9
+
+
+@pytest.mark.parametrize("names", [["kiwi0", "kiwi1"], []])
+def test_two_robots_cameras_are_never_one_source(cleanup, names):
+    context = cleanup.enter_context(zmq.Context())
+    sockets = [cleanup.enter_context(context.socket(zmq.PUSH)) for _ in range(2)]
+    inputs = [{"connect": it.bind_to_random_port("tcp://127.0.0.1"), "socket": "pull", "format": "lerobot"} for it in sockets]
+    for given, name in zip(inputs, names, strict=False):
+        given["source"] = name
+    cleanup.enter_context(rb.Server({"streams": {"cam": CAMERAS["plain"]}, "inputs": inputs, "device": "cpu"}))
+
+    def both_have_sent():
+        for socket in sockets:
+            socket.send_json({"images": {"front": text(1)}, "timestamp": time.time()})
+        stream = rb.status("robot")["streams"]["cam"]
+        return stream if stream["last_refusal"] or len(stream["sources"]) == 2 else None
+
+    stream = wait_until(both_have_sent)
+    assert sorted(row["source"] for row in stream["sources"]) == ([f"{name}/front" for name in names] or ["front"])
+    assert bool(names) or "its own source" in stream["last_refusal"]
+
+
+def test_a_joint_that_is_null_is_named(connected):
+    (socket := connected()).send_json(STATE)
+    socket.send_json(STATE | {"x.vel": None})
+    assert '"x.vel", which is no number' in wait_until(lambda: rb.status("robot")["streams"]["joints"]["last_refusal"])

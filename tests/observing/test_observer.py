@@ -286,3 +286,18 @@ def test_inputs_that_cannot_work_are_refused(robot, make, cause):
     (rig := robot(x="int64[]")).send("x", torch.tensor([1]), [0])
     with pytest.raises(rb.ConfigError, match=cause):
         rig.observer(make()).get(PATIENCE)
+
+
+def test_nothing_is_blended_with_infinity(robot):
+    rig = robot(scan="float32[3]")
+    rig.send("scan", np.float32([[np.inf, np.inf, 0], [np.inf, 2, 4]]), [0, 100])
+    seen = rig.observer({"scan": rb.At([-0.075, -0.025], interpolate=True)}).get(PATIENCE)
+    assert seen["scan"].tolist() == [[np.inf, np.inf, 1], [np.inf, 2, 3]]
+
+
+def test_sensors_on_two_clocks_are_told_so(robot):
+    rig = robot(a="float32[]", b={"spec": "float32[]", "capacity": 4})
+    rig.tick("a", [0, 10])
+    rig.tick("b", range(10**9, 10**9 + 80, 10))
+    with pytest.raises(rb.Timeout, match="one clock"):
+        rig.observer({"a": NOW, "b": NOW}).get(0.05)

@@ -153,7 +153,7 @@ def test_packets_are_kept_as_they_came_and_decode_with_ffmpeg(cleanup, tmp_path,
 @pytest.mark.slow
 @pytest.mark.parametrize("overflow", ["block", "overwrite"])
 @pytest.mark.parametrize("stream", [{"spec": video.SPEC, "convert": video.CONVERT}, {"spec": "uint8[3,96,160]"}])
-def test_a_camera_that_is_joined_between_key_frames_loses_nothing_under_block(cleanup, tmp_path, overflow, stream):
+def test_a_camera_that_is_joined_between_key_frames_loses_nothing(cleanup, tmp_path, overflow, stream):
     pair(cleanup, {"cam": stream}, overflow=overflow)
     path, packets = tmp_path / "run.mcap", video.clip("h264", 20)
     with rb.Producer("robot", "cam", source="door") as producer:
@@ -164,8 +164,8 @@ def test_a_camera_that_is_joined_between_key_frames_loses_nothing_under_block(cl
             for number, packet in packets[3:]:
                 producer.push_encoded(packet, "h264", stamp=number, timeout=PATIENCE)
             producer.end()
-    same(recorded(path, "cam"), expected := held("robot", "cam")[0 if overflow == "block" else 10 :])
-    assert len(by_topic(path)["/cam/door/video"]) == 10
+    same(recorded(path, "cam"), expected := held("robot", "cam"))
+    assert len(by_topic(path)["/cam/door/video"]) == len(expected) == 20
     assert command("replay", "desk", path, "--rate", "max").returncode == 0
     same(held("desk", "cam"), expected)
 

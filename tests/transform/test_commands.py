@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import ringbatch as rb
-from ringbatch.cli.contact_sheet import contact_sheet
 from ringbatch.cli.diagnosis import machine
+from ringbatch.cli.viewing.contact_sheet import contact_sheet
 from tests.support.helpers import PATIENCE, run
 from tests.transform.test_converter import noise
 

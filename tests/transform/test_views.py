@@ -167,8 +167,9 @@ def test_a_recording_read_with_its_own_turn_is_turned_once(cleanup, tmp_path, fo
     with rb.Producer("robot", "cam") as producer:
         producer.push(marked())
     rb.record_last("robot", path := tmp_path / "run.mcap", format=format)
-    item = rb.Recording(path, spec="uint8[3,120,80]", convert=recipe | {"resize": "stretch"})[0]
-    assert np.array_equal(item.frame, upright(marked().transpose(2, 0, 1)[:, 8:88, 20:140], 90))
+    for convert in recipe | {"resize": "stretch"}, None:
+        item = rb.Recording(path, spec="uint8[3,120,80]", convert=convert)[0]
+        assert np.array_equal(item.frame, upright(marked().transpose(2, 0, 1)[:, 8:88, 20:140], 90))
 
 
 def disc_size(frame):
@@ -232,3 +233,21 @@ def test_with_antialias_a_jpeg_gives_the_frame_of_its_pixels():
 def test_imagenets_numbers_without_a_scale_get_a_warning(caplog, scale, warns):
     rb.Ring("float32[3,4,4]", convert={"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225], **scale}).close()
     assert ("without scale" in caplog.text) == warns
+
+
+def test_a_published_video_keeps_its_own_pixels_for_boxes(tmp_path):
+    url, cam = write_video(tmp_path / "a.avi", marked(), Fraction(2), "mpeg4"), {"resize": "letterbox"}
+    with rb.Server({"device": "cpu", "streams": {"cam": {"spec": "uint8[3,320,320]", "convert": cam}}}):
+        assert command("publish", "robot", "cam", url, "--rate", "max").returncode == 0
+        batch = rb.peek("robot", "cam")
+    assert batch.meta == [{"resize": {"scale": [2, 1], "offset": [0, 112]}}]
+    assert batch.source_boxes(bright_box(batch.tensor[0]))[0].tolist() == pytest.approx([0, *BOX], abs=1)
+
+
+def test_converted_frames_are_replayed_to_a_stream_that_keeps_originals(cleanup, tmp_path):
+    cam = {"spec": "uint8[3,60,60]", "convert": {"resize": "letterbox", "originals": True, "max_bytes": 50_000}}
+    cleanup.enter_context(rb.Server({"device": "cpu", "streams": {"cam": cam}}))
+    with rb.record("robot", path := tmp_path / "run.mcap", format="ringbatch"), rb.Producer("robot", "cam") as producer:
+        producer.push(marked())
+    assert command("replay", "robot", path).returncode == 0
+    assert torch.equal(*rb.peek("robot", "cam", 2).tensor)

@@ -100,7 +100,10 @@ def _blend(both: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
     first, second = both.double().chunk(2)
     weights = torch.tensor([row.weight for row in rows], dtype=torch.float64, device=both.device)
     weights = weights.reshape(-1, *[1] * (both.dim() - 1))
-    return torch.where(weights > 0, first + (second - first) * weights, first).to(both.dtype)
+    # A scan has infinity where its beam hit nothing, and nothing lies between that and a range.
+    blends = (weights > 0) & ~first.isinf() & ~second.isinf()
+    nearer = torch.where(weights > 0.5, second, first)
+    return torch.where(blends, first + (second - first) * weights, nearer).to(both.dtype)
 
 
 def _pinned(value: Any) -> Any:

@@ -61,7 +61,10 @@ class Observer:
         if not any(at.sets_moment for at in self._inputs.values()):
             raise ConfigError("at least one input must be neither optional nor last, since such inputs set the moment.")
         if ahead := [key for key, at in self._inputs.items() if max(at.offsets or at.steps or [0]) > 0]:
-            raise ConfigError(f"input {quoted(ahead[0])} asks for the future, which only rb.Observations has.")
+            raise ConfigError(
+                f"input {quoted(ahead[0])} asks for the future, which only rb.Observations has. "
+                "The past is below 0: the last four frames are steps=range(-3, 1)."
+            )
         self._lookout: Lookout = (
             LocalLookout(name, self._inputs) if isinstance(name, Mapping) else RemoteLookout(name, self._inputs)
         )

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from ringbatch.errors import ConfigError, FrameError, quoted
-from ringbatch.files.picture import Picture, Pixels
+from ringbatch.files.picture import Picture, Pixels, as_seen
 from ringbatch.files.recording.decoding import target_of
 from ringbatch.files.recording.entry import Entry, RecordedStream
 from ringbatch.files.recording.restoring import placed, placements_of, remainder, restored, without_bars
@@ -134,7 +134,13 @@ class Fitter:
             names = frame.fields if len(frame.fields) == 1 else set(spec.names) & frame.fields.keys()
             frame = replace(frame, fields={name: frame.fields[name] for name in names})
             return frame if converts else converted(frame, spec)
-        array = _picture(spec).fit(_pixels(self._offer(entry, spec.names[0] or None)[0]))
+        pixels = _pixels(self._offer(entry, spec.names[0] or None)[0])
+        recipe = recipe_of(self.spec, self.spec.names.index(spec.names[0]) if spec.names[0] in self.spec.names else 0)
+        if (
+            recipe and isinstance(pixels, Image) and not (converts or entry.finished)
+        ):  # As the ring's frames were turned.
+            pixels = as_seen(pixels, False).with_view(recipe.view)
+        array = _picture(spec).fit(pixels)
         entry = placed(entry, {}) if placements_of(entry, self.spec) else entry
         return replace(entry, fields={spec.names[0]: Offer(array.dtype.name, array)})
 

@@ -1,5 +1,6 @@
 """The public dataset of observations, over recordings and bags that each hold an episode."""
 
+import logging
 import operator
 import os
 from bisect import bisect_right
@@ -24,6 +25,8 @@ from ringbatch.files.recording.reader import about_recording
 from ringbatch.frames.at import At, Row, check_blends, checked_inputs, rows_at
 from ringbatch.frames.spec import Spec
 from ringbatch.ring.looking import frames_of
+
+log = logging.getLogger("ringbatch")
 
 Frames = RecordedFrames | BagFrames
 
@@ -110,6 +113,16 @@ class Observations(Dataset[Observation]):
         self._tracks = [{key: self._track(file, key) for key in self._inputs} for file in range(len(self._paths))]
         if unknown := self._inputs.keys() - self._specs.keys():
             raise ConfigError(f"none of the files has the stream of input {quoted(min(unknown))}.")
+        for key, at in self._inputs.items():
+            unset = [path for path, its in zip(self._paths, self._tracks, strict=True) if not len(its[key].stamps)]
+            if at.last and unset and not at.optional:
+                log.warning(
+                    "%d files, such as %s, have no frame of input %s, so its rows there are zeros. A recording has "
+                    "nothing from before its start: send the value again in each episode.",
+                    len(unset),
+                    unset[0],
+                    quoted(key),
+                )
         self._starts = [0, *accumulate(len(tracks[on].stamps) for tracks in self._tracks)]
 
     def __len__(self) -> int:

@@ -13,6 +13,7 @@ from ringbatch.files.recording.entry import Entry
 from ringbatch.frames.check import Offer
 from ringbatch.frames.labels import unpack_meta
 from ringbatch.frames.spec import Spec
+from ringbatch.transform import view
 from ringbatch.transform.conversion import recipe_of
 from ringbatch.transform.image import Image
 from ringbatch.transform.placement import BEFORE, PLACED, Placement, placements_in, with_placements
@@ -29,7 +30,11 @@ def placements_of(entry: Entry, spec: Spec) -> dict[str, Placement]:
 
 
 def placed(entry: Entry, placements: Mapping[str, Placement | None]) -> Entry:
-    meta = {key: value for key, value in unpack_meta(entry.label.meta).items() if key not in ("resize", BEFORE)}
+    meta = {
+        key: value
+        for key, value in unpack_meta(entry.label.meta).items()
+        if key not in ("resize", BEFORE, view.META_KEY)
+    }
     meta = with_placements(meta, list(entry.fields), [placements.get(name) for name in entry.fields])
     return replace(entry, label=replace(entry.label.part(0, 1), meta=msgpack.packb(meta) if meta else None))
 

@@ -25,8 +25,9 @@ def chosen_stream(file: RecordingFile, wanted: str | None, how: str) -> str | No
     if not file.streams:
         raise unreadable(file.path.name, "it is cut off before its first frame")
     listing = ", ".join(f"{quoted(name)} ({stream.spec})" for name, stream in list(file.streams.items())[:100])
-    other = f", other than {quoted(wanted)}" * (wanted is not None)
-    raise ConfigError(f"choose a stream of {quoted(file.path.name)} {how}{other}. It has {listing}.")
+    if wanted is not None:
+        raise ConfigError(f"{quoted(file.path.name)} has no stream {quoted(wanted)}. It has {listing}.")
+    raise ConfigError(f"choose a stream of {quoted(file.path.name)} {how}. It has {listing}.")
 
 
 def open_recorded(path: Path, topic: str | None) -> "RecordedSource | None":

@@ -9,7 +9,7 @@ from pathlib import Path
 from ringbatch.errors import FrameError, import_extra
 from ringbatch.files.picture import Picture, natural_spec
 from ringbatch.files.source import OnError, Reading, Source, unreadable
-from ringbatch.files.video.packets import SENT_AS_THEY_ARE
+from ringbatch.files.video.packets import SENT_AS_THEY_ARE, decoded_for_daemon
 from ringbatch.frames.chunk import Label
 from ringbatch.frames.packet import Packet
 from ringbatch.frames.spec import Spec
@@ -55,7 +55,7 @@ class LiveVideo(Source):
                     raise unreadable(self.name, found)
                 frame: object = found
                 if isinstance(found, decoding.Picture):
-                    frame = picture.fit_video(found)
+                    frame = decoded_for_daemon(found, picture) if as_packets else picture.fit_video(found)
                 reading, warned = Reading(frame, stamp), False
             except FrameError as error:
                 if not warned:

@@ -3,20 +3,38 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from ringbatch.errors import ResourceError
+from ringbatch.files.picture import Picture
 from ringbatch.files.source import OnError, Reading, unreadable
 from ringbatch.files.video.containers import flaw
 from ringbatch.frames.chunk import Label
 from ringbatch.frames.packet import Packet
 from ringbatch.frames.spec import Spec
 from ringbatch.transform.conversion import recipe_of
-from ringbatch.transform.view import as_meta
+from ringbatch.transform.view import META_KEY, WHOLE, as_meta
+from ringbatch.video import decoder
 from ringbatch.video.camera.demuxer import Demuxer, on_one_timeline
 from ringbatch.video.camera.opening import open_camera
 from ringbatch.video.camera.settings import CameraSettings
 
 SENT_AS_THEY_ARE = "h264", "h265", "jpeg"
+
+
+class Decoded(NamedTuple):
+    """A frame that can't travel as a packet. Its `meta` has the shape of its pixels, as a packet's would."""
+
+    array: Any
+    meta: dict[str, Any] | None
+
+
+def decoded_for_daemon(decoded: decoder.Picture, picture: Picture) -> Decoded:
+    view = decoded.image.view
+    array = picture.fit_video(replace(decoded, image=decoded.image.with_view(WHOLE)))
+    return Decoded(array, None if view == WHOLE else {META_KEY: view})
 
 
 def wants_packets(spec: Spec) -> bool:

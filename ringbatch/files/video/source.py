@@ -11,7 +11,7 @@ from ringbatch.files.source import OnError, Reading, Source, unreadable
 from ringbatch.files.video.containers import CUT_OFF, flaw, mp4_cut_at
 from ringbatch.files.video.in_order import Gap, InOrder
 from ringbatch.files.video.live import LiveVideo as LiveVideo
-from ringbatch.files.video.packets import packets_of
+from ringbatch.files.video.packets import decoded_for_daemon, packets_of
 from ringbatch.frames.packet import VIDEO_ENCODINGS
 from ringbatch.frames.spec import Spec
 from ringbatch.video import decoder
@@ -39,18 +39,20 @@ class VideoFile(Source):
         raise errors[0]
 
     def read(self, spec: Spec, on_error: OnError, as_packets: bool = False) -> Iterator[Reading]:
-        """With `as_packets`, each frame is a `Packet`, if the file allows."""
+        """With `as_packets`, each frame is a `Packet` if the file allows, and else `Decoded`."""
         packets = packets_of(self._path, on_error) if as_packets else None
-        return packets or self._fitted(spec, on_error)
+        return packets or self._fitted(spec, on_error, as_packets)
 
-    def _fitted(self, spec: Spec, on_error: OnError) -> Iterator[Reading]:
+    def _fitted(self, spec: Spec, on_error: OnError, for_daemon: bool) -> Iterator[Reading]:
         picture, refusal = Picture(spec), None
         for decoded in self._frames():
             if isinstance(decoded, FrameError):
                 on_error(decoded)
                 continue
             try:
-                reading = Reading(picture.fit_video(decoded[0]), decoded[1])
+                reading = Reading(
+                    decoded_for_daemon(decoded[0], picture) if for_daemon else picture.fit_video(decoded[0]), decoded[1]
+                )
             except FrameError as error:
                 if str(error) != refusal:  # Most causes hold for every frame.
                     on_error(unreadable(self.name, error))

@@ -1,5 +1,6 @@
 """Visits: frames taken from all that the ring has, by a reader with no place in the stream."""
 
+import itertools
 import random
 
 from ringbatch.ring.rules.rule import BUDGET, Rule
@@ -29,6 +30,27 @@ class Peek(_Visit):
     def take(self, stop: int) -> Excerpt:
         excerpt = self.window.excerpt(max(self._oldest, stop - self.options.batch_size), stop)
         excerpt.fresh = 0
+        return excerpt
+
+
+class Glance(_Visit):
+    """The newest of the frames that have come since its last batch. With `latest`, only one of each source."""
+
+    _seen = 0
+
+    def ready(self, stop: int, final: bool, now: float) -> bool:
+        return stop > max(self._oldest, self._seen)
+
+    def take(self, stop: int) -> Excerpt:
+        window, first, size = self.window, max(self._oldest, self._seen), self.options.batch_size
+        if self.options.latest:
+            heard_last = itertools.islice(reversed(window.sources.values()), size)
+            frames = {stop - 1, *(source.stored[-1].stop - 1 for source in heard_last if source.stored)}
+            newest = sorted(frame for frame in frames if first <= frame < stop)[-size:]
+            excerpt = window.join([window.frame(window.find(frame), frame) for frame in newest])
+        else:
+            excerpt = window.excerpt(max(first, stop - size), stop)
+        excerpt.fresh, self._seen = 0, stop
         return excerpt
 
 
