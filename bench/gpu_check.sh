@@ -41,7 +41,7 @@ check() {
     local workers=$(($(nproc) < 12 ? $(nproc) : 12))
     step "packages" 20 python3 bench/gpu_kit.py unpack "$packages"
     step "C modules" 60 bash -c 'python3 setup.py -q build_ext --inplace --build-temp "$0" --build-lib "$0/built" &&
-        python3 -c "from ringbatch.compiled import MISSING; assert not MISSING, MISSING"' "$packages"
+        python3 -c "from ringbatch.runtime.compiled import MISSING; assert not MISSING, MISSING"' "$packages"
     step "machine" 60 python3 -c '
 import sys, torch
 if not torch.cuda.is_available():

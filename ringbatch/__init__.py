@@ -30,11 +30,11 @@ if TYPE_CHECKING:
     from ringbatch.consumer.observing.observer import Observer
     from ringbatch.consumer.sync import Sync
     from ringbatch.daemon.server import Server
+    from ringbatch.embedded.ring import Ring
     from ringbatch.files.recording.dataset import Recording
     from ringbatch.files.recording.episode import record
     from ringbatch.files.recording.incident import record_last
     from ringbatch.files.recording.observations import Observations
-    from ringbatch.ring.embedded import Ring
     from ringbatch.transform.model_recipes import stream_for
 
 # These load torch or the daemon, which a sensor's process has no use for.
@@ -47,7 +47,7 @@ _ON_FIRST_USE = {
     "Observer": "consumer.observing.observer",
     "Ragged": "consumer.batch.ragged",
     "Recording": "files.recording.dataset",
-    "Ring": "ring.embedded",
+    "Ring": "embedded.ring",
     "Server": "daemon.server",
     "Sync": "consumer.sync",
     "peek": "consumer.consumer",

@@ -17,16 +17,14 @@ from tests.support.isolation import need
 
 # A part imports only from parts on earlier lines.
 LAYERS = """
-url_secrets compiled version on_drop
-errors forks graph_capture
-checks
-deadline frames
-turn
+version errors
+runtime
+frames
 ring transform
 protocol
 video
 ingest producer consumer
-daemon files ring.embedded
+daemon files embedded
 cluster
 __init__
 cli
@@ -54,8 +52,7 @@ print(rb.get_include(), sum(name.endswith("._native") for name in sys.modules if
 
 
 def part_of(module):
-    names = [*module.split("."), "__init__"]
-    return "ring.embedded" if names[1:3] == ["ring", "embedded"] else names[1]
+    return [*module.split("."), "__init__"][1]
 
 
 def imported_parts(path):

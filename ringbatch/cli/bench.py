@@ -11,9 +11,8 @@ from rich.filesize import decimal
 from rich.progress import Progress
 from rich.table import Column, Table
 
-from ringbatch import checks
 from ringbatch.cli.terminal import console, errors
-from ringbatch.errors import ConfigError
+from ringbatch.errors import ConfigError, checks
 from ringbatch.frames.spec import Spec, notation
 from ringbatch.ring.settings import DEFAULT_CAPACITY, device_name
 

@@ -22,7 +22,7 @@ class Children:
 
     def __init__(self, environment: dict[str, str]) -> None:
         self._environment = {**os.environ, **environment}
-        context.set_forkserver_preload(["ringbatch.daemon.server", "ringbatch.ring.embedded"])
+        context.set_forkserver_preload(["ringbatch.daemon.server", "ringbatch.embedded.ring"])
         self._children: dict[Connection, BaseProcess] = {}
 
     @property

@@ -18,7 +18,7 @@ from ringbatch.cli.demo_roles import HEIGHT, NAME, STREAM, WIDTH
 from ringbatch.cli.terminal import console, plain, table
 from ringbatch.cli.view import viewing
 from ringbatch.daemon.config import Config
-from ringbatch.url_secrets import is_url
+from ringbatch.errors.url_secrets import is_url
 from ringbatch.video.camera.urls import source_name
 
 SPEC = f"float32[3,{HEIGHT},{WIDTH}]"

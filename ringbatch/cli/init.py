@@ -10,10 +10,10 @@ from rich.filesize import decimal
 import ringbatch as rb
 from ringbatch.cli.options import SOURCES, Fields, Topic
 from ringbatch.cli.terminal import plain
+from ringbatch.errors.url_secrets import HIDDEN, without_secrets
 from ringbatch.files.reading import open_source
 from ringbatch.frames.spec import Spec
 from ringbatch.ring.settings import DEFAULT_CAPACITY
-from ringbatch.url_secrets import HIDDEN, without_secrets
 
 _RING_BYTES = 512 << 20
 _CONFIG = """\

@@ -13,10 +13,9 @@ from typing import Annotated
 import typer
 
 import ringbatch as rb
-from ringbatch import checks, deadline
 from ringbatch.cli.options import Daemon, End, Force, Key, Patience, Rate, ServerKey, Target
 from ringbatch.cli.terminal import Complaints, console, errors, plain
-from ringbatch.errors import quoted
+from ringbatch.errors import checks, quoted
 from ringbatch.files.pace import Pace
 from ringbatch.files.recording.incident import Incident
 from ringbatch.files.recording.output import Output
@@ -27,6 +26,7 @@ from ringbatch.files.recording.series import Limits
 from ringbatch.files.recording.span import Span
 from ringbatch.files.recording.writer import FORMATS
 from ringbatch.protocol import dialer
+from ringbatch.runtime import deadline
 
 Words = Annotated[
     list[str], typer.Argument(metavar="[STREAM]... FILE", help="Which streams, if not all, and the .mcap or .mp4 file.")

@@ -12,7 +12,6 @@ import typer
 from rich.filesize import decimal
 
 import ringbatch as rb
-from ringbatch import compiled
 from ringbatch.cli.options import Daemon
 from ringbatch.cli.terminal import interrupt_on_signals, plain
 from ringbatch.daemon import systemd
@@ -23,6 +22,7 @@ from ringbatch.errors import quoted
 from ringbatch.frames.spec import Spec
 from ringbatch.ingest.inputs import FORMAT_NAMES
 from ringbatch.protocol import dialer
+from ringbatch.runtime import compiled
 from ringbatch.transform.conversion import converting, stored_spec
 
 

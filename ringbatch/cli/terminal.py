@@ -12,7 +12,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ringbatch.errors import quoted
-from ringbatch.url_secrets import HIDDEN, lacks_scheme, without_secrets
+from ringbatch.errors.url_secrets import HIDDEN, lacks_scheme, without_secrets
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)

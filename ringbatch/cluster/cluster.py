@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ringbatch import checks
 from ringbatch.daemon.handle import ConfigSource, ServiceHandle
 from ringbatch.daemon.server import Server
 from ringbatch.daemon.service import Contents
-from ringbatch.errors import ConfigError, import_extra, quoted
+from ringbatch.errors import ConfigError, checks, import_extra, quoted
 from ringbatch.frames import labels
 from ringbatch.ingest.loop import Loop
 from ringbatch.ingest.refusals import Refusals

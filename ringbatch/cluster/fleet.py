@@ -15,7 +15,6 @@ from typing import Any
 
 import ray
 
-from ringbatch import deadline, forks
 from ringbatch.cluster import actors
 from ringbatch.cluster.actors import Seat
 from ringbatch.cluster.member import LEASE
@@ -26,6 +25,7 @@ from ringbatch.cluster.site import SILENCE, Orders, Site
 from ringbatch.daemon.config import Config
 from ringbatch.errors import Error, ResourceError, quoted
 from ringbatch.protocol import address
+from ringbatch.runtime import deadline, forks
 from ringbatch.video.camera.settings import CameraSettings
 
 log = logging.getLogger("ringbatch")

@@ -7,7 +7,7 @@ from typing import Any
 from ringbatch.cluster.shares import Shares
 from ringbatch.cluster.site import Site
 from ringbatch.daemon.config import Config
-from ringbatch.url_secrets import without_secrets
+from ringbatch.errors.url_secrets import without_secrets
 from ringbatch.video.camera.settings import CameraSettings
 
 _NO_STATUS: dict[str, Any] = {"listen": [None], "streams": {}, "cameras": {}, "refused": 0, "last_refusal": None}

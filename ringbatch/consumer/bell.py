@@ -8,8 +8,8 @@ import socket
 import threading
 import weakref
 
-from ringbatch import deadline
 from ringbatch.errors import needing_descriptors
+from ringbatch.runtime import deadline
 
 
 class Bell:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from ringbatch import deadline
 from ringbatch.consumer.batch.batch import Batch
 from ringbatch.consumer.batch.build import Release, build_batch, checked_out
 from ringbatch.consumer.bell import Bell
@@ -24,8 +23,9 @@ from ringbatch.ring.memory import fences
 from ringbatch.ring.memory.gpu import resolve_device
 from ringbatch.ring.memory.views import Views
 from ringbatch.ring.settings import Limit, ReadOptions, device_name
+from ringbatch.runtime import deadline
+from ringbatch.runtime.turn import Turn
 from ringbatch.transform.originals import shown_spec
-from ringbatch.turn import Turn
 
 Result = TypeVar("Result")
 

@@ -21,8 +21,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ringbatch import deadline
 from ringbatch.consumer.receipts import Receipt, Signer, WithReceipts
+from ringbatch.runtime import deadline
 
 NO_END = -1
 # Longer than a worker takes to start or to collate. One that hangs must not hang the end of the loop for good.

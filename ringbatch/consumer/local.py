@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ringbatch import deadline
 from ringbatch.consumer.bell import Bell
 from ringbatch.consumer.link import Link
 from ringbatch.errors import ClosedError
@@ -21,7 +20,8 @@ from ringbatch.ring.memory.views import Views
 from ringbatch.ring.reader import Reader
 from ringbatch.ring.settings import Limit, ReadOptions
 from ringbatch.ring.stream import Stream
-from ringbatch.turn import Turn
+from ringbatch.runtime import deadline
+from ringbatch.runtime.turn import Turn
 
 Result = TypeVar("Result")
 

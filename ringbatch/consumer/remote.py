@@ -11,11 +11,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from ringbatch import checks, deadline, forks
 from ringbatch.consumer.batch.replying import Route
 from ringbatch.consumer.bell import Bell
 from ringbatch.consumer.link import Link
-from ringbatch.errors import ConfigError, quoted
+from ringbatch.errors import ConfigError, checks, quoted
 from ringbatch.frames.matching import Clock
 from ringbatch.frames.spec import Spec
 from ringbatch.protocol import address, messages
@@ -38,6 +37,7 @@ from ringbatch.ring.memory.gpu import resolve_device, visible_gpu
 from ringbatch.ring.memory.host import Descriptors
 from ringbatch.ring.memory.views import Views
 from ringbatch.ring.settings import Limit, ReadOptions
+from ringbatch.runtime import deadline, forks
 from ringbatch.transform.conversion import converting, stored_spec
 from ringbatch.transform.originals import shown_spec
 

@@ -8,13 +8,13 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping
 from itertools import groupby
 
-from ringbatch import checks, deadline
 from ringbatch.consumer.batch.batch import Batch, copy_of_rows
 from ringbatch.consumer.consumer import Consumer
 from ringbatch.consumer.sync_track import SyncTrack
-from ringbatch.errors import ConfigError, EndOfStream, Timeout, quoted
+from ringbatch.errors import ConfigError, EndOfStream, Timeout, checks, quoted
 from ringbatch.frames.matching import SECOND, Clock, Item, Matcher
 from ringbatch.ring.settings import Limit
+from ringbatch.runtime import deadline
 
 # Frames of a `between` stream that wait for a match: over a minute of a 1 kHz sensor.
 MAX_BETWEEN = 100_000

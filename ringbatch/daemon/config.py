@@ -11,8 +11,8 @@ import msgspec
 import numpy as np
 import tomli
 
-from ringbatch import checks
-from ringbatch.errors import ConfigError, FrameError, quoted
+from ringbatch.errors import ConfigError, FrameError, checks, quoted
+from ringbatch.errors.url_secrets import lacks_scheme
 from ringbatch.frames.check import Offer
 from ringbatch.frames.chunk import Label
 from ringbatch.frames.spec import Spec
@@ -23,7 +23,6 @@ from ringbatch.protocol import address
 from ringbatch.ring.settings import RingSettings
 from ringbatch.transform.conversion import converting, warn_of_missing_scale
 from ringbatch.transform.image_check import check_for
-from ringbatch.url_secrets import lacks_scheme
 from ringbatch.video.camera.settings import CameraSettings, checked_cameras
 
 DEFAULT_NAME = "robot"

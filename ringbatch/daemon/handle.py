@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
-from ringbatch import checks
 from ringbatch.daemon.config import Config
 from ringbatch.daemon.service import MakeContents, Service
-from ringbatch.errors import ResourceError, quoted
+from ringbatch.errors import ResourceError, checks, quoted
 from ringbatch.protocol import address
 
 ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Config

@@ -16,9 +16,9 @@ from ringbatch.frames.arrays import Array, dtype_name
 from ringbatch.frames.chunk import Chunk
 from ringbatch.frames.copying import copy_past_cache
 from ringbatch.frames.packet import VIDEO_ENCODINGS, Packet
-from ringbatch.graph_capture import relaxed_if_torch_uses_cuda
 from ringbatch.ingest.queue import SMALL_BYTES, IngestQueue
 from ringbatch.protocol.input_messages import InputWelcome, ReadInput
+from ringbatch.runtime.graph_capture import relaxed_if_torch_uses_cuda
 from ringbatch.transform.conversion import table_of
 from ringbatch.transform.packets import decoding_spec
 

@@ -8,7 +8,6 @@ from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Protocol, TypeAlias
 
-from ringbatch import forks
 from ringbatch.daemon.config import Config
 from ringbatch.daemon.metrics import Metrics
 from ringbatch.daemon.served_stream import ServedStream
@@ -16,6 +15,7 @@ from ringbatch.daemon.unix_listener import Claim, UnixListener
 from ringbatch.errors import ClosedError, ConfigError, Error, ResourceError, needing_descriptors, quoted
 from ringbatch.ingest.loop import Loop
 from ringbatch.ingest.refusals import Refusals
+from ringbatch.runtime import forks
 
 log = logging.getLogger("ringbatch")
 

@@ -12,7 +12,6 @@ from typing import Any, Protocol
 
 from msgspec import Raw
 
-from ringbatch import forks
 from ringbatch.daemon.consumer_peer import ConsumerPeer
 from ringbatch.daemon.loader_peer import LoaderPeer
 from ringbatch.daemon.observer_peer import ObserverPeer
@@ -43,6 +42,7 @@ from ringbatch.protocol.messages import (
     check_version,
     parsed,
 )
+from ringbatch.runtime import forks
 
 # A consumer's greeting can name a thousand sources.
 _MAX_MESSAGE = 4 << 20

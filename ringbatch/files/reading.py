@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ringbatch.errors import ConfigError, quoted
+from ringbatch.errors.url_secrets import HIDDEN, is_url, lacks_scheme
 from ringbatch.files.bags import mcap_records, parts
 from ringbatch.files.bags.bag import Bag
 from ringbatch.files.clouds import formats as clouds
@@ -15,7 +16,6 @@ from ringbatch.files.source import OnError, Reading, Source, fail, unreadable
 from ringbatch.files.video.source import LiveVideo, VideoFile
 from ringbatch.frames.spec import Spec
 from ringbatch.transform import images
-from ringbatch.url_secrets import HIDDEN, is_url, lacks_scheme
 
 _NEEDS_SCHEME = '. If it is a URL, start it with a scheme such as "rtsp://"'
 

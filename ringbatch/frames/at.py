@@ -9,8 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
-from ringbatch import checks
-from ringbatch.errors import ConfigError, quoted
+from ringbatch.errors import ConfigError, checks, quoted
 from ringbatch.frames.spec import Spec
 
 MAX_INPUTS, MAX_ROWS = 64, 4096

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ringbatch import compiled
 from ringbatch.frames.arrays import Array
+from ringbatch.runtime import compiled
 
 
 def _fence_by_lock() -> None:

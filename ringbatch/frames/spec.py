@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ringbatch import checks
-from ringbatch.errors import ConfigError, quoted
+from ringbatch.errors import ConfigError, checks, quoted
 
 _NUMPY_NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
 # NumPy has no bfloat16, so its bits are carried as int16.

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ringbatch import checks
-from ringbatch.errors import ConfigError, ResourceError, quoted
+from ringbatch.errors import ConfigError, ResourceError, checks, quoted
 from ringbatch.protocol import address, keys
 
 KEYS = "key", "allow", "insecure", "unix_group"

@@ -1,13 +1,12 @@
 """The `[[inputs]]` of a config: sockets for publishers that exist already."""
 
-from collections.abc import Mapping
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ringbatch import checks
-from ringbatch.errors import ConfigError, quoted
+from ringbatch.errors import ConfigError, checks, quoted
 from ringbatch.frames.spec import Field, Spec
 from ringbatch.ingest.formats import FORMATS
 from ringbatch.protocol import address, keys

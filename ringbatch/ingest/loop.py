@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from ringbatch import deadline
+from ringbatch.runtime import deadline
 
 Task = Callable[[], None]
 Result = TypeVar("Result")

@@ -6,9 +6,9 @@ import select
 import weakref
 from collections import deque
 
-from ringbatch import deadline
 from ringbatch.errors import needing_descriptors
 from ringbatch.protocol.replies import WINDOW_BYTES, Answer
+from ringbatch.runtime import deadline
 
 
 class Inbox:

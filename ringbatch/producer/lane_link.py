@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from ringbatch import deadline
 from ringbatch.errors import ResourceError
 from ringbatch.frames.arrays import Array
 from ringbatch.frames.chunk import Chunk, Label, lengths_of
@@ -57,6 +56,7 @@ from ringbatch.protocol.messages import (
 )
 from ringbatch.protocol.replies import Answer
 from ringbatch.ring.memory.host import Descriptors, HostMirror
+from ringbatch.runtime import deadline
 
 _WAKE = Wake()
 

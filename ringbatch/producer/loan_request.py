@@ -5,8 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ringbatch import checks
-from ringbatch.errors import ConfigError, quoted
+from ringbatch.errors import ConfigError, checks, quoted
 from ringbatch.frames.check import FrameCheck, Offer
 from ringbatch.frames.chunk import Label
 from ringbatch.frames.spec import CARRIERS

@@ -12,14 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from ringbatch import checks, deadline
-from ringbatch.errors import ClosedError, ConfigError, Error, ResourceError, Timeout
+from ringbatch.errors import ClosedError, ConfigError, Error, ResourceError, Timeout, checks
 from ringbatch.frames import labels
 from ringbatch.frames.check import FrameCheck, packed_metas
 from ringbatch.frames.chunk import Chunk, Label, Stamps
 from ringbatch.frames.packet import Encoded, Packet, encoding_named, packet_bytes
 from ringbatch.frames.spec import Spec
-from ringbatch.graph_capture import relaxed_if_torch_uses_cuda
 from ringbatch.producer.backlog import Admit
 from ringbatch.producer.lane_link import LaneLink
 from ringbatch.producer.link import Identity, Link
@@ -29,6 +27,8 @@ from ringbatch.producer.send_loop import CLOSE_PATIENCE, SLICE, SendLoop
 from ringbatch.producer.zmq_link import ZmqLink
 from ringbatch.protocol import keys, replies
 from ringbatch.protocol.messages import UNNAMED_VERSION
+from ringbatch.runtime import deadline
+from ringbatch.runtime.graph_capture import relaxed_if_torch_uses_cuda
 from ringbatch.transform.packets import check_takes_packets
 from ringbatch.version import __version__
 

@@ -10,12 +10,12 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from ringbatch import deadline, forks
 from ringbatch.errors import ClosedError, ConfigError, Error, FrameError, Timeout
 from ringbatch.frames.chunk import Chunk, Label
 from ringbatch.producer.backlog import Admit, Backlog
 from ringbatch.producer.link import Link, checked_again
-from ringbatch.turn import Turn
+from ringbatch.runtime import deadline, forks
+from ringbatch.runtime.turn import Turn
 
 log = logging.getLogger("ringbatch")
 

@@ -11,7 +11,6 @@ import zmq
 from zmq.utils import garbage
 from zmq.utils.monitor import recv_monitor_message
 
-from ringbatch import deadline
 from ringbatch.errors import ConfigError, Error, needing_descriptors, quoted
 from ringbatch.frames.chunk import Chunk
 from ringbatch.frames.labels import NO_INFO
@@ -22,6 +21,7 @@ from ringbatch.protocol import address, header, keys, messages
 from ringbatch.protocol.lane import Area, Lane, lane_blocks
 from ringbatch.protocol.messages import EndAt, Goodbye, Goto, Hurry, Progress, Received, Welcome, encode
 from ringbatch.protocol.replies import Answer
+from ringbatch.runtime import deadline
 
 # A daemon speaks every second, and nothing that is sent to it can delay that.
 _SILENCE = 4.0

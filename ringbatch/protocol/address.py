@@ -11,8 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from ringbatch import checks
-from ringbatch.errors import ConfigError, ResourceError, quoted
+from ringbatch.errors import ConfigError, ResourceError, checks, quoted
 
 
 def daemon_name(name: object) -> str:

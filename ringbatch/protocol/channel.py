@@ -14,10 +14,10 @@ from typing import Any
 import msgpack
 import msgspec
 
-from ringbatch import deadline, forks
 from ringbatch.errors import ResourceError, needing_descriptors
 from ringbatch.protocol import address
 from ringbatch.protocol.messages import encode
+from ringbatch.runtime import deadline, forks
 
 _READ_BYTES = 1 << 16
 _MAX_FDS = 253

@@ -4,11 +4,11 @@ import contextlib
 import time
 from typing import Any
 
-from ringbatch import deadline, forks
 from ringbatch.errors import Error, ResourceError, quoted
 from ringbatch.protocol import address
 from ringbatch.protocol.channel import Channel, Disconnected
 from ringbatch.protocol.messages import Greeting, Reload, Status, raise_if_refusal
+from ringbatch.runtime import deadline, forks
 
 _REDIAL = 0.05
 # How long a daemon that is there gets to answer, even when the caller has no time left.

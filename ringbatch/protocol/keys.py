@@ -8,8 +8,7 @@ from typing import NamedTuple
 import zmq
 from zmq.auth import certs
 
-from ringbatch import checks
-from ringbatch.errors import ConfigError, ResourceError
+from ringbatch.errors import ConfigError, ResourceError, checks
 
 _MAX_FILE_BYTES = 1 << 16
 _Z85_KEY = re.compile(rb"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")

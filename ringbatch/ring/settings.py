@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ringbatch import checks
-from ringbatch.errors import ConfigError, quoted
+from ringbatch.errors import ConfigError, checks, quoted
 from ringbatch.frames.spec import Spec
 
 DEFAULT_CAPACITY = 128

@@ -10,7 +10,7 @@ from ringbatch.errors import FrameError, quoted
 from ringbatch.frames.arrays import Array, as_array
 from ringbatch.frames.chunk import GpuWork
 from ringbatch.frames.spec import Field, notation
-from ringbatch.graph_capture import RelaxedCaptureMode
+from ringbatch.runtime.graph_capture import RelaxedCaptureMode
 from ringbatch.transform import host_kernel
 from ringbatch.transform.image import Image, dtype_name
 from ringbatch.transform.levels import Levels, clamping_warning, levels_for

@@ -15,7 +15,7 @@ import torch
 from ringbatch.errors import ResourceError, import_extra
 from ringbatch.frames.chunk import Launch
 from ringbatch.frames.spec import Field
-from ringbatch.graph_capture import RelaxedCaptureMode
+from ringbatch.runtime.graph_capture import RelaxedCaptureMode
 from ringbatch.transform import reference
 from ringbatch.transform.converter import Converter
 from ringbatch.transform.image import Image, as_tensor

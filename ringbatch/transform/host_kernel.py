@@ -1,7 +1,7 @@
 """The C kernel, where it was built. No torch."""
 
-from ringbatch import compiled
 from ringbatch.frames.arrays import Array
+from ringbatch.runtime import compiled
 from ringbatch.transform.image import Image
 from ringbatch.transform.plan import Plan
 

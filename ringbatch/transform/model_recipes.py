@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ringbatch import checks
-from ringbatch.errors import ConfigError, import_extra, quoted
+from ringbatch.errors import ConfigError, checks, import_extra, quoted
 from ringbatch.frames.spec import Field, notation
 from ringbatch.transform.converter import Converter
 from ringbatch.transform.recipe import Recipe

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ringbatch import checks
-from ringbatch.errors import ConfigError, FrameError, quoted
+from ringbatch.errors import ConfigError, FrameError, checks, quoted
 from ringbatch.transform.colors import FORMATS, MATRICES
 from ringbatch.transform.geometry import Geometry, fitted, resized_then_cropped
 from ringbatch.transform.view import WHOLE, Box, Cut, View

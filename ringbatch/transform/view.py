@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from ringbatch import checks
-from ringbatch.errors import ConfigError, FrameError, quoted
+from ringbatch.errors import ConfigError, FrameError, checks, quoted
 from ringbatch.frames.labels import unpack_meta
 
 # Top, left, height and width.

@@ -8,7 +8,7 @@ import pytest
 
 import ringbatch as rb
 from ringbatch.daemon.config import Config
-from ringbatch.url_secrets import without_secrets
+from ringbatch.errors.url_secrets import without_secrets
 from ringbatch.video.camera.opening import how_to_open
 from ringbatch.video.camera.urls import expanded, source_name
 

@@ -20,7 +20,7 @@ import torch
 import ringbatch as rb
 from ringbatch.files.recording.output import Output
 from ringbatch.files.recording.recorder import Recorder
-from ringbatch.turn import Turn
+from ringbatch.runtime.turn import Turn
 from tests.support import video
 
 WORDS = 4200  # Large enough to be written into the ring directly.

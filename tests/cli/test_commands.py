@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ringbatch as rb
-from ringbatch import compiled
+from ringbatch.runtime import compiled
 from tests.support.helpers import COMMAND, PATIENCE, run, sensor_file, slow
 
 

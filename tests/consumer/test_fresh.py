@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ringbatch as rb
-from ringbatch import deadline
 from ringbatch.consumer import consumer as consumer_module
 from ringbatch.consumer import local
-from ringbatch.ring import embedded
+from ringbatch.embedded import ring as embedded
+from ringbatch.runtime import deadline
 from tests.ring.test_accounting import Clock
 from tests.support import roles
 from tests.support.helpers import PATIENCE, freeze, wait_until

@@ -15,7 +15,7 @@ import atheris
 
 with atheris.instrument_imports(include=["ringbatch"]):
     import ringbatch.daemon.server
-    import ringbatch.ring.embedded  # noqa: F401 (and so that torch is not loaded during the first input)
+    import ringbatch.embedded.ring  # noqa: F401 (and so that torch is not loaded during the first input)
     from tests.fuzz import targets
 
 if __name__ == "__main__":

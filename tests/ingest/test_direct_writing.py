@@ -15,11 +15,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import ringbatch as rb
-from ringbatch import compiled
 from ringbatch.frames import copying
 from ringbatch.producer.burst import Burst
 from ringbatch.producer.lane_link import LaneLink
 from ringbatch.protocol.lane import IN_RING, ON_GPU
+from ringbatch.runtime import compiled
 from tests.support import roles
 from tests.support.helpers import PATIENCE, freeze, numbered, numbers, wait_until
 from tests.support.raw_peers import PRODUCE, connected

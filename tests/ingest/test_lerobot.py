@@ -138,7 +138,9 @@ def test_a_cameras_latency_is_taken_off_its_stamps(cleanup, tmp_path):
 def test_two_robots_cameras_are_never_one_source(cleanup, names):
     context = cleanup.enter_context(zmq.Context())
     sockets = [cleanup.enter_context(context.socket(zmq.PUSH)) for _ in range(2)]
-    inputs = [{"connect": it.bind_to_random_port("tcp://127.0.0.1"), "socket": "pull", "format": "lerobot"} for it in sockets]
+    inputs = [
+        {"connect": it.bind_to_random_port("tcp://127.0.0.1"), "socket": "pull", "format": "lerobot"} for it in sockets
+    ]
     for given, name in zip(inputs, names, strict=False):
         given["source"] = name
     cleanup.enter_context(rb.Server({"streams": {"cam": CAMERAS["plain"]}, "inputs": inputs, "device": "cpu"}))

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ringbatch as rb
-from ringbatch import deadline
 from ringbatch.consumer import consumer, local
-from ringbatch.ring import embedded
+from ringbatch.embedded import ring as embedded
+from ringbatch.runtime import deadline
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -19,7 +19,7 @@ COMMAND = [sys.executable, "-m", "ringbatch"]
 PATIENCE = 30
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["ringbatch.daemon.server", "ringbatch.ring.embedded", "tests.support.helpers"])
+context.set_forkserver_preload(["ringbatch.daemon.server", "ringbatch.embedded.ring", "tests.support.helpers"])
 
 
 def wait_until(condition, patience=PATIENCE):

@@ -10,12 +10,12 @@ from pathlib import Path
 import zmq
 from rich.filesize import decimal
 
-from ringbatch import compiled
 from ringbatch.cli.diagnosis.finding import Finding
 from ringbatch.daemon.config import Config
 from ringbatch.errors import Error
 from ringbatch.protocol import address
 from ringbatch.ring.memory.host import available_bytes
+from ringbatch.runtime import compiled
 from ringbatch.transform import host_kernel
 from ringbatch.transform.conversion import stored_spec
 

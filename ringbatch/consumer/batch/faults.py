@@ -2,8 +2,8 @@
 
 import weakref
 
-from ringbatch.compiled import consumer as _native
 from ringbatch.ring.memory.host import HostMirror
+from ringbatch.runtime.compiled import consumer as _native
 
 _WRITE = (
     "ringbatch: this process wrote to a batch that is a read-only view of the ring, and has to end. "

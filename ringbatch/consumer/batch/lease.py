@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ringbatch.consumer.batch.inherited import Leased, copy_for_children
-from ringbatch.on_drop import OnDrop
+from ringbatch.runtime.on_drop import OnDrop
 
 # Storages are watched, because they alone outlive every slice, array, DLPack capsule and autograd graph of a batch.
 _watched: dict[weakref.ref[Any], Leased] = {}

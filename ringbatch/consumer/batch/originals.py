@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ringbatch import checks
 from ringbatch.consumer.batch.boxes import checked_boxes
 from ringbatch.consumer.batch.ragged import Ragged
-from ringbatch.errors import ConfigError, FrameError, quoted
+from ringbatch.errors import ConfigError, FrameError, checks, quoted
 from ringbatch.frames.chunk import Label, Record
 from ringbatch.frames.labels import unpack_meta
 from ringbatch.frames.spec import Field

@@ -7,8 +7,7 @@ from itertools import accumulate
 
 import torch
 
-from ringbatch import checks
-from ringbatch.errors import ConfigError
+from ringbatch.errors import ConfigError, checks
 
 
 class Ragged:

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ringbatch import deadline
 from ringbatch.consumer.batch.ragged import Ragged
 from ringbatch.errors import ConfigError, FrameError, Timeout, quoted
-from ringbatch.graph_capture import relaxed_if_torch_uses_cuda
 from ringbatch.protocol.channel import Channel, Disconnected
 from ringbatch.protocol.messages import Replies, raise_if_refusal
 from ringbatch.protocol.replies import MAX_REPLY_BYTES, Answer, Answers
-from ringbatch.turn import Turn
+from ringbatch.runtime import deadline
+from ringbatch.runtime.graph_capture import relaxed_if_torch_uses_cuda
+from ringbatch.runtime.turn import Turn
 
 # Seconds for which a daemon may take nothing.
 _PATIENCE = 5.0

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ringbatch.graph_capture import RelaxedCaptureMode
 from ringbatch.ring.memory.gpu import side_stream
+from ringbatch.runtime.graph_capture import RelaxedCaptureMode
 
 _MOVING = frozenset({"cuda", "to", "type_as"})
 TRANSFERS = _MOVING | {"__setitem__", "copy_"}

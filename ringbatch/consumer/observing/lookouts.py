@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from ringbatch import deadline
 from ringbatch.consumer.link import Link
 from ringbatch.consumer.local import Alarm, LocalLink, Shared
 from ringbatch.consumer.remote import RemoteLink
@@ -16,6 +15,7 @@ from ringbatch.protocol.channel import Disconnected
 from ringbatch.protocol.dialer import PATIENCE, Dialer
 from ringbatch.protocol.messages import Failure, Observe
 from ringbatch.ring.looking import Lack, Look, Looker, Sight, Watched
+from ringbatch.runtime import deadline
 
 
 class Lookout(ABC):

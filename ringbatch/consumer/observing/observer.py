@@ -11,17 +11,17 @@ from typing import Any, TypeVar
 
 import torch
 
-from ringbatch import checks, deadline
 from ringbatch.consumer.batch.batch import Batch
 from ringbatch.consumer.consumer import Consumer
 from ringbatch.consumer.local import Alarm
 from ringbatch.consumer.observing.lookouts import LocalLookout, Lookout, RemoteLookout
 from ringbatch.consumer.observing.observation import Fields, Observation, blended, zeros
-from ringbatch.errors import ClosedError, ConfigError, EndOfStream, Timeout, quoted
+from ringbatch.errors import ClosedError, ConfigError, EndOfStream, Timeout, checks, quoted
 from ringbatch.frames.at import At, check_blends, checked_inputs
 from ringbatch.ring.looking import Chosen, Lack, Look, Sight
 from ringbatch.ring.settings import Limit
-from ringbatch.turn import Turn
+from ringbatch.runtime import deadline
+from ringbatch.runtime.turn import Turn
 
 log = logging.getLogger("ringbatch")
 

@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset, default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map  # The way that torch documents to extend it.
 
-from ringbatch import checks
 from ringbatch.consumer.batch.ragged import Ragged
-from ringbatch.errors import ConfigError, FrameError, quoted
+from ringbatch.errors import ConfigError, FrameError, checks, quoted
 from ringbatch.files.bags import parts
 from ringbatch.files.recording import index
 from ringbatch.files.recording.bag_frames import BagFrames

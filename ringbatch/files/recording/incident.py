@@ -7,8 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 
-from ringbatch import checks
-from ringbatch.errors import Error, ResourceError, quoted
+from ringbatch.errors import Error, ResourceError, checks, quoted
 from ringbatch.files.recording.entry import Entry, RecordedStream
 from ringbatch.files.recording.fitting import converted
 from ringbatch.files.recording.input_link import InputLink, WallClock

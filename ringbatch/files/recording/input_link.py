@@ -8,7 +8,6 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from ringbatch import deadline
 from ringbatch.errors import ConfigError, ResourceError, quoted
 from ringbatch.files.recording.entry import Entry, RecordedStream
 from ringbatch.files.recording.fitting import as_sent, converted
@@ -20,6 +19,7 @@ from ringbatch.protocol import address
 from ringbatch.protocol.channel import Channel, Disconnected
 from ringbatch.protocol.input_messages import MORE, PAGE_LENGTH, InputWelcome, Page, Piece, ReadInput
 from ringbatch.protocol.messages import parsed, raise_if_refusal
+from ringbatch.runtime import deadline
 from ringbatch.transform.conversion import converting, recipe_of, stored_spec, takes_images_of
 from ringbatch.transform.image import Image
 from ringbatch.transform.originals import shown_label

@@ -10,8 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ringbatch import checks
-from ringbatch.errors import ConfigError, Error, ResourceError, import_extra, quoted
+from ringbatch.errors import ConfigError, Error, ResourceError, checks, import_extra, quoted
 from ringbatch.files.picture import Picture
 from ringbatch.files.recording.container import exists_already
 from ringbatch.files.recording.entry import Entry

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ringbatch import deadline
 from ringbatch.errors import EndOfStream, ResourceError, quoted
 from ringbatch.files.recording.entry import Entry
 from ringbatch.files.recording.input_link import WallClock, changed
@@ -23,6 +22,7 @@ from ringbatch.protocol.messages import Ask, Leave, MapSegment, Memory, Resync, 
 from ringbatch.ring.events import End, Grant, Ready, Revoked, TimedOut
 from ringbatch.ring.memory.host import Descriptors, HostMirror
 from ringbatch.ring.settings import ReadOptions
+from ringbatch.runtime import deadline
 from ringbatch.transform.conversion import converting, stored_spec
 from ringbatch.transform.originals import shown_label
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ringbatch.errors import FrameError, import_extra
+from ringbatch.errors.url_secrets import is_url
 from ringbatch.files.picture import Picture, natural_spec
 from ringbatch.files.source import OnError, Reading, Source, unreadable
 from ringbatch.files.video.packets import SENT_AS_THEY_ARE, decoded_for_daemon
@@ -14,7 +15,6 @@ from ringbatch.frames.chunk import Label
 from ringbatch.frames.packet import Packet
 from ringbatch.frames.spec import Spec
 from ringbatch.transform.view import as_meta
-from ringbatch.url_secrets import is_url
 from ringbatch.video import decoder as decoding
 from ringbatch.video.camera.backlog import Backlog
 from ringbatch.video.camera.reader import CameraReader, Failure

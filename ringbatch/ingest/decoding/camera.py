@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ringbatch.errors import ConfigError, Error, import_extra, quoted
+from ringbatch.errors.url_secrets import without_secrets
 from ringbatch.frames.chunk import Chunk, Label
 from ringbatch.frames.packet import Packet
 from ringbatch.ingest.decoding.job import Job
@@ -15,7 +16,6 @@ from ringbatch.ingest.decoding.outlet import Outlet
 from ringbatch.ingest.decoding.processes import DecoderProcesses, missing_module
 from ringbatch.ingest.queue import IngestQueue
 from ringbatch.ingest.seq_tracker import Session
-from ringbatch.url_secrets import without_secrets
 from ringbatch.video.camera.reader import FIRST_PAUSE, LOGIN_PAUSE, LONGEST_PAUSE, MOST_LOGINS
 from ringbatch.video.camera.settings import CameraSettings
 from ringbatch.video.camera.urls import expanded

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ringbatch.errors import OutOfMemory, ResourceError, import_extra
-from ringbatch.graph_capture import RelaxedCaptureMode
+from ringbatch.runtime.graph_capture import RelaxedCaptureMode
 
 _HINTS = {
     "CUDA_ERROR_NOT_INITIALIZED": (

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringbatch.errors import OutOfMemory, ResourceError
-from ringbatch.on_drop import OnDrop
+from ringbatch.runtime.on_drop import OnDrop
 
 # From Linux's headers, the same on x86-64 and ARM. Python doesn't name them.
 _PROT_NONE = 0

@@ -10,9 +10,9 @@ from typing import Any
 from msgspec import Struct
 
 from ringbatch.errors import ResourceError, import_extra
+from ringbatch.errors.url_secrets import is_url
 from ringbatch.frames.packet import VIDEO_ENCODINGS
 from ringbatch.transform.view import WHOLE, View
-from ringbatch.url_secrets import is_url
 from ringbatch.video.bitstream import AccessUnits, Unit
 from ringbatch.video.camera import v4l2
 from ringbatch.video.camera.ffmpeg_log import captured

@@ -11,8 +11,8 @@ from collections.abc import Callable, Generator, Iterator
 from itertools import chain
 from typing import Any
 
-from ringbatch import deadline
 from ringbatch.errors import ResourceError
+from ringbatch.runtime import deadline
 from ringbatch.video.bitstream import Unit
 from ringbatch.video.camera.demuxer import MAX_PACKET_BYTES, Demuxed
 from ringbatch.video.camera.opening import failures, open_camera

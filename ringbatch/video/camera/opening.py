@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ringbatch.errors import ResourceError, import_extra
+from ringbatch.errors.url_secrets import is_url
 from ringbatch.transform.images import MAX_PIXELS
-from ringbatch.url_secrets import is_url
 from ringbatch.video.camera import v4l2
 from ringbatch.video.camera.ffmpeg_log import captured
 from ringbatch.video.camera.settings import CameraSettings

@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ringbatch import checks
-from ringbatch.errors import ConfigError, FrameError, quoted
+from ringbatch.errors import ConfigError, FrameError, checks, quoted
+from ringbatch.errors.url_secrets import VARIABLE, is_url, lacks_scheme
 from ringbatch.frames import labels
 from ringbatch.frames.spec import Spec
 from ringbatch.transform.packets import NEEDS, decoding_spec
 from ringbatch.transform.view import Box, View
-from ringbatch.url_secrets import VARIABLE, is_url, lacks_scheme
 from ringbatch.video.camera.urls import check_host
 
 MAX_CAMERAS = 16384  # A cluster has all of its cameras in one config.

@@ -5,7 +5,7 @@ import re
 from urllib.parse import quote
 
 from ringbatch.errors import ConfigError
-from ringbatch.url_secrets import VARIABLE, is_ambiguous, is_url, without_secrets
+from ringbatch.errors.url_secrets import VARIABLE, is_ambiguous, is_url, without_secrets
 
 
 def check_host(url: str) -> None:

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ringbatch import deadline
 from ringbatch.protocol.channel import Channel
 from ringbatch.ring.memory.host import Descriptors
+from ringbatch.runtime import deadline
 from ringbatch.video.camera.reader import CameraReader
 from ringbatch.video.camera.settings import CameraSettings
 from ringbatch.video.messages import Close, Decode, Fill, Open, Release, ToProcess

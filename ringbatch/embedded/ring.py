@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ringbatch import deadline, forks
 from ringbatch.consumer.batch.batch import Batch
 from ringbatch.consumer.consumer import Consumer, Sampler
 from ringbatch.consumer.local import LocalLink, Shared
@@ -19,15 +18,16 @@ from ringbatch.frames.check import packed_metas
 from ringbatch.frames.chunk import Chunk, Label
 from ringbatch.frames.packet import encoding_named, packet_bytes
 from ringbatch.frames.spec import Spec
-from ringbatch.graph_capture import relaxed_if_torch_uses_cuda
 from ringbatch.ring.memory.store import FILLS_AT_ONCE
 from ringbatch.ring.placement import Ticket
 from ringbatch.ring.settings import DEFAULT_CAPACITY, RingSettings
 from ringbatch.ring.stream import Segment, Stream
+from ringbatch.runtime import deadline, forks
+from ringbatch.runtime.graph_capture import relaxed_if_torch_uses_cuda
+from ringbatch.runtime.turn import Turn
 from ringbatch.transform.conversion import converting, stored_spec, warm_up, warn_of_missing_scale
 from ringbatch.transform.image_check import check_for
 from ringbatch.transform.packets import check_takes_packets
-from ringbatch.turn import Turn
 from ringbatch.video.local import LocalDecoder
 from ringbatch.video.target import Target
 

@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ringbatch import deadline
 from ringbatch.errors import ConfigError, Error, Timeout
+from ringbatch.runtime import deadline
 
 Result = TypeVar("Result")
 

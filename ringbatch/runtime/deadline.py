@@ -4,7 +4,7 @@ import math
 import threading
 import time
 
-from ringbatch import checks
+from ringbatch.errors import checks
 
 NEVER = math.inf
 # poll() and lock waits overflow on very long timeouts, so callers wait in a loop of at most this much.

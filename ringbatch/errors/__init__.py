@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from types import ModuleType
 
-from ringbatch.url_secrets import HIDDEN, is_url, without_secrets
+from ringbatch.errors.url_secrets import HIDDEN, is_url, without_secrets
 
 _LONGEST_URL = 2048
 

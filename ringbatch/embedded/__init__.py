@@ -1,0 +1,1 @@
+"""A ring inside the user's own process, with no daemon."""
