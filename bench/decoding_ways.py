@@ -34,10 +34,10 @@ def write_camera_clip(source, path, codec, size, frames=120, rate=RATE):
             {"preset": "veryfast", "bf": "0", "g": str(rate)} if codec == "libx264" else {"qmin": "4", "qmax": "4"}
         )
         stream = output.add_stream(codec, rate, options=options)
-        (stream.width, stream.height), stream.bit_rate = size, 2 * math.prod(size)
-        stream.pix_fmt = "yuv420p" if codec == "libx264" else "yuvj420p"
+        (stream.codec_context.width, stream.codec_context.height), stream.bit_rate = size, 2 * math.prod(size)
+        stream.codec_context.pix_fmt = "yuv420p" if codec == "libx264" else "yuvj420p"
         for index, frame in enumerate(itertools.islice(given.decode(video=0), frames)):
-            frame = frame.reformat(*size, stream.pix_fmt, interpolation="BICUBIC")
+            frame = frame.reformat(*size, stream.codec_context.pix_fmt, interpolation="BICUBIC")
             frame.pts, frame.time_base, frame.pict_type = index, Fraction(1, rate), 0
             output.mux(stream.encode(frame))
         output.mux(stream.encode())

@@ -45,7 +45,7 @@ def view(
         raise rb.ResourceError(f"{save} exists. Choose another name, or replace it with --force.")
     limit, complaints = math.inf if seconds is None else seconds, Complaints()
     interrupt_on_signals()
-    with viewers.opened(name, web, save) as viewer:
+    with viewers.opened(name, web, save, not file) as viewer:
         _say_where(viewer)
         drawing, stop = Drawing(viewer.recording), time.monotonic() + limit
         with contextlib.suppress(KeyboardInterrupt):

@@ -166,6 +166,10 @@ static inline rb_result rb_end(rb_producer *p, double timeout) {
     return rb_wait_(p, &call, RB_NONE_OWED_);
 }
 
+static inline void rb_cancel(rb_producer *p) {
+    if (p && p->loan) rb_stop_writing_(p), rb_recycle_(p, p->loan), rb_empty_(&p->meta), p->loan = NULL;
+}
+
 static inline rb_result rb_close(rb_producer *p, double timeout) {
     rb_call_ call;
     rb_result result = rb_usable_(p);

@@ -150,10 +150,6 @@ static inline rb_result rb_lend_(rb_producer *p, const rb_array *arrays, size_t 
     return RB_OK;
 }
 
-static inline void rb_cancel(rb_producer *p) {
-    if (p && p->loan) rb_stop_writing_(p), rb_recycle_(p, p->loan), rb_empty_(&p->meta), p->loan = NULL;
-}
-
 /* A frame that is sent or refused takes its meta with it. After a timeout, the call can be repeated. */
 static inline rb_result rb_forget_meta_(rb_producer *p, rb_result result) {
     if (p && result != RB_TIMEOUT && !p->loan) rb_empty_(&p->meta);

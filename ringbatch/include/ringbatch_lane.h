@@ -13,7 +13,9 @@
 #include <sys/socket.h>
 #include <time.h>
 
+#include "ringbatch_copy.h"
 #include "ringbatch_msgpack.h"
+#include "ringbatch_types.h"
 
 #ifndef CLOCK_MONOTONIC /* -std=c11 hides it. */
 int clock_gettime(int, struct timespec *);

@@ -2,9 +2,9 @@
 
 import math
 import sys
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,6 @@ from ringbatch.transform.recipe import Recipe
 from ringbatch.transform.view import WHOLE, View
 
 _DTYPE_NAMES = {"B": "uint8", "H": "uint16", "f": "float32"}
-
-# Images are only read, so it is safe for torch to view a message's bytes.
-warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -219,6 +216,9 @@ def as_tensor(plane: Array) -> Array:
         return plane
     if not (plane.dtype.isnative and plane.flags.aligned and min(plane.strides) >= 0):
         plane = plane.astype(plane.dtype.newbyteorder("="), order="C")
+    if not plane.flags.writeable:  # Images are only read, but torch would warn that it can't enforce that.
+        about = plane.__array_interface__
+        plane = np.asarray(SimpleNamespace(__array_interface__=about | {"data": (about["data"][0], False)}, base=plane))
     return sys.modules["torch"].from_numpy(plane)
 
 

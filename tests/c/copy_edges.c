@@ -3,8 +3,7 @@
 #include <stdio.h>
 #include <sys/mman.h>
 
-#define RB_COPY_ONLY
-#include <ringbatch.h>
+#include <ringbatch_copy.h>
 
 enum { SPAN = 1 << 16 };
 static _Alignas(64) char ours[SPAN + 256], theirs[SPAN + 256];

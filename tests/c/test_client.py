@@ -1,6 +1,7 @@
 """ringbatch.h against a real daemon, under the sanitizers. The first tests also run as C++, and on ARM64."""
 
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -18,6 +19,7 @@ from ringbatch.transform.conversion import Conversion
 from tests.c.programs import BAD_FRAME, DROPPED, MISUSE, NOW, OK, REFUSED, SYSTEM, TIMEOUT, numbers_of, pattern
 from tests.support import roles
 from tests.support.helpers import PATIENCE, ROOT, blocks, freeze, slow, wait_until
+from tests.support.isolation import need
 
 everywhere = pytest.mark.parametrize("toolchain", ["sanitizers", *slow("c++", "arm64")])
 CONVERT = {"color": "bgr", "resize": "stretch", "max_bytes": 10_000}
@@ -319,3 +321,9 @@ def test_it_trusts_no_temporary_folder_of_another_user(driver_of, tmp_path):
     (folder := tmp_path / "ringbatch-0").mkdir()
     os.chown(folder, 60001, 60001)
     assert "belongs to another user" in driver_of(env={"TMPDIR": str(tmp_path)})("connect", 0, gives=SYSTEM)
+
+
+@pytest.mark.parametrize("header", sorted(Path(rb.get_include()).glob("*.h")), ids=lambda path: path.name)
+def test_each_header_includes_what_it_needs(header):
+    need(shutil.which("cc"), "a C compiler")
+    subprocess.run(["cc", "-std=c11", "-Wall", "-Werror", "-fsyntax-only", "-x", "c", header], check=True)

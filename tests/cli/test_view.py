@@ -32,7 +32,9 @@ def saved(path):
     found = defaultdict(lambda: defaultdict(list))
     for chunk in pytest.importorskip("rerun.chunk").RrdReader(path).stream():
         for name, column in zip((table := chunk.to_record_batch()).column_names, table.columns, strict=True):
-            found[chunk.entity_path][name] += (column.cast("int64") if "time" in name else column).to_pylist()
+            found[chunk.entity_path][name] += (
+                column.cast("int64") if name.endswith("time") and ":" not in name else column
+            ).to_pylist()
     return found
 
 

@@ -40,7 +40,11 @@ class Cameras:
             stream = file.add_stream(codec, rate, options={"g": str(rate), "bf": "0", **options})
             for picture in pictures:
                 if not stream.codec_context.is_open:
-                    stream.width, stream.height, stream.pix_fmt = picture.width, picture.height, "yuv420p"
+                    stream.codec_context.width, stream.codec_context.height, stream.codec_context.pix_fmt = (
+                        picture.width,
+                        picture.height,
+                        "yuv420p",
+                    )
                 file.mux(stream.encode(picture))
             file.mux(stream.encode())
         stopping = threading.Event()

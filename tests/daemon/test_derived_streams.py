@@ -16,7 +16,7 @@ def images(start, stop):
 
 def test_each_frame_is_converted_once_with_its_labels_and_the_end_follows(device):
     config = {"streams": STREAMS, "device": device, "overflow": "block", "capacity": 8}
-    with rb.Server(config), rb.Consumer("robot", "again", 5) as consumer:
+    with rb.Server(config), rb.Consumer("robot", "again", 5, copy=True) as consumer:
         with rb.Producer("robot", "raw", source="cam", info={"K": 1}) as producer:
             producer.extend(images(0, 20), stamps=range(20), meta={"gain": 2})
             producer.end()

@@ -213,6 +213,7 @@ def test_frames_that_wait_during_a_new_recipe_are_read_as_they_were_sent(cleanup
     server.reload(converting(2, **{"resize": "stretch"} | change))
     batches = [consumer.get(PATIENCE) for _ in range(2)]
     assert [(b.tensor[:, :, 0, 0].tolist(), b.restarted) for b in batches] == [([[1, 2, 3]] * 2, 0), ([waiting] * 2, 1)]
+    del batches
     if "mean" not in change or "resize" in change:
         wait_until(lambda: producer.connect(PATIENCE) and producer._link.convert != {"resize": "stretch"})
     producer.extend(np.full((2, 2, 2, 3), then, np.uint8), timeout=PATIENCE)

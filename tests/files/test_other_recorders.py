@@ -4,6 +4,7 @@ import struct
 
 import numpy as np
 import pytest
+import torch
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, timestamp_pb2
 from mcap_protobuf.writer import Writer as ProtobufWriter
 from PIL import Image
@@ -94,7 +95,7 @@ def test_the_realsense_sdk_may_put_its_depth_unit_after_an_image(tmp_path):
     depth = RANDOM.integers(0, 1 << 16, (4, 6), np.uint16)
     values = 4, 6, "mono16", 0, 12, depth.view(np.uint8).ravel()
     path = write_bag(tmp_path, 1, "sensor_msgs/msg/Image", {}, lambda _: [values], struct.pack("<f", 0.001))
-    assert np.array_equal(frames(path), [[depth]])
+    assert np.array_equal(torch.stack(frames(path)), [[depth]])
 
 
 def test_joints_are_their_positions_and_then_what_else_the_stream_has_room_for(tmp_path):
@@ -160,7 +161,7 @@ def test_foxgloves_protobuf_messages(tmp_path):
     assert list(map(video.number_of, frames(clip))) == list(range(20))
     raw = written("RawImage", {"width": 160, "height": 96, "encoding": "rgb8", "step": 480, "data": picture.tobytes()})
     png = written("CompressedImage", {"data": video.still(picture, "png"), "format": "png"})
-    assert all(np.array_equal(frames(path), [picture.transpose(2, 0, 1)]) for path in (raw, png))
+    assert all(np.array_equal(torch.stack(frames(path)), [picture.transpose(2, 0, 1)]) for path in (raw, png))
     cloud = written("PointCloud", {"point_stride": 13, "fields": fields, "data": points.tobytes()})
     assert frames(cloud, "float32[<=4,4]")[0].tolist() == [[1, 2, 3, 200], [4, 5, 6, 7]]
 

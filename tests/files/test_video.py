@@ -81,7 +81,7 @@ def write_clip(path, codec="libx264", count=40, pixel_format="yuv420p", muxer=No
     with av.open(str(path), "w", options=muxer) as container:
         container.metadata["title"] = "cafXX"
         stream = container.add_stream(codec, rate=10, width=64, height=48, options=OPTIONS.get(codec, {}))
-        stream.pix_fmt = pixel_format
+        stream.codec_context.pix_fmt = pixel_format
         for index in range(count):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(BLOCKS, index, 1))))
         container.mux(stream.encode())
@@ -191,7 +191,8 @@ def test_reading_goes_on_at_the_key_frame_after_damage(tmp_path, damaged):
 
 @pytest.mark.parametrize("name", ["a.mkv", "a.ts"])
 def test_a_hole_in_the_container_is_reported(tmp_path, name):
-    data = bytearray((path := write_clip(tmp_path / name, muxer={"cluster_time_limit": "900"})).read_bytes())
+    muxer = {"cluster_time_limit": "900"} if name.endswith("mkv") else {}
+    data = bytearray((path := write_clip(tmp_path / name, muxer=muxer)).read_bytes())
     data[len(data) // 2 : len(data) // 2 + 1000] = bytes(1000)
     path.write_bytes(data)
     readings, errors = read(path)
@@ -209,7 +210,7 @@ def test_a_depth_video_keeps_its_values(tmp_path, codec, pixel_format):
     depth = np.array([[1500, 4000]], np.uint16).repeat(32, 1).repeat(48, 0)
     with av.open(str(path := tmp_path / ("depth.mov" if codec == "png" else "depth.mkv")), "w") as container:
         stream = container.add_stream(codec, rate=10, width=64, height=48)
-        stream.pix_fmt = pixel_format
+        stream.codec_context.pix_fmt = pixel_format
         for _ in range(3):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(depth, pixel_format)))
         container.mux(stream.encode())

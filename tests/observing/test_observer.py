@@ -234,6 +234,7 @@ def test_it_goes_on_through_a_reload_and_through_restarts(cleanup, device):
     rig.server.reload(rig.config | {"capacity": 9})
     rig.tick("x", [11])
     assert observer.get(PATIENCE)["x"].tolist() == [10, 11]
+    rig._producers["x", "s"].close()  # Else it would join the next daemon too.
     rig.server.close()
     with pytest.raises(rb.Timeout, match="ringbatch serve"):
         observer.get(0)

@@ -177,7 +177,7 @@ def test_what_cant_be_opened_says_why(tmp_path):
         ([tmp_path / "none.mcap"], {}, "no such file"),
         ([tmp_path / "notes.txt"], {}, "neither a recording nor"),
         ([VERSION_1], {}, r'choose a stream .* "cam" \(float32\[3,4,4\]\), "lidar"'),
-        ([VERSION_1, "imu"], {}, 'other than "imu"'),
+        ([VERSION_1, "imu"], {}, 'has no stream "imu"'),
         ([VERSION_1, "cam"], {"step": 2}, "needs clip"),
         ([VERSION_1, "cam"], {"clip": 0}, "clip must be"),
     ]:

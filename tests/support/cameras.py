@@ -84,8 +84,11 @@ class RtspCamera:
             if self._encoding in CODECS:
                 options = encoder_options(self._encoding, 10, self._b_frames)
             stream = output.add_stream(CODECS.get(self._encoding, "mjpeg"), RATE, options=options)
-            (stream.height, stream.width), stream.thread_count = size, 1
-            stream.pix_fmt, began = "yuv420p" if self._encoding in CODECS else "yuvj420p", time.monotonic()
+            (stream.codec_context.height, stream.codec_context.width), stream.thread_count = size, 1
+            stream.codec_context.pix_fmt, began = (
+                "yuv420p" if self._encoding in CODECS else "yuvj420p",
+                time.monotonic(),
+            )
             for number in itertools.count():
                 if self._closed.wait(began + number / RATE - time.monotonic()) or size != self.size:
                     return

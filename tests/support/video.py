@@ -56,7 +56,10 @@ def write_clip(path, codec="h264", count=25, rate=50, b_frames=0):
     with av.open(str(path), "w") as container:
         options = encoder_options(codec, 10, b_frames) if codec in CODECS else {"qmax": "2"}
         stream = container.add_stream(CODECS.get(codec, codec), rate, options=options)
-        (stream.height, stream.width), stream.pix_fmt = SIZE, "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        (stream.codec_context.height, stream.codec_context.width), stream.codec_context.pix_fmt = (
+            SIZE,
+            "yuvj420p" if codec == "mjpeg" else "yuv420p",
+        )
         for number in range(count):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture(number))))
         container.mux(stream.encode())

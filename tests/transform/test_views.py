@@ -36,7 +36,10 @@ def write_video(path, pixels, aspect=None, codec="libx264"):
         stream = file.add_stream(
             codec, 50, options={"g": "5", "qp": "5", "qmax": "2"} if codec == "mjpeg" else {"g": "5"}
         )
-        (stream.height, stream.width), stream.pix_fmt = pixels.shape[:2], "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        (stream.codec_context.height, stream.codec_context.width), stream.codec_context.pix_fmt = (
+            pixels.shape[:2],
+            "yuvj420p" if codec == "mjpeg" else "yuv420p",
+        )
         if aspect:
             stream.codec_context.sample_aspect_ratio = aspect
         for _ in range(10):

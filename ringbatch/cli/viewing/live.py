@@ -98,9 +98,12 @@ class Live:
                 self._count(name, about, before["streams"].get(name, {"sources": []}), seconds)
 
     def _count(self, name: str, about: Mapping[str, Any], before: Mapping[str, Any], seconds: float) -> None:
-        now, earlier = time.time_ns(), {row["source"]: row["frames"] for row in before["sources"]}
+        now, earlier = time.time_ns(), {row["source"]: row for row in before["sources"]}
         for row in sorted(about["sources"], key=lambda row: row["age"] or 0)[:MOST_VIEWS]:
-            rate, delay = max(0, row["frames"] - earlier.get(row["source"], 0)) / seconds, row["delay"]
+            then = earlier.get(row["source"], row)
+            # From one newest frame to the next, so that a steady camera has a steady rate.
+            span = max(seconds + (then["age"] or 0) - (row["age"] or 0), seconds / 10)
+            rate, delay = max(0, row["frames"] - then["frames"]) / span, row["delay"]
             delay = 1000 * delay if rate and delay is not None and is_wall_time(round(delay * 1e9), 0) else None
             self._drawing.count(name, row["source"], now, rate=rate, delay=delay, lost=row["gaps"])
         self._drawing.count(name, "(missed by consumers)", now, lost=about["missed"] or None)

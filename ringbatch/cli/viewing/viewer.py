@@ -19,6 +19,8 @@ from ringbatch.errors import ResourceError, import_extra
 
 # The viewer drops its oldest frames past this. A page can't have much more than 2 GB in all.
 MEMORY_BYTES = 1 << 30
+# A page that is opened late must read this much of the past before it shows the present.
+_BACKLOG_BYTES = 32 << 20
 _PORT, _PAGE_PORT = 9876, 9090
 _START_SECONDS = 60
 _PR_SET_PDEATHSIG = 1
@@ -54,18 +56,25 @@ def has_screen() -> bool:
 
 
 @contextlib.contextmanager
-def opened(title: str, web: bool, save: Path | None) -> Iterator[Viewer]:
+def opened(title: str, web: bool, save: Path | None, is_live: bool = True) -> Iterator[Viewer]:
     """With `save` alone, no viewer is started."""
     if not (web or save or has_screen()):
         raise ResourceError("there is no screen for the viewer. Use --web for a browser, or --save FILE.rrd.")
-    os.environ.setdefault("RUST_LOG", "error")
+    os.environ.setdefault("RUST_LOG", "off")  # It would complain of each viewer that the user closes.
     rerun = import_extra("rerun", "view")
     with contextlib.ExitStack() as cleanup:
         process, url, sinks = None, None, [rerun.FileSink(save)] if save else []
         if web or not save:
             port, page_port = _free(_PORT), _free(_PAGE_PORT) if web else None
-            process, relay = cleanup.enter_context(_started(port, page_port)), f"rerun+http://127.0.0.1:{port}/relay"
-            url = f"http://127.0.0.1:{page_port}/?url={urllib.parse.quote(relay, safe='')}" if web else None
+            process, relay = (
+                cleanup.enter_context(_started(port, page_port, _BACKLOG_BYTES if is_live else MEMORY_BYTES)),
+                f"rerun+http://127.0.0.1:{port}/relay",
+            )
+            url = (
+                f"http://127.0.0.1:{page_port}/?url={urllib.parse.quote(relay, safe='')}&hide_welcome_screen"
+                if web
+                else None
+            )
             sinks.append(rerun.GrpcSink(relay))
         recording = rerun.RecordingStream("ringbatch", recording_id=uuid.uuid4())
         try:
@@ -73,17 +82,19 @@ def opened(title: str, web: bool, save: Path | None) -> Iterator[Viewer]:
         except RuntimeError as error:
             raise ResourceError(f"can't write {save}: {error}") from None
         recording.send_recording_name(title)
+        viewer = Viewer(recording, process, url)
         try:
-            yield Viewer(recording, process, url)
+            yield viewer
         finally:
+            viewer.has_caught_up(1.0)
             cleanup.close()  # A frozen viewer would keep the connection from closing.
             recording.disconnect()
 
 
 @contextlib.contextmanager
-def _started(port: int, page_port: int | None) -> Iterator["subprocess.Popen[bytes]"]:
+def _started(port: int, page_port: int | None, backlog: int) -> Iterator["subprocess.Popen[bytes]"]:
     program = str(importlib.resources.files(import_extra("rerun_cli", "view")) / "rerun")
-    limits = "--memory-limit", f"{MEMORY_BYTES >> 19}MiB", "--server-memory-limit", f"{MEMORY_BYTES >> 20}MiB"
+    limits = "--memory-limit", f"{MEMORY_BYTES >> 19}MiB", "--server-memory-limit", f"{backlog >> 20}MiB"
     command = [program, "--bind", "127.0.0.1", "--port", str(port), *limits, "--hide-welcome-screen"]
     command += ["--serve-web", "--web-viewer-port", str(page_port)] if page_port else []
     die_with_parent = ctypes.CDLL(None).prctl

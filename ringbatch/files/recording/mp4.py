@@ -77,7 +77,7 @@ def _copy(av: Any, video: Any, encoding: str, entries: Any, view: View, on_error
         stream.time_base = Fraction(1, _TICKS)
         _say_how_to_show(stream, view_in(next(entries()).label.meta), view)
         if encoding == "h265" and len(sets) == 1:  # Apple's players take only this tag, which allows one set.
-            stream.codec_tag = "hvc1"
+            stream.codec_context.codec_tag = "hvc1"
         for entry, shows, decodes, lasts in zip(packets, pts - zero, dts - zero, _durations(times), strict=True):
             packet = av.Packet(entry.packet.data)
             packet.stream, packet.time_base, packet.is_keyframe = stream, Fraction(1, _TICKS), entry.key
@@ -131,7 +131,11 @@ def _encode(av: Any, video: Any, fitter: Fitter, frames: Iterator[Entry]) -> int
             height, width = (side + side % 2 for side in natural_spec(pixels).fields[0].shape[1:])
             picture = Picture(Spec.parse(f"uint8[{height},{width},3]"))
             stream = video.add_stream("libx264", options={"crf": "18", "preset": "veryfast", "bf": "0"})
-            stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
+            stream.codec_context.width, stream.codec_context.height, stream.codec_context.pix_fmt = (
+                width,
+                height,
+                "yuv420p",
+            )
             stream.codec_context.time_base, stream.codec_context.colorspace = Fraction(1, _TICKS), _BT709
         if before:
             offset = int(_times(np.array([before.stamp, entry.stamp]), np.array([before.arrival, entry.arrival]))[1])

@@ -1,11 +1,10 @@
-/* The streaming copy of ringbatch.h, and a memory fence, for Python. */
+/* The streaming copy of ringbatch_copy.h, and a memory fence, for Python. */
 #include <Python.h>
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
 
-#define RB_COPY_ONLY
-#include "../../include/ringbatch.h"
+#include "../../include/ringbatch_copy.h"
 
 static PyObject *copy(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     (void)module;
