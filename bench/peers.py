@@ -101,3 +101,36 @@ class Iceoryx4(Iceoryx):
 
 class Iceoryx16(Iceoryx):
     name, buffer = "iceoryx2, buffer 16", 16
+
+
+class IceoryxWithListener(Iceoryx):
+    """For latency. The subscriber sleeps until it is notified, and uses each sample where it lies."""
+
+    name, buffer = "iceoryx2 with a listener", 4
+
+    def sender(self) -> Callable[[Frame], None]:
+        publish, notifier = super().sender(), self._events().notifier_builder().create()
+
+        def send(frame: Frame) -> None:
+            publish(frame)
+            notifier.notify()
+
+        return send
+
+    def receiver(self, index: int) -> Callable[[], torch.Tensor]:
+        case, held = self.case, list[Any]()
+        subscriber, listener = self._service().subscriber_builder().create(), self._events().listener_builder().create()
+
+        def next_batch() -> torch.Tensor:
+            if held:
+                held.pop().delete()
+            while (sample := subscriber.receive()) is None:
+                listener.blocking_wait()
+            held.append(sample)
+            memory = (ctypes.c_uint8 * case.field.max_bytes).from_address(sample.payload_ptr)
+            return torch.from_numpy(np.ndarray((1, *case.shape), case.dtype, memory))
+
+        return next_batch
+
+    def _events(self) -> Any:
+        return self._node.service_builder(iox.ServiceName.new("cam")).event().open_or_create()

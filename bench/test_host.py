@@ -78,7 +78,10 @@ def test_small_frames_one_by_one(compare):
 
 def test_latency(compare):
     case = replace(LARGE["uint8 1080p"], batch_size=1, rate=30, seconds=4)
-    compare.run(**on(case, push=ours.Lane, loan=probes.Loaned, zmq_hop=by_hand.ZmqDiscard))
+    compare.run(
+        **on(case, push=ours.Lane, loan=probes.Loaned, zmq_hop=by_hand.ZmqDiscard, iceoryx2=peers.IceoryxWithListener)
+    )
+    compare.ratio("latency p50, 1080p at 30 Hz", "push", "iceoryx2", metric="p50")
     for way, goal in (("push", 0.7), ("loan", 0.25)):
         compare.ratio("latency p50, 1080p at 30 Hz", way, "zmq_hop", at_most=goal, metric="p50")
         compare.ratio("latency p99, 1080p at 30 Hz", way, "zmq_hop", metric="p99")

@@ -28,8 +28,8 @@ _INTERPOLATIONS = {
 }
 # Wide, tall and small, with odd sides, so that each way of rounding shows.
 _TEST_SIZES = (603, 1067), (893, 502), (97, 131)
-# Pillow rounds to whole grey levels twice. A wrong filter, or a crop that is a pixel off, differs by far more.
-_MOST_LEVELS = 1.6
+# Two passes may each round a tie the other way. A wrong filter, or a crop that is a pixel off, differs by far more.
+_MOST_LEVELS = 2.1
 
 
 def stream_for(model: Any) -> dict[str, Any]:

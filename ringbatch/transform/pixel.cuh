@@ -161,6 +161,11 @@ SHARED float resampled(const Job *job, int channel, Tap y, Tap x) {
 SHARED int is_filtered(const Plan *plan) { return plan->cubic | plan->antialias; }
 SHARED int overshoots(const Plan *plan) { return plan->cubic && plan->kind != YUV && plan->sample_type != FLOAT32; }
 
+/* Pillow rounds to whole grey levels after each of its two passes. A classifier can tell if that is left out. */
+SHARED int rounds_as_pillow(const Plan *plan) {
+    return plan->antialias && plan->sample_type == UINT8 && plan->kind <= RGB;
+}
+
 /* The source's pixels under a filter, and the first one's distance from its centre, in the filter's own units. */
 typedef struct {
     int first, count;
@@ -210,25 +215,30 @@ SHARED Tap window_tap(const Plan *plan, int channel, int axis, Window window, in
     return channel_tap(plan, channel, axis, tap);
 }
 
+/* NaN becomes 0. */
+SHARED float clamped(float value, float most) { return value > 0 ? (value < most ? value : most) : 0; }
+
+SHARED float after_pass(const Plan *plan, float value) {
+    return rounds_as_pillow(plan) ? (float)(int)(clamped(value, 255) + 0.5f) : value;
+}
+
 /* A sample that has no weight is left out, since it may be NaN or infinite. */
 SHARED float filtered(const Job *job, int channel, Window down, Window across) {
     const Plan *plan = &job->plan;
     Plane plane = channel_plane(job, channel);
-    float sum = 0;
+    float sum = 0, row_sum = window_sum(plan, across);
     for (int row = 0; row < down.count; row++) {
         float row_weight = window_weight(plan, down, row), in_row = 0;
         Tap y = window_tap(plan, channel, DOWN, down, row);
         for (int column = 0; row_weight != 0 && column < across.count; column++) {
             float weight = window_weight(plan, across, column);
-            if (weight != 0) in_row += weight * between(plan, plane, channel, y, window_tap(plan, channel, ACROSS, across, column));
+            if (weight != 0)
+                in_row += weight * between(plan, plane, channel, y, window_tap(plan, channel, ACROSS, across, column));
         }
-        sum += row_weight * in_row;
+        sum += row_weight * after_pass(plan, in_row / row_sum);
     }
-    return sum / (window_sum(plan, down) * window_sum(plan, across));
+    return after_pass(plan, sum / window_sum(plan, down));
 }
-
-/* NaN becomes 0. */
-SHARED float clamped(float value, float most) { return value > 0 ? (value < most ? value : most) : 0; }
 
 SHARED unsigned float16_bits(float value) {
     unsigned sign = bits_of(value) >> 16 & 0x8000, size = bits_of(value) & 0x7fffffff;
@@ -262,11 +272,13 @@ SHARED void convert_pixel(const Job *job, int y, int x) {
     if (inside) {
         if (is_filtered(plan)) {
             Window down = window_of(plan, DOWN, row), across = window_of(plan, ACROSS, column);
-            EACH_CHANNEL color[channel] = channel && plan->kind == GREY ? color[0] : filtered(job, channel, down, across);
+            EACH_CHANNEL
+                color[channel] = channel && plan->kind == GREY ? color[0] : filtered(job, channel, down, across);
             if (overshoots(plan)) EACH_CHANNEL color[channel] = clamped(color[channel], plan->white);
         } else {
             Tap down = image_tap(plan, DOWN, row), across = image_tap(plan, ACROSS, column);
-            EACH_CHANNEL color[channel] = channel && plan->kind == GREY ? color[0] : resampled(job, channel, down, across);
+            EACH_CHANNEL
+                color[channel] = channel && plan->kind == GREY ? color[0] : resampled(job, channel, down, across);
         }
         float luma = color[0], u = color[1], v = color[2];
         if (plan->kind == YUV) EACH_CHANNEL {

@@ -34,6 +34,11 @@ class Plan:
     def suits_kernels(self) -> bool:
         return self.field.dtype in KERNEL_TYPES
 
+    @property
+    def rounds_as_pillow(self) -> bool:
+        """To whole grey levels, after filtering along the image's rows and again after its columns."""
+        return self.recipe.antialias and self.dtype == "uint8" and FORMATS[self.color].packing in ("grey", "pixels")
+
     def along_image(self, out: Array) -> Array:
         """A frame `[C,H,W]` with its axes in the order of the image's, as the kernels take it."""
         return out.swapaxes(1, 2) if self.geometry.source.transposed else out

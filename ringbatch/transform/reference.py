@@ -82,13 +82,14 @@ def _fitted(planes: torch.Tensor, plan: Plan) -> torch.Tensor:
     _, resized, skip, target = plan.geometry
     if not plan.geometry.resizes:
         return _part(planes, (*skip, *target[2:]))
-    if resized == target[2:]:
+    if resized == target[2:] and not plan.rounds_as_pillow:
         planes = _resized(planes, resized, plan)
-    else:  # The side that loses most is cut first, so that a thin image is never huge.
-        planes = planes.float()
-        for axis in sorted((0, 1), key=lambda axis: target[2 + axis] / resized[axis]):
+    else:
+        across = int(not plan.geometry.source.transposed)
+        for axis in across, 1 - across:
             size = (planes.shape[1], resized[1]) if axis else (resized[0], planes.shape[2])
-            planes = _resized(planes, size, plan).narrow(1 + axis, skip[axis], target[2 + axis])
+            planes = _resized(planes.float(), size, plan).narrow(1 + axis, skip[axis], target[2 + axis])
+            planes = (planes.clamp(0, 255) + 0.5).floor() if plan.rounds_as_pillow else planes
     overshoots = plan.interpolation == "cubic" and not plan.levels.to_rgb and plan.dtype != "float32"
     return planes.clamp(0, plan.levels.white) if overshoots else planes
 

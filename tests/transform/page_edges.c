@@ -94,7 +94,8 @@ static bool are_close(const Job *job, unsigned char *expected, size_t bytes) {
     Plane one = {expected, 0, item}, other = {job->out.data, 0, item};
     for (int at = 0; type <= FLOAT32 && at < (int)bytes / item; at++) {
         float difference = sample(&as_samples, one, 0, at) - sample(&as_samples, other, 0, at);
-        if (!(difference <= 1 && difference >= -1)) return false;
+        float most = rounds_as_pillow(&job->plan) ? 2 * job->plan.gain[2] + 1 : 1;
+        if (!(difference <= most && difference >= -most)) return false;
     }
     return true;
 }

@@ -47,6 +47,7 @@ class Conversion:
         """To within that many grey levels of 255, beside the rounding to the frame's dtype."""
         got = torch.from_numpy(out).view(getattr(torch, self.field.dtype)).double().numpy()
         expected, white = self._expected()
+        levels = 2.01 if self.plan.rounds_as_pillow else levels  # A tie may fall either way, in each pass.
         atol = levels * white / 255 * self.recipe.scale / min(self.recipe.std)
         if self.field.dtype in ("uint8", "uint16"):
             expected, atol = expected.clip(0, np.iinfo(out.dtype).max), atol + 0.5
@@ -64,6 +65,13 @@ class Conversion:
                 (2 * np.arange(n) + 1) * of // (2 * n) for n, of in zip(resized, planes.shape[1:], strict=True)
             )
             planes = planes[:, rows][:, :, columns]
+        elif self.plan.rounds_as_pillow:  # It resizes the image as that lies in memory, and not upright.
+            kind, order = PIL.Image.Resampling[f"BI{self.plan.interpolation.upper()}"], 1 if recipe.rotate % 180 else -1
+            planes = planes.swapaxes(1, 2) if order == 1 else planes
+            planes = np.array(
+                [PIL.Image.fromarray(it.astype("u1")).resize(resized[::order], kind) for it in planes], float
+            )
+            planes = planes.swapaxes(1, 2) if order == 1 else planes
         elif recipe.antialias:
             kind = PIL.Image.Resampling[f"BI{self.plan.interpolation.upper()}"]
             planes = np.array(

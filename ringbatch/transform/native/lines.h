@@ -1,4 +1,4 @@
-/* The first half of a row's work: two rows of the image are blended into a line of floats, and pixels are picked from it. */
+/* Two rows of the image are blended into a line of floats, and pixels are picked from it. */
 #include <stddef.h>
 
 enum { CACHE_LINE = 64 };

@@ -13,7 +13,7 @@ typedef struct {
     /* Where R, G and B lie side by side, one line holds them all: `pixel` samples a pixel, and red at `red`. */
     int line_count, pixel, red;
     Line lines[3];
-    Filter filter;
+    Filter filters[3];
     int staged_type, band_rows;
     size_t row_room; /* From one row of a band to the next. */
     unsigned char *bands[3], *staged[3], *bars[3];
@@ -37,9 +37,10 @@ INLINE void stage(const Plan *whole, const Work *shared, bool filters) {
     int item = bytes_of(work.staged_type);
     for (int x = 0; x < plan.target_size[ACROSS]; x += LANES) {
         Floats color[3];
-#define PICK(channel) (filters ? filter_samples(&work.filter, &work.lines[channel], x) : pick(&work.lines[channel], x))
+#define RESULT(line, plane) (Floats)load_ints(work.filters[line].result + (plane) * work.filters[line].width + x)
+#define PICK(channel) (filters ? RESULT(channel, 0) : pick(&work.lines[channel], x))
         if (work.pixel > 1) {
-            if (filters) filter_pixels(&work.filter, &work.lines[0], work.pixel, x, color);
+            if (filters) color[0] = RESULT(0, 0), color[1] = RESULT(0, 1), color[2] = RESULT(0, 2);
             else pick_pixels(&work.lines[0], work.pixel, x, color);
             if (work.red) {
                 Floats blue = color[0];
@@ -82,14 +83,16 @@ TARGET static void copy_row(unsigned char *to, const unsigned char *from, size_t
 /* Each column of a band becomes a piece of one of the frame's rows. Memory takes long pieces faster than short ones. */
 enum { BAND_ROWS = 64 };
 
-INLINE void store_columns(const Job *job, const Work *work, int channel, int first, int rows, bool streaming, int type) {
+INLINE void store_columns(const Job *job, const Work *work, int channel, int first, int rows, bool streaming,
+                          int type) {
     const Plan *plan = &job->plan;
     int item = bytes_of(type), width = plan->frame_size[ACROSS], starts[BAND_ROWS];
     const float *band = (const float *)work->bands[channel];
     unsigned char *to = frame_row(job, channel, first);
     long long step = job->out.step;
     bool whole_lines = streaming && ((uintptr_t)to | step | rows * item) % CACHE_LINE == 0;
-    bool is_bar = first + rows <= plan->target_start[DOWN] || first >= plan->target_start[DOWN] + plan->target_size[DOWN];
+    bool is_bar =
+        first + rows <= plan->target_start[DOWN] || first >= plan->target_start[DOWN] + plan->target_size[DOWN];
     _Alignas(CACHE_LINE) unsigned char pieces[4][BAND_ROWS * sizeof(float)];
     for (int row = 0; row < BAND_ROWS; row++) starts[row] = row * (int)(work->row_room / sizeof *band);
     for (int x = 0; x < width; x += 4) {
@@ -145,7 +148,8 @@ static void plan_lines(const Job *job, Work *work) {
     for (int channel = 0; channel < work->line_count; channel++) {
         Line *line = &work->lines[channel];
         int right = plan->target_size[ACROSS] - 1, mirrored = plan->mirrored[ACROSS];
-        Span first = columns_of(plan, channel, mirrored ? right : 0), last = columns_of(plan, channel, mirrored ? 0 : right);
+        Span first = columns_of(plan, channel, mirrored ? right : 0),
+             last = columns_of(plan, channel, mirrored ? 0 : right);
         line->plane = packed ? (Plane){in[work->red].data, in[0].row_step, item} : channel_plane(job, channel);
         line->first = first.first * work->pixel;
         line->count = (last.first + last.count - 1 - first.first) * work->pixel + (packed ? 3 : 1);
@@ -162,15 +166,21 @@ static void *take(unsigned char *memory, size_t *used, size_t bytes) {
 
 /* Gives the size of all of `work`'s arrays, which lie in `memory` if there is any. */
 static size_t lay_out(const Plan *plan, Work *work, unsigned char *memory) {
-    size_t used = 0, width = work->filter.width, taps = work->filter.across;
-    for (Line *line = work->lines; line < work->lines + work->line_count; line++) {
-        line->values = take(memory, &used, room(line->count + taps * work->pixel));
+    size_t used = 0, width = padded(plan->target_size[ACROSS], LANES);
+    for (int index = 0; index < work->line_count; index++) {
+        Line *line = &work->lines[index];
+        Filter *filter = &work->filters[index];
+        size_t taps = filter->taps,
+               values = taps ? (line->count + taps * work->pixel + 4) * LANES : (size_t)line->count;
+        line->values = take(memory, &used, room(values));
         line->weights = take(memory, &used, room(width * (taps ? taps : 1)));
         line->at = take(memory, &used, room(width));
-    }
-    if (taps) {
-        work->filter.down = take(memory, &used, room(most_taps(plan, DOWN)));
-        work->filter.spare = take(memory, &used, room((size_t)plan->size[ACROSS] * work->pixel));
+        if (!taps) continue;
+        filter->tap_counts = take(memory, &used, room(width / 4));
+        filter->strip_numbers = take(memory, &used, room(filter->strip_count));
+        filter->strips = take(memory, &used, room((size_t)filter->strip_count * LANES * filter->planes * width));
+        filter->down = take(memory, &used, room(most_taps(plan, DOWN)));
+        filter->result = take(memory, &used, room(filter->planes * width));
     }
     for (int channel = 0; channel < plan->channels; channel++) {
         work->bars[channel] = take(memory, &used, work->row_room);
@@ -181,7 +191,7 @@ static size_t lay_out(const Plan *plan, Work *work, unsigned char *memory) {
 
 /* The lanes past the target's last pixel repeat its place, and have no weight. */
 static void place_pixels(const Plan *plan, Work *work) {
-    for (int x = 0; x < work->filter.width; x++) {
+    for (int x = 0; x < padded(plan->target_size[ACROSS], LANES); x++) {
         bool inside = x < plan->target_size[ACROSS];
         Tap in_image = inside ? image_tap(plan, ACROSS, x) : (Tap){0, 0};
         for (int channel = 0; channel < work->line_count; channel++) {
@@ -191,8 +201,14 @@ static void place_pixels(const Plan *plan, Work *work) {
                 continue;
             }
             Tap tap = channel_tap(plan, channel, ACROSS, in_image);
-            if (is_filtered(plan)) tap.at = weigh(plan, channel, ACROSS, x, line->weights + x, work->filter.width).first;
-            else line->weights[x] = tap.weight;
+            if (is_filtered(plan)) {
+                Filter *filter = &work->filters[channel];
+                Span span = weigh(plan, channel, ACROSS, x, line->weights + (size_t)x * filter->taps);
+                if (span.count > filter->tap_counts[x / 4]) filter->tap_counts[x / 4] = span.count;
+                tap.at = span.first;
+            } else {
+                line->weights[x] = tap.weight;
+            }
             line->at[x] = tap.at * work->pixel - line->first;
             int reach = abs(line->at[x] - line->at[x - x % LANES]) + 1;
             if (reach > line->reach) line->reach = reach;
@@ -205,8 +221,8 @@ static void *prepare(const Job *job, Work *work, bool in_bands) {
     const Plan *plan = &job->plan;
     int width = plan->frame_size[ACROSS];
     plan_lines(job, work);
-    work->filter.width = padded(plan->target_size[ACROSS], LANES);
-    work->filter.across = is_filtered(plan) ? padded(most_taps(plan, ACROSS), 4) : 0;
+    for (int channel = 0; is_filtered(plan) && channel < work->line_count; channel++)
+        work->filters[channel] = planned_filter(plan, channel, work->pixel > 1 ? 3 : 1);
     work->staged_type = in_bands ? FLOAT32 : plan->frame_type;
     work->band_rows = in_bands ? BAND_ROWS : 1;
     work->row_room = room(width);
@@ -218,7 +234,8 @@ static void *prepare(const Job *job, Work *work, bool in_bands) {
     for (int channel = 0; channel < plan->channels; channel++) {
         unsigned char *bar = work->bars[channel];
         for (int x = 0; x < width; x++) store(work->staged_type, bar + x * item, plan->fill[channel]);
-        for (int row = 0; row < work->band_rows; row++) memcpy(work->bands[channel] + row * work->row_room, bar, width * item);
+        for (int row = 0; row < work->band_rows; row++)
+            memcpy(work->bands[channel] + row * work->row_room, bar, width * item);
     }
     return allocation;
 }
@@ -226,7 +243,7 @@ static void *prepare(const Job *job, Work *work, bool in_bands) {
 TARGET static void stage_row(const Plan *plan, Work *work, int row) {
     if (is_filtered(plan)) {
         for (int channel = 0; channel < work->line_count; channel++)
-            filter_line(plan, &work->filter, &work->lines[channel], channel, row);
+            filter_line(plan, &work->filters[channel], &work->lines[channel], channel, work->pixel, row);
         stage_filtered(plan, work);
         return;
     }
@@ -261,7 +278,8 @@ TARGET bool CONVERT(const Job *job, bool streaming) {
                 copy_row(frame_row(job, channel, y), inside ? staged : bar, row_bytes, streaming);
                 continue;
             }
-            if (row >= plan->target_size[DOWN] && row - work.band_rows < plan->target_size[DOWN]) memcpy(staged, bar, row_bytes);
+            if (row >= plan->target_size[DOWN] && row - work.band_rows < plan->target_size[DOWN])
+                memcpy(staged, bar, row_bytes);
             if (in_band == work.band_rows - 1 || y == plan->frame_size[DOWN] - 1)
                 store_band(job, &work, channel, y - in_band, in_band + 1, streaming);
         }
