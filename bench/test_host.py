@@ -87,6 +87,12 @@ def test_latency(compare):
         compare.ratio("latency p99, 1080p at 30 Hz", way, "zmq_hop", metric="p99")
 
 
+def test_latency_without_a_copy_to_hide_it(compare):
+    case = replace(SMALL, batch_size=1, rate=30, seconds=3)
+    compare.run(**on(case, push=ours.Lane, iceoryx2=peers.IceoryxWithListener))
+    compare.ratio("latency p50, 64 B at 30 Hz", "push", "iceoryx2", metric="p50")
+
+
 def test_handover_does_not_depend_on_size(compare):
     large, small = (replace(case, rate=320, seconds=3) for case in (LARGE["uint8 1080p"], SMALL))
     compare.run(**{"1080p": (probes.Handover, large), "64_B": (probes.Handover, small)})

@@ -53,14 +53,16 @@ def test_the_pages_that_code_and_messages_name_exist():
     assert named and named <= {f"docs/{page.name}" for page in PAGES}
 
 
-def test_the_readmes_producer_and_consumer(device):
-    frame, model = torch.ones(3, 2, 2), torch.nn.Conv2d(3, 1, 1)
-    with rb.Server({"streams": {"cam": "float32[3,2,2]"}, "device": device}), rb.Producer("robot", "cam") as other:
-        other.extend(torch.zeros(31, 3, 2, 2))
-        other.flush()
-        model.register_forward_hook(lambda *_: other.end())
-        exec(blocks(ROOT / "README.md", "py")[0], names := {"frame": frame, "model": model})
-    assert torch.equal(names["batch"].tensor[31].cpu(), frame)
+def test_the_readmes_detector_and_policy(device):
+    detector, observer = blocks(ROOT / "README.md", "py")
+    with rb.Server({"streams": {"cam": "float32[3,2,2]", "joints": "float32[2]"}, "device": device}):
+        for stream, shape in ("cam", (3, 2, 2)), ("joints", (2,)):
+            with rb.Producer("robot", stream) as producer:
+                producer.extend(torch.ones(5, *shape), stamps=range(0, 250_000_000, 50_000_000))
+                producer.end()
+        exec(observer, names := {"rb": rb, "policy": lambda *inputs: [list(each.shape) for each in inputs]})
+        exec(detector, found := {"rb": rb, "model": torch.nn.Conv2d(3, 1, 1)})
+    assert names["action"] == [[2, 3, 2, 2], [2, 2]] and found["boxes"].shape == (1, 1, 2, 2)
 
 
 def test_the_camera_guides_model(device):
@@ -190,3 +192,13 @@ def test_the_network_guides_robot_gets_the_models_reply(cleanup):
         exec(robot + "    producer.end()", {"rb": rb, "camera": [[1, 2], [3, 4]], "drive": driven.append})
         serving.result()
     assert driven == [3, 7]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "toml")], ids=lambda page: page.name)
+def test_each_config_says_what_memory_it_takes(tmp_path, page):
+    stated = [float(number) for number in re.findall(r"([\d.]+) MB", page.read_text())]
+    for text in blocks(page, "toml")[: 1 if page == TUTORIAL else None]:
+        (tmp_path / "example.toml").write_text(text)
+        streams = Config.load(tmp_path / "example.toml").streams.values()
+        megabytes = sum((stream.capacity + stream.hold) * stream.spec.max_bytes for stream in streams) / 1e6
+        assert any(number == pytest.approx(megabytes, rel=0.05) for number in stated), megabytes

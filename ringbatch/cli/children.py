@@ -85,7 +85,7 @@ def _run(environment: dict[str, str], function: Callable[..., None], pipe: Conne
     except Error as error:
         pipe.send(error)
         raise SystemExit(1) from None
-    threading.Event().wait()  # So a child that ends before its parent kills it has always failed.
+    threading.Event().wait()  # A child never ends by itself, so its end always means a failure.
 
 
 def _die_with_parent() -> None:

@@ -100,7 +100,7 @@ def reload(
 def run_until_stopped(start: Callable[[], ServiceHandle]) -> None:
     interrupt_on_signals()
     try:
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is something to reload.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # There is nothing to reload yet.
         with start() as server:
             signal.signal(
                 signal.SIGHUP, lambda *_: threading.Thread(target=_reload, args=(server,), daemon=True).start()

@@ -41,7 +41,7 @@ def blockers(stream: dict[str, Any]) -> list[str]:
 
 
 def daemons(report: dict[str, Any]) -> list[RenderableType]:
-    """Of a cluster."""
+    """The table of a cluster's daemons."""
     rows = [{**row, "daemon": row["name"], "cpu": f"{row['cpu']:.1f}"} for row in report["daemons"]]
     lines = [f"{row['name']}: {plain(row[key])}" for row in rows for key in ("error", "last_refusal") if row[key]]
     grid = table(rows, "daemon", "host", "state", "listen", "cameras", "cpu", "cores", "sources", "unread", "refused")

@@ -27,7 +27,7 @@ class Seat(NamedTuple):
 
 
 class Actors:
-    """Those of one seat. Each has a role, such as "daemon"."""
+    """The Ray actors of one seat. Each has a role, such as "daemon"."""
 
     def __init__(self, seat: Seat) -> None:
         self._seat = seat
@@ -61,7 +61,7 @@ class Actors:
 
 
 def seats(cluster: str) -> list[Seat]:
-    """Those that have anything left in Ray."""
+    """The seats that have anything left in Ray."""
     return sorted({*_roles(cluster), *_groups(cluster)})
 
 

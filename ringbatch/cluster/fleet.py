@@ -47,7 +47,7 @@ class Fleet:
         wants_gpus = any(ring.device not in ("cpu", "pinned") for ring in config.streams.values())
         self._per_gpu = per == "gpu" or (per == "auto" and wants_gpus and "GPU" in ray.cluster_resources())
         self._identity = f"pid {os.getpid()} on {socket.gethostname()} ({uuid.uuid4().hex[:8]})"
-        self._lock = threading.Lock()  # Of the config and the shares. It is never held across a call to Ray.
+        self._lock = threading.Lock()  # It guards the config and shares, never across a call to Ray.
         self._shares = Shares()
         self.sites: list[Site] = []  # Replaced, never changed, so that any thread may read it.
         self._left_running = actors.seats(config.name)

@@ -24,7 +24,7 @@ class Superseded(ResourceError):
 
 class Report(NamedTuple):
     status: dict[str, Any] | None  # None if the daemon has yet to be started, as after Ray has restarted the actor.
-    inputs: list[str]  # Their sources.
+    inputs: list[str]  # Each input is named by its source.
     coordinator: str
     unattended: float  # Seconds since its coordinator last called.
 

@@ -24,7 +24,7 @@ _MEMBER: Any = ray.remote(max_concurrency=4)(Member)  # type: ignore[call-overlo
 
 
 class Orders(NamedTuple):
-    generation: int  # Of the cluster's config. It counts reloads.
+    generation: int  # It counts the reloads of the cluster's config.
     config: Config
 
 

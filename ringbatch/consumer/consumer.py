@@ -94,13 +94,13 @@ class Consumer:
         self._longest_transit = _LONGEST_TRANSIT * wants_fresh
         self._turn = Turn("this consumer")
         self._told = _Told()
-        self._restart_by = 0.0  # Until when a loop that has just begun waits for a stream that had ended.
+        self._restart_by = 0.0  # A new loop waits until then for a stream that had ended.
         self._past_end = False
         self._closed = self._finished = self._warned = False
         self._views: Views | None = None
         self._unreleased: set[weakref.ref[Release]] = set()  # Its views of a GPU, in hand or behind a fence.
         self._demand = 0
-        self._left_gpus: set[Any] = set()  # Their fences.
+        self._left_gpus: set[Any] = set()  # The fences of GPUs that the stream has left.
         self._bell: Bell | None = None
         self._sampler: Sampler | None = None
         on_host = self._device is not None and self._device.type == "cpu"
@@ -299,7 +299,7 @@ class Consumer:
             self._sampler.close()
         if self._bell:
             self._bell.ring()
-        if not self._turn.is_mine():  # Else this is a signal's handler, and the `get` below it does the rest.
+        if not self._turn.is_mine():  # In a signal's handler, the interrupted `get` does the rest.
             views = self._views or self._link.views
             self._run(deadline.NEVER, self._close_link)
             if views and views.fences:

@@ -101,7 +101,7 @@ class _EpochConsumer(Consumer):
 
     @property
     def receipt(self) -> Receipt:
-        """Of its last batch."""
+        """The receipt for its last batch."""
         assert isinstance(self._link, RemoteLink)
         return self._link.stream_life, self._told.lease
 

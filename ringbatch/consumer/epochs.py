@@ -52,7 +52,7 @@ class History:
     def __init__(self, new_signer: Callable[[], Signer] | None) -> None:
         self._new_signer = new_signer
         self.signer: Signer | None = None
-        self.program = ""  # That of the signer, for the workers.
+        self.program = ""  # The workers go by the signer's program name.
         self.old_end = NO_END  # The last end of the stream at which the user's loop finished.
         self.signals: Signals | None = None  # Set while workers start, so that their copies of the dataset have it.
         self.prefetched: defaultdict[Hashable, deque[Any]] = defaultdict(deque)

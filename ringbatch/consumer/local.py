@@ -69,7 +69,7 @@ class Shared:
         self.views = Views.of(stream.store)
         self.room = Alarm()
         self.mailboxes: dict[Reader, _Mailbox] = {}
-        self.observers: tuple[Alarm, ...] = ()  # Those that wait for a frame.
+        self.observers: tuple[Alarm, ...] = ()  # The observers that wait for a frame.
         self.closed = self.inherited = False
         self.turn = Turn("this ring")
         # Filled by finalizers, which may run while their own thread has the turn.

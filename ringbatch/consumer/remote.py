@@ -80,13 +80,13 @@ class RemoteLink(Link):
         self.stream_life = ""
         self._pipe: _LeasePipe | None = None
         self._asked = self._older = self._mapping = False
-        self._answer: Answer | None = None  # That came while it waited for something else.
+        self._answer: Answer | None = None  # An answer that came while it waited for something else.
 
     def open(self, options: ReadOptions) -> None:
         self._options = options
         if self._dialer.dial(self._hello()):
             self.attach(deadline.after(_FIRST_GREETING))
-        self._older = True  # Than any daemon that it finds from here on.
+        self._older = True  # A daemon that is found from here on started later than this consumer.
 
     def attach(self, until: float) -> bool:
         while not (self._pipe and self.segments):
@@ -155,7 +155,7 @@ class RemoteLink(Link):
         if channel.inbox:
             bell.ring()
         if self._pipe and self.segments and not self._asked:
-            with contextlib.suppress(Disconnected):  # Which rings the bell too.
+            with contextlib.suppress(Disconnected):  # A closed connection rings the bell too.
                 channel.send(Watch())
 
     def sibling(self) -> Link:

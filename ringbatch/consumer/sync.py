@@ -58,7 +58,7 @@ class Sync:
         }
         self._matched = [name for name in consumers if name != on and name not in self._between]
         self._ended: set[str] = set()
-        self._due: float | None = None  # Of an anchor that a newer one has replaced.
+        self._due: float | None = None  # The deadline of an anchor that a newer one has replaced.
         self._until, self._grace = math.inf, 0
 
     @property
@@ -98,7 +98,7 @@ class Sync:
                     self._due = None
                     if match := self._match(stray):
                         return match
-                    if anchor.arrival <= began:  # Else a caller who polls would never get past a backlog of these.
+                    if anchor.arrival <= began:  # A caller who polls must get past a backlog of old anchors.
                         continue
                     awaited, due = [], 0.0
             if deadline.passed(until) and (awaited or not anchors):

@@ -26,8 +26,8 @@ class SyncTrack(Track):
         self._matcher, self._keeps_late = matcher, keeps_late
         self._newest: Item | None = None
         self._undecided: list[Item] = []
-        self._first_stamp: int | None = None  # Of this lap.
-        self._stamp_before: int | None = None  # That of the item before the newest.
+        self._first_stamp: int | None = None  # The stamp with which this lap began.
+        self._stamp_before: int | None = None  # The stamp of the item before the newest.
 
     def add(self, batch: Batch, row: int, frames: int) -> None:
         item = Item(int(batch.stamps[row]), int(batch.arrivals[row]), int(batch.seqs[row]), FIRST_LAP, (batch, row))

@@ -27,7 +27,7 @@ class Audience:
         self._name, self._stream, self._ledger, self._loop = name, stream, stream.ledger, loop
         self._refusals, self._on_change = refusals, on_change
         self.recipients: dict[Reader, Callable[[Event], None]] = {}
-        self._asking = set[Reader]()  # Those that have yet to be given their answer.
+        self._asking = set[Reader]()  # The readers that still wait for an answer.
 
     def attach(self, deliver: Callable[[Event], None], options: ReadOptions, who: Who) -> Reader:
         reader = self._ledger.attach(options, time.monotonic(), who._replace(id=next(_ids)))

@@ -102,7 +102,7 @@ class Derivation(Sender):
             if missed > 0:
                 tracker.skip(name, tracker.session(name, None, None), missed)
                 self._passed[name], left = self._passed.get(name, 0) + missed, left - missed
-        if left:  # Of sources that the parent has forgotten.
+        if left:  # The rest were from sources that the parent has forgotten.
             tracker.skip("", tracker.session("", None, None), left)
         if len(self._passed) > 2 * MAX_SOURCES:
             self._passed = {name: count for name, count in self._passed.items() if name in window.sources}

@@ -41,7 +41,7 @@ class InputLog:
         self._recent_video = History()
         self._recent_video.resize(_RECENT_VIDEO, DEFAULT_BYTES, 0)
         self.compressed = False  # Whether a packet has ever come.
-        self.bytes = self.frames = 0  # Of the pictures that came as packets, or to be converted.
+        self.bytes = self.frames = 0  # These count pictures that came as packets, or to be converted.
         self.change(settings)
 
     def change(self, settings: StreamSettings) -> None:

@@ -46,7 +46,7 @@ class _Wanted(NamedTuple):
 
     kind: str  # "listen", "pull" or "inputs".
     address: str
-    connection: object  # Of an input.
+    connection: object  # An input's settings that need a new socket.
     key: object
     number: int  # Among those that are otherwise the same, such as several with the port "*".
 

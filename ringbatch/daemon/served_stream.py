@@ -48,7 +48,7 @@ class ServedStream:
         self.name, self.settings, self.loop, self.pool = name, settings, loop, pool
         self.stream, self.refusals = Stream(settings, segment), Refusals()
         self.ledger = self.stream.ledger
-        self.observers: dict[Task, None] = {}  # Those that wait for a change.
+        self.observers: dict[Task, None] = {}  # The observers that wait for a change.
         self.audience = Audience(name, self.stream, loop, self.refusals, self._follow_ledger)
         self.queue = IngestQueue(name, self.stream, loop, pool, self.refusals, self.audience, self._review)
         self.queue.follow_change(settings.parent)

@@ -21,7 +21,7 @@ log = logging.getLogger("ringbatch")
 
 
 class Contents(Protocol):
-    """As `Registry`."""
+    """What a service serves: a daemon's `Registry`, or a cluster's coordinator."""
 
     def stream(self, name: str) -> ServedStream: ...
 

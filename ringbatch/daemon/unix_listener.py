@@ -94,7 +94,7 @@ class UnixListener:
         self._channels: set[Channel] = set()
         self.recorders = weakref.WeakSet[Channel]()
         self._sweep_at = 0
-        self.callers: dict[Peer, float] = {}  # Those who are no producer or consumer yet, and how long they may stay.
+        self.callers: dict[Peer, float] = {}  # Peers that have no role yet, and how long they may stay.
         self._socket = cleanup.enter_context(socket.socket(socket.AF_UNIX))
         claim.path.unlink(missing_ok=True)  # With the claim in hand, it can only be a dead daemon's.
         with address.shortened(claim.path) as short:

@@ -135,7 +135,7 @@ class Matcher:
         if not own or not theirs:
             return None
         offset = own.stamp - theirs.stamp
-        silence = abs(own.arrival - theirs.arrival)  # Which explains an offset of its own size.
+        silence = abs(own.arrival - theirs.arrival)  # A silence explains an offset of the same size.
         if fewest < _COMPLAIN_AFTER and abs(offset) <= SECOND + self.tolerance + 2 * silence:
             return None
         self._complained = True

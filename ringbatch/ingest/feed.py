@@ -48,7 +48,7 @@ class Feed(Sender):
         self.published, self._frames = self.session.next_seq, 0
         self.end_received = self.ended_seq = -1  # They differ while a decoder gives up its last pictures.
         self.connections: dict[Connection, None] = {}
-        self.listeners: dict[Connection, None] = {}  # Also those that have closed, but whose frames are still here.
+        self.listeners: dict[Connection, None] = {}  # A closed connection stays here while its frames do.
         self._sent_packets = self._has_warned = False
         self._clock: AskTime | None = None
         self._key = hello.source, hello.session

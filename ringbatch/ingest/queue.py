@@ -81,7 +81,7 @@ class IngestQueue:
         # They see the stream's input as it came. A chunk's arrays are valid only during the call.
         self.taps: list[Callable[[Chunk | Packet], None]] = []
         self.keeps_input = False  # Whether a tap copies them.
-        self.turns: dict[Sender, None] = {}  # Those that have chunks, the next to be served first.
+        self.turns: dict[Sender, None] = {}  # The senders that have chunks, in the order of their turns.
         self.fills = Fills(loop, pool, self.pump)
         self._settling = False
         self._writer: Sender | None = None
@@ -204,7 +204,7 @@ class IngestQueue:
     def hang_up(self) -> None:
         """Turns the producers away. What they have handed over still goes in."""
         for producer in list(self.producers.values()):
-            producer.hang_up()  # Which takes what is left in its lane.
+            producer.hang_up()  # This takes what is left in its lane.
 
     def give_up(self) -> None:
         """All frames that have no ticket count as gaps."""

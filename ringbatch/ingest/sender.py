@@ -18,7 +18,7 @@ class Sender:
 
     def __init__(self) -> None:
         self.chunks: deque[Chunk] = deque()
-        self.start = 0  # Of the first chunk, the first frame that has no ticket.
+        self.start = 0  # The first frame of the first chunk that has no ticket.
         self.in_flight = 0  # Frames that are not yet settled.
 
     def settled(self, piece: Chunk, failed: bool) -> None:

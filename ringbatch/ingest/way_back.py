@@ -12,7 +12,7 @@ _by_origin = weakref.WeakValueDictionary[int, "WayBack"]()
 
 
 class WayBack:
-    """Of one connection. `send` says whether that is still open."""
+    """The way back along one connection. `send` says whether that is still open."""
 
     def __init__(self, session: Session, send: Callable[[Answer], bool]) -> None:
         session.origin = self._origin = session.origin or 1 + secrets.randbits(62)

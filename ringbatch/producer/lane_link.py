@@ -68,7 +68,7 @@ class LaneLink(Link):
         self._state: LaneState | None = None
         self._ring: Area | None = None
         self._copies: dict[int, Copy] = {}  # By the flag of the area that each fills.
-        self._gpu_uuid: bytes | None = None  # Until a lane on that GPU has been asked for.
+        self._gpu_uuid: bytes | None = None  # It is cleared once a lane on that GPU has been asked for.
         self._gpu_lane: Any = None
         self._awaited = -1
         self._dialer.dial(self._hello())

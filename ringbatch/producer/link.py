@@ -58,7 +58,7 @@ class Link(ABC):
         self.stream, self.source, self.seq, self._finished = identity  # `seq` is that of the next frame.
         self.check: FrameCheck | None = None  # From the first welcome on.
         self.convert: dict[str, Any] | None = None  # The stream's, also if these frames skip it.
-        self.lane: Lane | None = None  # While connected.
+        self.lane: Lane | None = None  # There is one only while it is connected.
         self.blocking = self.closing = self.lending = self.daemon_decodes = False
         self.in_flight = self.dropped = 0
         self.flying: deque[tuple[float, Chunk]] = deque()  # With when each was sent.
@@ -67,10 +67,10 @@ class Link(ABC):
         self.inbox = Inbox()
         self.daemon_version = ""
         self._session = uuid.uuid4().hex
-        self._life = ""  # Of the ring that last welcomed it.
+        self._life = ""  # The life of the stream that last welcomed it.
         self._info_sent: bytes | None = None  # None only until one has been sent.
         self._told_dropped = 0
-        self._first_packet: int | None = None  # Its seq, on this connection.
+        self._first_packet: int | None = None  # The seq of this connection's first packet.
         self._progress = Progress(self.seq, self.seq, -1)
         self._heard_at = self._confirmed_at = self._dialled_at = self._lost_at = self._quiet_until = 0.0
 
@@ -339,7 +339,7 @@ class Link(ABC):
             self._life, self._progress = welcome.life, progress
         self._acknowledged(progress)
         self.blocking, self._dialled_at = welcome.overflow == "block", time.monotonic()
-        self._info_sent = None if self._info_sent is None else b""  # Which no frame has, so the next one tells its own.
+        self._info_sent = None if self._info_sent is None else b""  # No info is empty, so the next is sent.
         self.daemon_decodes, self.convert, self.daemon_version = welcome.decodes, welcome.convert, welcome.version
         self.inbox.connected()
         if not self.check or spec != self.check.spec:

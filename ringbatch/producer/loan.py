@@ -51,7 +51,7 @@ class Loan:
         finally:
             self.block = lambda: None
         if failure is not None and not self._loop.closed:
-            self._loop.run(None, lambda *_: None)  # Which finds that the loan is over.
+            self._loop.run(None, lambda *_: None)  # Any turn of the loop notices that the loan is over.
 
     __exit__ = _Exit()
 

@@ -62,7 +62,7 @@ class Request(NamedTuple):
 
 
 def _dtype_name(dtype: Any) -> str:
-    """Of NumPy's dtypes, torch's and their names."""
+    """It takes NumPy's dtypes, torch's and their names."""
     if (name := str(dtype).removeprefix("torch.")) not in CARRIERS:
         try:
             name = np.dtype(dtype).name

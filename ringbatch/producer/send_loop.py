@@ -238,7 +238,7 @@ class SendLoop:
         for thread, looked_at in list(self._in_line.items()):
             if thread != me and looked_at > recently:
                 raise _LoanIsOpen
-            self._in_line.pop(thread, None)  # Or Ctrl-C has ended its wait.
+            self._in_line.pop(thread, None)  # It also leaves the line if Ctrl-C has ended its wait.
             if thread == me:
                 return
 

@@ -38,7 +38,7 @@ def public(path: Path) -> bytes:
 
 
 def all_public(path: Path) -> list[bytes]:
-    """Of one file, or of a folder's .key files."""
+    """The keys in one file, or in a folder's .key files."""
     files = [path]
     if os.path.isdir(path):  # Not the hidden files that macOS and editors leave beside them.
         files = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() == ".key")

@@ -59,7 +59,7 @@ class Area:
     def __init__(self, mirrors: Sequence[Any], flag: int = 0, fds: Sequence[int] = (), owner: object = None) -> None:
         self.mirrors, self.flag, self.fds = mirrors, flag, fds
         self.shifts = [0] * len(mirrors)
-        self._owner = owner  # Of the descriptors.
+        self._owner = owner  # It keeps the descriptors open.
 
 
 class Lane:

@@ -57,7 +57,7 @@ class Produce(_Map):
     stream: str
     source: str
     session: str
-    seq: Seq = 0  # Of the first frame that no daemon is known to have had.
+    seq: Seq = 0  # The first frame that no daemon is known to have had.
     finished: bool = False  # Whether its frames are as the ring holds them, and skip the stream's transform.
     protocol: int = LOCAL_PROTOCOL
     lane: int = 0
@@ -302,7 +302,7 @@ class Memory(_Array):
     recipe: int  # The segment from which on the stream has had this one.
     convert: dict[str, Any] | None
     hold: int
-    gpu: bytes | None  # Its UUID.
+    gpu: bytes | None  # The GPU's UUID.
     pinned: bool
     sizes: list[int]
 

@@ -30,7 +30,7 @@ class Lease(Struct, gc=False):
 
 class Leases:
     def __init__(self, placement: Placement, hold: int) -> None:
-        self.placement = placement  # Of the newest segment. No other is written to, so no other needs pins.
+        self.placement = placement  # Only the newest segment is written to, so only it needs pins.
         self.hold = hold
         self._numbers = count(1)
         self.open: dict[int, Lease] = {}
@@ -100,7 +100,7 @@ class Leases:
                 self._pin(lease, -1)
 
     def release_after(self, holder: Holder, number: int) -> None:
-        """Those that were granted later than this one: from 0, all."""
+        """Ends the leases that were granted after this one. With 0, it ends all."""
         for later in [later for later, lease in self.open.items() if later > number and lease.holder is holder]:
             self.release(holder, later)
 

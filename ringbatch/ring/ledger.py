@@ -31,12 +31,12 @@ Events: TypeAlias = Sequence[tuple[Reader, Event]]
 
 class Ledger:
     def __init__(self, settings: RingSettings, placement: Placement) -> None:
-        self._placement = placement  # Of the newest segment, which gives all new tickets.
+        self._placement = placement  # The newest segment's placement gives all new tickets.
         self._segments = {placement.segment: placement}
         self.window = Window(placement, settings.capacity)
         self.leases = Leases(placement, settings.hold)
         self.tickets: dict[Ticket, None] = {}  # The open ones.
-        self._reserved = 0  # Their frames.
+        self._reserved = 0  # The frames of all open tickets.
         self._groups, self.places = Groups(self.window), Places(self.window, 0)
         self.readers: list[Reader] = []  # Without those that only visit, which have no place in the stream.
         self._demand = 0

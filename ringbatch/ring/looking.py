@@ -39,7 +39,7 @@ class Chosen(Struct, array_like=True, gc=False):
 class Sight(Struct, array_like=True, tag="sight", gc=False):
     moment: int
     chosen_at: int
-    arrival: int  # Of the newest frame of the required input that has been silent longest.
+    arrival: int  # When the required input that has been silent longest last had a frame.
     inputs: list[Chosen]
 
 
@@ -156,7 +156,7 @@ class Looker:
         return Sight(moment, now, min(lap.arrival for lap in leading.values()), inputs)
 
     def let_go(self) -> None:
-        """Of the frames that the observer has not come for."""
+        """Frees the frames that the observer has not come for."""
         for window, token in self._kept:
             window.kept.pop(token, None)
         self._kept = []
@@ -172,7 +172,7 @@ class Looker:
 
 
 def _lap_of(key: str, at: At, stream: Watched, now: int) -> _Lap | str:
-    """Or why it has no frame that may be used."""
+    """The input's usable frames, or the reason why it has none."""
     window = stream.ledger.window
     source = _only_source(key, at, stream, now) if at.source is None else window.sources.get(at.source)
     if not source or not source.stored:
@@ -230,7 +230,7 @@ def _too_small(key: str, at: At, lap: _Lap, moment: int, slowest: str) -> str:
     advice = f"Raise its capacity from {window.capacity} to at least {needed}."
     # A source that falls silent has ever fewer frames in a stream that it shares, whatever its capacity.
     is_sending = window.head - lap.source.stored[-1].stop <= window.capacity // len(lap)
-    is_full = window.head - window.tail >= window.capacity  # Else frames are being written in the place of the oldest.
+    is_full = window.head - window.tail >= window.capacity  # Writes in progress may have taken some room.
     if own >= len(lap) + 1 and is_full and is_sending and len(lap) > min(1, window.capacity - 1):
         raise ConfigError(f"{text}. {advice}")
     behind = f", since input {quoted(slowest)} is {(lap.newest - moment) / 1e9:.3g} s behind it" * (key != slowest)

@@ -67,7 +67,7 @@ class Places:
         known = [place for place in self._remembered if suits(place) and (has_position or not differences(place)[0])]
         if known:
             self._remembered.remove(place := min(reversed(known), key=differences))
-            # Else it begins where it has asked to, and has missed nothing.
+            # Any other reader begins where it has asked to, and has missed nothing.
             if not has_position and options.start == "oldest" and place.rule.position <= self._window.tail:
                 self._pass_over(place.group, self._window.tail)
                 place.rule.forget_lapped()

@@ -38,8 +38,8 @@ class Reader:
         self.past_end = False  # Whether it waits for frames after an end that its group knows of.
         self.ends: deque[int] = deque()  # Ends of the stream that it has yet to reach.
         self.ended_at = -1
-        self.answered_at = now  # Since when the next step has been up to the consumer.
-        self.timed_out = False  # Until it next asks.
+        self.answered_at = now  # Since this time, it has been the consumer's turn to ask.
+        self.timed_out = False  # It stays timed out until it asks again.
         self.received = self.missed = self.timeouts = 0
         # Its last batch, until it asks again. If it is `working` on that, its group gets it back should it die.
         self.last: Excerpt | None = None

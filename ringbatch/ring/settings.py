@@ -85,7 +85,7 @@ class ReadOptions:
 
     @property
     def wants_every_frame(self) -> bool:
-        """Only then does a "block" stream wait for it."""
+        """A "block" stream waits only for such a consumer."""
         return not (self.latest or self.one_per_source or self.visits or (self.sources and self.tolerance is None))
 
     @classmethod

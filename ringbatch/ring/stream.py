@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def _open_store(settings: RingSettings, shared: bool, ahead: int) -> Store:
-    if settings.device not in ("cpu", "pinned"):  # Only then is torch loaded.
+    if settings.device not in ("cpu", "pinned"):  # Only a GPU's ring loads torch.
         from ringbatch.ring.memory.choice import ring_device
         from ringbatch.ring.memory.cuda_store import CudaStore
         from ringbatch.ring.memory.gpu import gpu_at

@@ -31,7 +31,7 @@ class Stored(Struct, gc=False):
     first: int
     stop: int
     index: int  # How many frames its source had before.
-    lap: Lap  # Of its first frame's stamp.
+    lap: Lap  # The lap in which its first frame lies.
     stretch: int
     placement: Placement
     spare: bool
@@ -58,7 +58,7 @@ class Source:
     def __init__(self, name: str) -> None:
         self.name = name
         self.stored: list[Stored] = []
-        self.stamp, self.lap = -(1 << 63), FIRST_LAP  # Of its newest frame.
+        self.stamp, self.lap = -(1 << 63), FIRST_LAP  # These describe its newest frame.
         self.period = 0  # The longest of its recent pauses, in nanoseconds.
 
     @property
@@ -108,7 +108,7 @@ class Window:
     """Frames `tail` to `head`, all fully written. They are at most `capacity`, unless that has just been lowered."""
 
     def __init__(self, placement: Placement, capacity: int) -> None:
-        self.placement = placement  # Of the newest segment.
+        self.placement = placement  # It belongs to the newest segment.
         self.capacity = capacity
         # The frames that lie in another segment than the one before them, and those that also have another recipe.
         self.segment_edges: list[int] = []
@@ -204,7 +204,7 @@ class Window:
         return self._excerpt([stored], frame, frame + 1)
 
     def records(self, first: int) -> Iterator[Record]:
-        """Of the frames from this one on, in whichever segments they lie."""
+        """The records from this frame on, in whichever segments they lie."""
         for run in self.runs(max(first, self.tail), self.head):
             yield from self.excerpt(run.first, run.first + run.frames).records
 

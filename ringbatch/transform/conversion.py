@@ -141,7 +141,7 @@ class Conversion:
         """
         images = {index: Image.of(frame.arrays[index][0], recipe) for index, recipe in self._recipes.items()}
         label, bounds = frame.label.part(0, 1), frame.bounds
-        if aspect := view.view_in(label.meta).aspect:  # Of a video that its sender has decoded.
+        if aspect := view.view_in(label.meta).aspect:  # A sender that decodes a video says its pixels' shape.
             images = {at: it.with_view(it.view.with_aspect(it.view.aspect or aspect)) for at, it in images.items()}
         own = [self._placement(index, images.get(index), reduction) for index in range(len(self._fields))]
         if any(own) or self._kept or b"ringbatch." in (label.meta or b""):

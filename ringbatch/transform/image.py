@@ -131,7 +131,7 @@ class Image:
 
     @property
     def nbytes(self) -> int:
-        """Of its planes without their padding, as `write_to` writes them."""
+        """The bytes of its planes without their padding, as `write_to` writes them."""
         return sum(math.prod(plane.shape) for plane in self.planes) * CARRIERS[self.dtype].itemsize
 
     def with_planes(self, planes: Sequence[Array]) -> "Image":

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 START, END = b"\xff\xd8", b"\xff\xd9"
-# Of a JPEG whose encoder took red for blue.
+# This comment marks a JPEG whose encoder took red for blue.
 BGR_START = START + b"\xff\xfe\x00\x0fringbatch:bgr"
 SCAN = 0xDA
 _JFIF, _RESTART_INTERVAL, _SEQUENTIAL = 0xE0, 0xDD, (0xC0, 0xC1)
@@ -29,7 +29,7 @@ def segments(data: bytes | bytearray) -> Iterator[tuple[int, int, int]]:
 class Parts(NamedTuple):
     header: bytes
     intervals: list[bytes]  # The coded data between the restart markers.
-    markers: list[bytes]  # That follow each.
+    markers: list[bytes]  # The marker that follows each part.
 
     @classmethod
     def of(cls, data: bytes) -> "Parts":

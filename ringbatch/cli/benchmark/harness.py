@@ -18,8 +18,8 @@ Entry: TypeAlias = tuple[type[Way], Case]
 
 
 class Trial(NamedTuple):
-    frames_per_second: float  # Of the slowest consumer. Each gets every frame.
-    cpu_seconds_per_frame: float  # Of all processes together.
+    frames_per_second: float  # Each consumer gets every frame, and this is the slowest one's rate.
+    cpu_seconds_per_frame: float  # All processes count.
     peak_bytes: int
     latencies: list[float]  # From the planned send time of each batch's last frame. Only at a set rate.
 

@@ -21,7 +21,7 @@ class CloudReader:
 
     def __init__(self, stated: int | None) -> None:
         self._stated = stated
-        self.width: int | None = None  # Of the last .bin file.
+        self.width: int | None = None  # The columns of the last .bin file.
 
     def read(self, path: Path) -> Table:
         try:

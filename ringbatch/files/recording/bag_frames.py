@@ -104,7 +104,7 @@ class BagFrames:
                 first_key = row - left_out if unit.refreshes else len(rows)
         self._places, rows = self._places[keeps], rows[keeps]
         decoder = Decoder()
-        for row in range(len(rows) if first_key is None else first_key, len(rows)):  # Until the refresh has gone round.
+        for row in range(len(rows) if first_key is None else first_key, len(rows)):
             with contextlib.suppress(FrameError):
                 data, is_key = self._data_of(row)[0], bool(rows["flags"][row] & index.KEY)
                 if whole := [

@@ -145,7 +145,7 @@ class Fitter:
         return replace(entry, fields={spec.names[0]: Offer(array.dtype.name, array)})
 
     def pixels(self, entry: Entry) -> Pixels:
-        """Of the first field, as near as can be to what the camera sent."""
+        """The pixels of the first field, as near as can be to what the camera sent."""
         return _pixels(self._offer(self._input(entry), None)[0])
 
     def _input(self, entry: Entry) -> Entry:

@@ -33,7 +33,7 @@ class Table(NamedTuple):
 
     rows: NDArray[Any]
     frames: NDArray[Any]
-    stamps: NDArray[Any] | None = None  # Of the frames. The index of an earlier release has none.
+    stamps: NDArray[Any] | None = None  # The index of an earlier release has no stamps.
 
 
 class Index(NamedTuple):
@@ -43,7 +43,7 @@ class Index(NamedTuple):
 
 
 class _Head(msgspec.Struct):
-    offset: int  # Of the attachment. If a tool has moved that, it has moved the chunks too.
+    offset: int  # Where the attachment lies. A tool that moves it moves the chunks too.
     channels: dict[int, Channel]
     sizes: dict[str, tuple[int, int]]
     sources: list[str] | None = None

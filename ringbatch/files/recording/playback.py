@@ -17,7 +17,7 @@ class Playback:
     def __init__(self, streams: Mapping[str, RecordedStream | None], on_error: OnError) -> None:
         self._streams, self._on_error = streams, on_error
         self._decoders: dict[tuple[str, str], SourceDecoder] = {}
-        self._first_keys: dict[tuple[str, str], int] = {}  # Of each video, the seq until its second key frame.
+        self._first_keys: dict[tuple[str, str], int] = {}  # Each video's first seq, until its second key frame.
 
     def feed(self, entry: Entry) -> Iterator[Entry]:
         """The frames that are ready, with an image in the place of each packet."""

@@ -86,7 +86,7 @@ class RecordingFile:
 
     @cached_property
     def index(self) -> Index:
-        """Of a file that has none, this reads all."""
+        """If the file has no index, this reads the whole file."""
         if self.stored_index:
             self._channels = self.stored_index.channels
             return self.stored_index

@@ -124,8 +124,8 @@ class _Input(_Frames):
             self._link.close()
         self._link, self._began = link, self._clock.at(time.monotonic_ns())
         self._past = link.past() if link else iter(())
-        self._first: dict[str, Entry] = {}  # Of each source's input.
-        self._leading = set[str]()  # Those that have sent nothing that is shown after their first.
+        self._first: dict[str, Entry] = {}  # Each source's first input.
+        self._leading = set[str]()  # Sources whose only shown frame so far is their first.
 
     def _lacks(self, entry: Entry) -> bool:
         """Whether a frame of the ring must stand in for its input. It counts those that have neither."""

@@ -47,7 +47,7 @@ class RingLink:
         self._asked, self._delivered, self._missed = False, 0, 0
         self.is_removed = False
         self._asked_at = self._read_up_to = 0  # Monotonic nanoseconds.
-        self.life, self.blocks = "", False  # Of the stream that it is attached to.
+        self.life, self.blocks = "", False  # These describe the stream that it is attached to.
         if not self._dialer.dial(self._hello) or not self._attach(deadline.after(_PATIENCE)):
             self._dialer.hang_up()
             raise ResourceError(f"{self._dialer} has stopped, or doesn't answer.")
@@ -71,7 +71,7 @@ class RingLink:
         if (self._channel or self._attach(0)) and not self._asked:
             assert self._channel
             self._asked, self._asked_at = True, time.monotonic_ns()
-            with contextlib.suppress(Disconnected):  # Which `take` finds too.
+            with contextlib.suppress(Disconnected):  # `take` notices a closed connection too.
                 self._channel.send(Ask(timeout, past_end))
 
     def take(self, until: float) -> list[Entry]:
@@ -155,7 +155,7 @@ class RingLink:
 
     def _was_revoked(self, grant: Grant) -> bool:
         """Whether the writer may have changed its bytes while they were being copied."""
-        with contextlib.suppress(Disconnected):  # Which the next `take` finds too.
+        with contextlib.suppress(Disconnected):  # The next `take` notices a closed connection too.
             self._receive(0.0)
         return self._revoked == grant.lease
 

@@ -42,7 +42,7 @@ class RosFormat:
         self._names: dict[tuple[str, str], str] = {}  # By what it lies in, and what it is for.
         self._taken: set[str] = set()
         self._sources = set[tuple[str, str]]()
-        self._stamps: dict[str, int] = {}  # Of each video's last packet.
+        self._stamps: dict[str, int] = {}  # The stamp of each video's last packet.
         self._cameras: dict[str, tuple[bytes, ros.Fit | None]] = {}  # For each topic's last info.
 
     def write(self, entry: Entry) -> None:

@@ -42,7 +42,7 @@ class _Carried:
     def __init__(self) -> None:
         self.groups: deque[list[Entry]] = deque(maxlen=2 + REFRESH_ROUNDS)
         self.size = 0
-        self.reorders = False  # Then a packet may also need the key frame before its own.
+        self.reorders = False  # With B-frames, a packet may also need the key frame before its own.
         self.refreshes = False
 
     def add(self, entry: Entry) -> None:

@@ -63,8 +63,8 @@ class Writer:
         streams = json.dumps({name: stream.describe() for name, stream in options.streams.items()})
         about = {"version": kind.version, "streams": streams} | ({"part": path.name} if part else {})
         self.frames = 0
-        self._first_keys: dict[tuple[str, str], int] = {}  # Of each video, the seq until its second key frame.
-        self._refreshing: dict[tuple[str, str], Decoder] = {}  # Until an intra refresh has gone round.
+        self._first_keys: dict[tuple[str, str], int] = {}  # Each video's first seq, until its second key frame.
+        self._refreshing: dict[tuple[str, str], Decoder] = {}  # Each lasts until its video's first whole picture.
         self._index = index.IndexBuilder()
         if kind is RosFormat:
             ros_types.store()  # A missing package must not cost the file that is replaced.

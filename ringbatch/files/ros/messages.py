@@ -57,7 +57,7 @@ def from_ros(message: Any, spec: str | Mapping[str, str] | Spec, *, fields: str 
 
 def stamp(message: Any) -> int:
     time = message.header.stamp if hasattr(message, "header") else message.timestamp
-    if hasattr(time, "nanos"):  # Protobuf's.
+    if hasattr(time, "nanos"):  # Protobuf has other names than ROS.
         return int(time.seconds) * 1_000_000_000 + int(time.nanos)
     return int(time.sec) * 1_000_000_000 + int(time.nanosec)
 

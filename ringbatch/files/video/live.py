@@ -65,7 +65,7 @@ class LiveVideo(Source):
                 yield reading
 
     def _pictures(self, as_packets: bool) -> Iterator[tuple[decoding.Picture | Packet | str, int]]:
-        """Or else what has gone wrong."""
+        """Each picture or packet with its stamp. Text says what has gone wrong."""
         has_news = threading.Event()
         with contextlib.closing(CameraReader(self._settings, self.name, has_news.set)) as reader:
             backlog, decoder, fruitless = Backlog(), decoding.Decoder(), 0

@@ -17,14 +17,14 @@ from ringbatch.video.messages import Lost, Open, Ready, Release, Replanned
 
 class _Entry(Struct, gc=False):
     packet: Packet
-    outlets: list[Outlet]  # Those whose streams have counted it.
+    outlets: list[Outlet]  # The outlets whose streams have counted this packet.
     known: bool  # Whether it is settled that the packet gives a frame, or that it doesn't.
 
 
 class Job(ABC):
     def __init__(self, source: str, queues: Sequence[IngestQueue], processes: DecoderProcesses) -> None:
         self.source, self._processes = source, processes
-        self.edition = self.number = 0  # Of the last `Open`, and of the job in its process.
+        self.edition = self.number = 0  # The last `Open`'s edition, and the job's number in its process.
         self.outlets = [Outlet(queue, self) for queue in queues]
         self.camera: dict[str, Any] | None = None
         self.process: DecoderProcess | None = None

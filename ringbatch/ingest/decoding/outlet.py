@@ -47,7 +47,7 @@ class _Offered(Chunk, gc=False, kw_only=True):
     number: int
     slot: int
     sent_label: Label  # Without what the conversion adds.
-    process: DecoderProcess | None  # That must be told when the slot is free.
+    process: DecoderProcess | None  # This process must be told when the slot is free.
     taps_frame: bool
 
 

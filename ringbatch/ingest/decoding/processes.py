@@ -39,7 +39,7 @@ _CURRENT_THREAD = re.compile(rb"Current thread 0x([0-9a-f]+)")
 
 @functools.cache
 def missing_module() -> str | None:
-    """Of those that decoders need. The daemon itself never loads them."""
+    """A module that decoders need, if one is missing. The daemon itself never loads them."""
     return next((name for name in ("av", "simplejpeg") if not importlib.util.find_spec(name)), None)
 
 
@@ -57,7 +57,7 @@ class DecoderProcess(Peer):
     def __init__(self, owner: "DecoderProcesses", shared: bool, gpu: bytes | None) -> None:
         self._owner, self.shared, self.gpu = owner, shared, gpu
         self.jobs: dict[int, Job] = {}
-        self.pumps: dict[Task, None] = {}  # Of the queues that the message in hand has given frames to.
+        self.pumps: dict[Task, None] = {}  # One for each queue that the current message has given frames to.
         self._orders: list[ToProcess] = []
         self._fills: dict[tuple[int, int], Callable[[str | None], None]] = {}  # By outlet and number.
         self._silence = self._stillness = self._idle = self._cpu_ticks = 0

@@ -105,7 +105,7 @@ class _PushedJob(Job):
         self._queue.loop.soon(self._finish)
 
     def _started(self, sender: Sender) -> str | None:
-        """Else why not."""
+        """Starts the decoder if it needs that. Returns the cause if it can't."""
         try:
             if not self.process:
                 self.start()

@@ -76,7 +76,7 @@ class Mapping:
 
     def abandon(self) -> None:
         """For a range with a hole in it, which another thread may have taken by now. It is never unmapped."""
-        self._on_drop.__del__ = int  # Which does nothing.
+        self._on_drop.__del__ = int  # Calling `int` does nothing.
 
 
 def mapping_of(array: Any) -> Mapping | None:

@@ -55,7 +55,7 @@ class Rule(ABC):
         return True
 
     def oldest_arrival(self, now: float) -> float:
-        """That `max_age` allows, in nanoseconds."""
+        """The earliest arrival that `max_age` allows, in nanoseconds."""
         return -math.inf if self.options.max_age is None else (now - self.options.max_age) * 1e9
 
     def is_stale(self, source: Source, final: bool, now: float) -> bool:

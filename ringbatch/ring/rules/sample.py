@@ -87,7 +87,7 @@ class Sample(_Visit):
         return excerpt
 
     def _frame(self, frame: int) -> Excerpt:
-        """Or the frame that has taken its place."""
+        """If that frame has left the ring, this gives the one that has taken its place."""
         window, oldest = self.window, self._oldest
         frame = oldest + (frame - oldest) % (window.head - oldest)
         return window.frame(window.find(frame), frame)

@@ -136,7 +136,7 @@ class Demuxer:
         return self._container.demux()
 
     def _unit_of(self, packet: Any, units: AccessUnits, annex_b: Any) -> tuple[Unit, bool]:
-        """And whether it could be read."""
+        """The packet's unit, and whether it could be read."""
         if not self.encoding and self._bitstream not in VIDEO_ENCODINGS:
             return Unit(b""), True
         try:  # The filter empties the packet that it is given.

@@ -154,7 +154,7 @@ class CameraReader:
         first, failure = list[Demuxed](), None
         try:
             _gather_first_packets(packets if is_timed else iter(()), first)
-        except Error as error:  # Those that came before it still count.
+        except Error as error:  # The packets that came before the error still count.
             failure = error
         known = sorted(packet.pts for packet in first if packet.pts is not None)
         if known and first[0].pts is None:  # FFmpeg leaves out the time of the very first packet over RTSP.

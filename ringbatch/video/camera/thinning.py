@@ -22,7 +22,7 @@ class Thinning:
         self._times: deque[int] = deque(maxlen=20)
         self._reorders = False
         self._key_at: int | None = None
-        self._interval = self._even_intervals = 0  # Of the latest run of evenly spaced key frames.
+        self._interval = self._even_intervals = 0  # These describe the latest run of evenly spaced key frames.
         self.expects_keys = False
 
     def shows(self, fps: float | None, time: int, duration: int, unit: Unit) -> bool:

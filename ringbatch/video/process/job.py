@@ -52,7 +52,7 @@ class Job:
         self._results: deque[tuple[Picture, list[int]] | Lost | Done | Down] = deque()  # In order, behind a picture.
         self._edition = self._read = 0
         self._awaits_key = False
-        self._size: tuple[tuple[int, ...], int] = (), 1  # Of the last picture, and its reduction.
+        self._size: tuple[tuple[int, ...], int] = (), 1  # The last picture's size and reduction.
         self._cpu_seconds, self._cost = 0.0, 2 * _LIGHT
 
     @property
