@@ -33,8 +33,12 @@ def view(
     from ringbatch.cli.viewing import recorded
     from ringbatch.cli.viewing.drawing import Drawing
     from ringbatch.cli.viewing.live import Live
-    from ringbatch.files.recording.reader import RecordingFile
+    from ringbatch.files.recording.reader import RecordingFile, about_recording
 
+    if any(word.lower().endswith(".mcap") for word in streams or ()):
+        raise rb.ConfigError("view takes one recording at a time, followed by the names of streams.")
+    if is_file(name) and Path(name).is_file() and about_recording(Path(name)) is None:
+        raise rb.ConfigError(f"{name} is no recording of ringbatch's. Try: ringbatch demo FILE --view")
     file = RecordingFile(Path(name)) if is_file(name) else None
     known = file.streams if file else rb.status(name)["streams"]
     for stream in streams or ():

@@ -384,6 +384,12 @@ class Glancer(Consumer):
 
     _visits = "glance"
 
+    @property
+    def spec(self) -> Spec:
+        """With the recipes by which its last batch was made. After a reload, the stream's own may be newer."""
+        assert self._link.views
+        return self._link.views.with_recipes
+
 
 class _Peeker(Consumer):
     _visits = "peek"

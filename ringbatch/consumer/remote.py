@@ -245,11 +245,12 @@ class RemoteLink(Link):
                 channel.send(MapSegment(memory.segment, True))
                 self.resync(lease - 1)
             return
-        stored = stored_spec(converting(self._spec, memory.convert))
+        stored = stored_spec(with_recipes := converting(self._spec, memory.convert))
         spec = self._spec if stored.fields == self._spec.fields else stored
         # Any descriptors before its own belong to a message that an interrupt has skipped.
         blocks = list(zip(fds[-len(memory.sizes) :], memory.sizes, strict=True))
         views, self.hold = Views.imported(spec, memory.gpu, memory.pinned, blocks), memory.hold
+        views.with_recipes = with_recipes
         if not self.segments:
             self.segment, self.first_segment, self.views = memory.segment, memory.segment, views
         self.segments[memory.segment] = views

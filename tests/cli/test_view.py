@@ -8,9 +8,13 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
+import torch
 
 import ringbatch as rb
+from ringbatch.cli.viewing import looks
 from ringbatch.consumer.consumer import Glancer
+from ringbatch.transform.conversion import recipe_of
+from ringbatch.transform.recipe import Recipe
 from tests.support import video
 from tests.support.helpers import COMMAND, PATIENCE, wait_until
 from tests.support.isolation import isolated
@@ -151,3 +155,23 @@ def test_the_demo_starts_a_viewer(monkeypatch):
         monkeypatch.delenv(name, raising=False)
     output = isolated(*COMMAND, "demo", "--view", "--seconds", "1", "--device", "cpu")
     assert "open http://127.0.0.1:9090" in output and "ok: all" in output
+
+
+def test_a_glance_knows_the_recipe_that_made_its_frames(cleanup):
+    def config(scale):
+        return {"streams": {"cam": {"spec": "float32[3,2,2]", "convert": {"scale": scale}}}, "device": "cpu"}
+
+    server, producer = cleanup.enter_context(rb.Server(config(1))), cleanup.enter_context(rb.Producer("robot", "cam"))
+    glancer = cleanup.enter_context(Glancer("robot", "cam", 5, copy=True, latest=True))
+    for scale in 1, 2, 4:
+        producer.push(np.ones((2, 2, 3), np.uint8), timeout=PATIENCE), producer.flush(PATIENCE)
+        server.reload(config(2 * scale))
+        assert glancer.get(PATIENCE).tensor.max() == recipe_of(glancer.spec).scale == scale
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype", "recipe", "shown"),
+    [(4095, torch.uint16, Recipe(bits=12), 255), (160, torch.uint16, Recipe(bits=12), 10), (1, torch.bool, None, 255)],
+)
+def test_a_plain_picture_keeps_its_brightness(value, dtype, recipe, shown):
+    assert looks.as_bytes(torch.full((2, 2, 1), value).to(dtype), recipe).tolist() == [[[shown]] * 2] * 2

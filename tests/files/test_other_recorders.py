@@ -5,8 +5,6 @@ import struct
 import numpy as np
 import pytest
 import torch
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, timestamp_pb2
-from mcap_protobuf.writer import Writer as ProtobufWriter
 from PIL import Image
 from rosbags import rosbag1, rosbag2
 from rosbags.typesys import Stores, get_types_from_msg, get_typestore
@@ -119,6 +117,8 @@ def test_joints_keep_their_places_whatever_order_a_message_has(tmp_path):
 
 
 def foxglove_types():
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, timestamp_pb2
+
     """With the numbers that Foxglove's schemas give their fields."""
     kinds = {"timestamp": 11, "fields": 11, "data": 12} | dict.fromkeys(["frame_id", "format", "encoding", "name"], 9)
     layouts = {
@@ -147,12 +147,14 @@ def foxglove_types():
 
 
 def test_foxgloves_protobuf_messages(tmp_path):
+    from mcap_protobuf.writer import Writer
+
     types, picture = foxglove_types(), video.picture(3)
     points = np.array([(1, 2, 3, 200), (4, 5, 6, 7)], "f4,f4,f4,u1")
     fields = [{"name": n, "offset": 4 * at, "type": 1 if at == 3 else 7} for at, n in enumerate([*"xyz", "intensity"])]
 
     def written(kind, *rows):
-        with (path := tmp_path / f"{kind}.mcap").open("wb") as file, ProtobufWriter(file) as writer:
+        with (path := tmp_path / f"{kind}.mcap").open("wb") as file, Writer(file) as writer:
             for number, row in enumerate(rows):
                 writer.write_message("/s", types[kind](timestamp={"seconds": 1, "nanos": number}, **row), number)
         return path

@@ -4,9 +4,7 @@ import base64
 import json
 import time
 
-import cv2
 import msgpack
-import msgpack_numpy
 import numpy as np
 import pytest
 import zmq
@@ -14,6 +12,8 @@ import zmq
 import ringbatch as rb
 from tests.support import video
 from tests.support.helpers import PATIENCE, wait_until
+
+cv2, msgpack_numpy = map(pytest.importorskip, ("cv2", "msgpack_numpy"))
 
 CAMERAS = {
     "converts": {"spec": "uint8[3,8,8]", "convert": {"resize": "stretch"}},

@@ -21,7 +21,7 @@ _SECOND = 1_000_000_000
 # A stamp that is further than this from its frame's arrival is on some other clock.
 _SAME_CLOCK = 10 * _SECOND
 # When all views are taken, a source that has been silent for this long gives way to a new one.
-_SILENT = 10 * _SECOND
+_SILENT = 2 * _SECOND
 _COUNTERS = {"rate": "frames a second", "delay": "delay in ms", "lost": "frames lost"}
 
 Entity = tuple[str, ...]
@@ -45,16 +45,20 @@ class Drawing:
         self, stream: str, source: str, spec: Spec, fields: Sequence[Any], times: Sequence[int], info: Mapping[Any, Any]
     ) -> None:
         """Each field has some frames of one source: a tensor, or a list of them."""
+        is_shown = False
         for index, (field, frames) in enumerate(zip(spec.fields, fields, strict=True)):
             recipe, entity = recipe_of(spec, index), ("frames", stream, source or "-", *filter(None, [field.name]))
             if not self._gets_view(entity, kind := looks.kind_of(field, recipe), times[-1]):
                 continue
+            is_shown = True
+            if looks.is_cloud_by_column(field) and kind == "cloud":
+                frames = [frames[-1].T]
             if kind == "plot":
                 self._plot(entity, torch.stack(list(frames)), times, info.get("names"))
             else:
                 self._recording.set_time(TIMELINE, timestamp=np.datetime64(times[-1], "ns"))
                 self._recording.log(list(entity), self._archetype(kind, frames[-1], recipe))
-        self.frames += len(times)
+        self.frames += len(times) * is_shown
 
     def count(self, stream: str, source: str, time: int, **counters: float | None) -> None:
         """Of a source that is shown, or of a whole stream if `source` is a label for that."""
@@ -99,7 +103,9 @@ class Drawing:
             oldest = min(self._views, key=lambda entity: self._views[entity][1])
             if time - self._views[oldest][1] < _SILENT:
                 if not self._has_warned:
-                    log.warning("only %d sources and fields are shown. Name streams to choose among them.", MOST_VIEWS)
+                    log.warning(
+                        "only %d sources and fields are shown at once. To see others, name fewer streams.", MOST_VIEWS
+                    )
                 self._has_warned = True
                 return False
             del self._views[oldest]

@@ -27,8 +27,8 @@ _MOST_SMALL_FRAMES, _MOST_BYTES = 1024, 256 << 20
 
 class _Stream:
     def __init__(self, daemon: str, name: str, about: Mapping[str, Any]) -> None:
-        self._name, self.settings = name, (about["spec"], about["convert"])
-        self._spec = spec = converting(Spec.parse(about["spec"]), about["convert"])
+        self._name, self.spec_text, self.has_shown = name, about["spec"], False
+        spec = converting(Spec.parse(about["spec"]), about["convert"])
         is_small = all(looks.kind_of(one, recipe_of(spec, at)) == "plot" for at, one in enumerate(spec.fields))
         rows = _MOST_SMALL_FRAMES if is_small else max(1, min(MOST_VIEWS, _MOST_BYTES // spec.max_bytes))
         self._glancer = Glancer(daemon, name, rows, copy=True, device="cpu", latest=not is_small)
@@ -38,12 +38,13 @@ class _Stream:
             batch = self._glancer.get(0)
         except rb.Timeout:
             return
+        self.has_shown = True
         arrivals, sources = batch.arrivals + (time.time_ns() - time.monotonic_ns()), np.array(batch.sources, object)
         for source in dict.fromkeys(batch.sources):
             rows = np.flatnonzero(sources == source).tolist()
             times = batch.stamps if is_wall_time(int(batch.stamps[rows[-1]]), int(arrivals[rows[-1]])) else arrivals
-            fields = [[batch[name][row] for row in rows] for name in self._spec.names]
-            drawing.draw(self._name, source, self._spec, fields, times[rows].tolist(), batch.info[rows[-1]])
+            fields = [[batch[name][row] for row in rows] for name in self._glancer.spec.names]
+            drawing.draw(self._name, source, self._glancer.spec, fields, times[rows].tolist(), batch.info[rows[-1]])
 
     def close(self) -> None:
         self._glancer.close()
@@ -77,7 +78,8 @@ class Live:
             try:
                 stream.draw(self._drawing)
             except rb.Error as error:
-                self._complain(name, f"can't show stream {quoted(name)} for now: {error}")
+                if not stream.has_shown:  # A stream that a reload has replaced is simply opened again.
+                    self._complain(name, f"can't show stream {quoted(name)}: {error}")
                 self._streams.pop(name).close()
         self._drawing.lay_out()
 
@@ -110,7 +112,7 @@ class Live:
 
     def _keep(self, streams: Mapping[str, Any]) -> None:
         for name, stream in list(self._streams.items()):
-            if name not in streams or (streams[name]["spec"], streams[name]["convert"]) != stream.settings:
+            if name not in streams or streams[name]["spec"] != stream.spec_text:
                 self._streams.pop(name).close()
 
     def _complain(self, about: str, text: str) -> None:

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from ringbatch.frames.spec import Field
@@ -21,6 +22,11 @@ def is_cloud(field: Field) -> bool:
     return narrow and not field.dtype.startswith("complex") and (field.ragged or "float" in field.dtype)
 
 
+def is_cloud_by_column(field: Field) -> bool:
+    """`[3,N]`, which is too flat for an image."""
+    return len(field.shape) == 2 and field.shape[0] in (3, 4) and "float" in field.dtype and not field.ragged
+
+
 def is_image(field: Field) -> bool:
     shape = field.shape
     coloured = len(shape) == 3 and (shape[0] in (1, 3, 4) or shape[2] in (1, 3, 4))
@@ -31,11 +37,13 @@ def kind_of(field: Field, recipe: Recipe | None) -> str:
     """One of "plot", "cloud", "depth", "picture", or "tensor" for anything else."""
     if not recipe and not field.ragged and math.prod(field.shape) <= MOST_LINES:
         return "plot"
-    if is_cloud(field) or not is_image(field):
-        return "cloud" if is_cloud(field) else "tensor"
+    if is_cloud(field) or is_cloud_by_column(field):
+        return "cloud"
+    if not is_image(field):
+        return "tensor"
     is_grey = len(field.shape) == 2 or field.shape[0 if field.shape[0] in (1, 3, 4) else 2] == 1
     is_picture = recipe and (recipe.color != "grey" or recipe.bits or round(255 * recipe.scale, 2) == 1)
-    return "depth" if is_grey and field.dtype not in ("uint8", "bool") and not is_picture else "picture"
+    return "depth" if is_grey and (field.dtype == "uint16" or "float" in field.dtype) and not is_picture else "picture"
 
 
 def channels_last(frame: Any) -> Any:
@@ -59,7 +67,11 @@ def as_bytes(images: Any, recipe: Recipe | None) -> NDArray[np.uint8]:
     is_as_sent = not images.is_floating_point() or (recipe and recipe.scale != 1)
     is_finite = np.isfinite(pixels)
     low, high = pixels.min(where=is_finite, initial=np.inf), pixels.max(where=is_finite, initial=-np.inf)
-    if not is_as_sent and low > -0.01 and high < 1.01:
+    if images.dtype is torch.uint16 and (bits := recipe and recipe.bits):
+        pixels = pixels * (255 / ((1 << bits) - 1))
+    elif images.dtype is torch.uint16 and images.shape[-1] == 3:  # Nothing says how many of its bits are used.
+        pixels = pixels * (255 / max(255, (1 << int(high).bit_length()) - 1))
+    elif images.dtype is torch.bool or (not is_as_sent and low > -0.01 and high < 1.01):
         pixels = pixels * 255
     elif low < -2 or high > 257:  # Depths, or values normalised in some way that isn't known here.
         pixels = (pixels - low) * (255 / ((high - low) or 1))

@@ -28,6 +28,7 @@ class Views:
         gpu: Gpu | None,
         pinned: bool = False,
     ) -> None:
+        self.with_recipes = spec  # The spec that also says how these frames were converted.
         self.spec = spec
         self.device = gpu.device if gpu else torch.device("cpu")
         self.fences = fences_of(gpu) if gpu else None
