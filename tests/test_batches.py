@@ -145,7 +145,9 @@ def test_listing_a_consumer_is_right_and_warns_once(make, size):
         batches = list(consumer)
     writer.join()
     assert [n for batch in batches for n in numbers(batch.tensor)] == list(range(100))
-    assert len(caught) == 1 and batches[0].is_view and not batches[-2].is_view and len(batches[-1]) == 100 % size
+    # The collector may meanwhile warn of an earlier test's leftovers.
+    assert [warning.category for warning in caught].count(RuntimeWarning) == 1
+    assert batches[0].is_view and not batches[-2].is_view and len(batches[-1]) == 100 % size
 
 
 def test_views_return_once_kept_batches_are_dropped(make):

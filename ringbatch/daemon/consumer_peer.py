@@ -67,7 +67,7 @@ class ConsumerPeer(Peer):
                 self._reader.receipts.hang_up_on_workers.append(self.drop)
             super().__init__(channel, served.loop, served.refusals, FromConsumer)
             self.send(served.queue.welcome(), [read_end, write_end])
-        self.loop.watch(read_end, self._collect_leases)
+        self.loop.watch_file(self._pipe, self._collect_leases)
 
     def handle(self, messages: list[Any]) -> None:
         self._collect_leases()  # A lease that ended before this request must not count against `hold`.

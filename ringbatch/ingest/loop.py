@@ -8,6 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from io import FileIO
 from typing import TypeVar
 
 from ringbatch.runtime import deadline
@@ -24,6 +25,7 @@ class Loop:
         self._on_failure = on_failure
         self._epoll = select.epoll()
         self._watchers: dict[int, Task] = {}
+        self._files: dict[int, FileIO] = {}
         self._ready: dict[Task, None] = {}
         self._timers: dict[Task, float] = {}
         self._next_timer = math.inf
@@ -54,7 +56,13 @@ class Loop:
         (self._epoll.modify if fd in self._watchers else self._epoll.register)(fd, events)
         self._watchers[fd] = task
 
+    def watch_file(self, file: FileIO, task: Task) -> None:
+        """As `watch`. If the file is still watched when the loop closes, the loop closes it."""
+        self.watch(file.fileno(), task)
+        self._files[file.fileno()] = file
+
     def unwatch(self, fd: int) -> None:
+        self._files.pop(fd, None)
         if task := self._watchers.pop(fd, None):
             self._epoll.unregister(fd)
             self._ready.pop(task, None)
@@ -95,6 +103,8 @@ class Loop:
 
     def close(self) -> None:
         self._epoll.close()
+        while self._files:
+            self._files.popitem()[1].close()
         self._watchers.clear()
         self._ready.clear()
         self._timers.clear()

@@ -114,7 +114,7 @@ def matches_while_stamps_go_wrong(make, error_of, frames=120, **settings):
     rigs = {name: make("int64[]", capacity=32, **settings) for name in ("lidar", "cam")}
     sync, seen = rb.Sync({name: rig.consumer() for name, rig in rigs.items()}, "lidar", 0.002), []
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+        warnings.simplefilter("always", RuntimeWarning)
         for n in range(frames):
             for name, rig in rigs.items():
                 rig.push(n, stamp=10**18 + n * PERIOD + error_of(name, n))
@@ -122,7 +122,7 @@ def matches_while_stamps_go_wrong(make, error_of, frames=120, **settings):
                 while True:
                     seen.append(values(sync.get(0)))
     assert all(match["lidar"] == match["cam"] for match in seen)
-    return [match["lidar"][0] for match in seen], [str(warning.message) for warning in caught]
+    return [match["lidar"][0] for match in seen], [str(it.message) for it in caught if it.category is RuntimeWarning]
 
 
 @pytest.mark.parametrize("error", [HOUR, 5 * 10**9, -HOUR])
@@ -187,7 +187,7 @@ def test_stamps_in_seconds_are_warned_of_and_a_dead_camera_is_not():
     with pytest.warns(RuntimeWarning, match=r"1.7e\+09 s behind.*must be nanoseconds"):
         assert list(rb.Sync(seconds, "lidar", 0.02)) == []
     with warnings.catch_warnings():
-        warnings.simplefilter("error")
+        warnings.simplefilter("error", RuntimeWarning)
         assert len(list(rb.Sync(recording(lidar=list(range(0, 50 * MS, MS)), cam=[0]), "lidar", 0, max_wait=0))) == 50
 
 

@@ -1,9 +1,12 @@
 """Real processes, and what happens when they are killed."""
 
 import concurrent.futures
+import gc
 import os
 import signal
 import time
+import warnings
+from pathlib import Path
 
 import psutil
 import pytest
@@ -169,3 +172,22 @@ def test_peers_that_come_and_go_leave_nothing_in_the_daemon(spawn):
             producer.push(numbered(n, n + 1))
             assert numbers(consumer.get(PATIENCE).tensor) == [n]
     wait_until(lambda: footprint() == before)
+
+
+def pipes_left_by_a_server(pipe):
+    def pipes():
+        return {os.stat(entry).st_ino for entry in Path("/proc/self/fd").iterdir() if entry.is_fifo()}
+
+    before = pipes()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with rb.Server({"streams": {"s": SPEC}, "device": "cpu"}) as server:
+            consumer = rb.Consumer("robot", "s")
+        consumer.close()
+        del consumer, server
+        gc.collect()
+    pipe.send((pipes() - before, [str(warning.message) for warning in caught]))
+
+
+def test_a_server_that_closes_before_its_consumers_leaves_nothing_to_the_collector(spawn):
+    assert spawn(pipes_left_by_a_server).hear() == (set(), [])

@@ -149,7 +149,8 @@ def test_two_robots_cameras_are_never_one_source(cleanup, names):
         for socket in sockets:
             socket.send_json({"images": {"front": text(1)}, "timestamp": time.time()})
         stream = rb.status("robot")["streams"]["cam"]
-        return stream if stream["last_refusal"] or len(stream["sources"]) == 2 else None
+        # A refusal is there at once, and a source only when its first picture has been decoded.
+        return stream if len(stream["sources"]) + bool(stream["last_refusal"]) >= 2 else None
 
     stream = wait_until(both_have_sent)
     assert sorted(row["source"] for row in stream["sources"]) == ([f"{name}/front" for name in names] or ["front"])
