@@ -19,7 +19,7 @@ ABSENT = -1
 # About what Python's heap spends on each frame that was pushed alone, without its `meta`.
 RECORD_BYTES = 500
 # A source is dead after a silence of this many nanoseconds and of its periods. One frame shows no period.
-_DEAD_AFTER, _DEAD_AFTER_PERIODS, _DEAD_AFTER_ONE_FRAME = 1e9, 3, 10e9
+DEAD_AFTER, _DEAD_AFTER_PERIODS, _DEAD_AFTER_ONE_FRAME = 1e9, 3, 10e9
 
 _FIRST, _INDEX, _STRETCH, _LAP_NUMBER = map(attrgetter, ("first", "index", "stretch", "lap.number"))
 _RECORD, _ARRIVAL = attrgetter("record"), attrgetter("record.arrival")
@@ -95,10 +95,14 @@ class Source:
         at = bisect_left(self.stored, arrival, key=_ARRIVAL)
         return self.stored[at].index if at < len(self.stored) else self.count
 
+    @property
+    def longest_silence(self) -> float:
+        """In nanoseconds. After a longer one it is dead."""
+        return max(DEAD_AFTER, _DEAD_AFTER_PERIODS * self.period) if self.count > 1 else _DEAD_AFTER_ONE_FRAME
+
     def is_dead(self, now: float) -> bool:
         """Whether its newest frame would be stale. `now` is in nanoseconds."""
-        patience = max(_DEAD_AFTER, _DEAD_AFTER_PERIODS * self.period) if self.count > 1 else _DEAD_AFTER_ONE_FRAME
-        return now - self.stored[-1].record.arrival > patience
+        return now - self.stored[-1].record.arrival > self.longest_silence
 
     def clock(self) -> Clock | None:
         return Clock(self.stamp, self.stored[-1].record.arrival, self.lap) if self.stored else None

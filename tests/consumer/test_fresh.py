@@ -99,6 +99,25 @@ def test_a_dead_cameras_frame_is_passed_over_and_a_slow_ones_is_not(rule, period
         assert rows == ({"front", "rear"} if is_given else {"front"}) and batch.missed == 3 - is_given
 
 
+@pytest.mark.parametrize("max_age", [None, 0.3])
+@pytest.mark.parametrize("has_company", [False, True])
+def test_a_frame_never_goes_stale_by_waiting_for_another_source(max_age, has_company):
+    with made_up_time() as clock, rb.Ring("int64[]", 16, device="cpu") as ring:
+        consumer, given = ring.consumer(8, one_per_source=True, max_age=max_age), []
+        for source in "silent", "fast":
+            ring.push(0, source=source, stamp=0)
+        assert consumer.get(0).sources == ["silent", "fast"]
+        for source in ["slow"] * has_company + ["fast"]:
+            with pytest.raises(rb.Timeout):
+                consumer.get(0)
+            ring.push(1, source=source, stamp=0)
+        for _ in range(20):
+            with contextlib.suppress(rb.Timeout):
+                given += consumer.get(0).sources
+            clock.now += 0.11
+        assert given == ["slow"] * has_company + ["fast"]
+
+
 def test_info_belongs_to_the_producer_that_gave_it(make_served):
     rig = make_served("int64[]")
     consumer = rig.consumer()

@@ -25,8 +25,7 @@ def test_a_dead_source_delays_nobody_for_long_even_without_max_wait(make):
     rig = make("int64[]")
     consumer = rig.consumer(8, one_per_source=True)
     rig.push(0, source="dies")
-    rig.push(0, source="lives")
-    assert consumer.get(PATIENCE).sources == ["dies", "lives"]
+    assert consumer.get(PATIENCE).sources == ["dies"]
     rig.push(1, source="lives")
     assert consumer.get(PATIENCE).sources == ["lives"]
 

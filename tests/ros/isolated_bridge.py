@@ -78,20 +78,19 @@ def test_depth_is_never_blended(ros, start):
         "png": packet(encoded(DEPTHS), "png"),
         "transport": packet(bytes(12) + encoded(DEPTHS), "16UC1; compressedDepth png"),
     }
-    linear = {"color": "grey", "resize": "stretch", "max_bytes": 1024}
-    recipes = {"nearest": linear | {"interpolation": "nearest"}, "linear": linear}
+    default = {"color": "grey", "resize": "stretch", "max_bytes": 1024}
+    recipes = {"nearest": default | {"interpolation": "nearest"}, "default": default}
     streams = {name: {"spec": "float32[1,2,4]", "convert": recipe} for name, recipe in recipes.items()}
-    topics = [f"/{name}:{stream}" for name in messages for stream in ("nearest", "plain", "linear")]
+    topics = [f"/{name}:{stream}" for name in messages for stream in ("nearest", "plain", "default")]
     _, consumers = start(streams | {"plain": "float32[1,2,4]"}, topics=topics)
     drivers = ros.drivers({f"/{name}": type(message) for name, message in messages.items()})
     for name, message in messages.items():
         drivers[f"/{name}"].publish(message)
-        for stream in ("nearest", "plain"):
+        for stream in ("nearest", "plain") if name == "floats" else consumers:
             assert set(consumers[stream].get(PATIENCE).tensor.unique().tolist()) <= {1000, 5000}
-    for topic in drivers:  # The last of a topic's reports is of the linear stream.
-        report = ros.report(topic, lambda report: report["refused"])
-        assert report["level"] == "ERROR" and 'interpolation = "nearest"' in report["message"]
-    assert rb.status("robot")["streams"]["linear"]["frames"] == 0
+    report = ros.report("/floats", lambda report: report["refused"])  # A topic's last report is of its last stream.
+    assert report["level"] == "ERROR" and 'interpolation = "nearest"' in report["message"]
+    assert rb.status("robot")["streams"]["default"]["frames"] == 3
 
 
 def test_compressed_images_give_the_same_frames_whichever_side_decodes_them(ros, start):

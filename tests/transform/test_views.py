@@ -33,9 +33,7 @@ def bright_box(frame, row=0):
 
 def write_video(path, pixels, aspect=None, codec="libx264"):
     with av.open(str(path), "w") as file:
-        stream = file.add_stream(
-            codec, 50, options={"g": "5", "qp": "5", "qmax": "2"} if codec == "mjpeg" else {"g": "5"}
-        )
+        stream = file.add_stream(codec, 50, options={"g": "5", "qmax": "2"} if codec == "mjpeg" else {"g": "5"})
         (stream.codec_context.height, stream.codec_context.width), stream.codec_context.pix_fmt = (
             pixels.shape[:2],
             "yuvj420p" if codec == "mjpeg" else "yuv420p",

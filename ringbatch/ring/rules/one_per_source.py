@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ringbatch.ring.placement import Run
 from ringbatch.ring.rules.rule import Rule
 from ringbatch.ring.settings import ReadOptions
-from ringbatch.ring.window import MAX_SOURCES, Excerpt, Source, Window
+from ringbatch.ring.window import DEAD_AFTER, MAX_SOURCES, Excerpt, Source, Window
 
 # A batch doesn't wait for a source that has been silent for twice its longest recent pause, within these seconds.
 _SILENCE = 0.05, 1.0
@@ -39,8 +39,10 @@ class OnePerSource(Rule):
             first = min(source.find(source.count_before(self._read_to(source))).record.arrival for source in waiting)
             self._heard = set(waiting)
             silent_at, self._awaited = self._last_to_fall_silent(self._heard, now)
-            self._due = min(self.patience_ends(first / 1e9), silent_at)
-            return now >= self._due
+            half_stale = min(self._half_stale(it.stored[-1].record.arrival, it.longest_silence) for it in waiting)
+            due = min(self.patience_ends(first / 1e9), silent_at, half_stale)
+            self._due = min(due, self._half_stale(now * 1e9, DEAD_AFTER))  # For frames that come before the next look.
+            return now >= due
         return True
 
     def pass_over_stale(self, stop: int, final: bool, now: float) -> bool:
@@ -90,6 +92,11 @@ class OnePerSource(Rule):
 
     def forget_lapped(self) -> None:
         self._settled, self._awaited = max(self._settled, self.window.tail), None
+
+    def _half_stale(self, arrival: float, longest_silence: float) -> float:
+        """When a frame stops waiting for other sources, so that the waiting itself never makes it stale."""
+        max_age = math.inf if self.options.max_age is None else self.options.max_age
+        return arrival / 1e9 + min(longest_silence / 1e9, max_age) / 2
 
     def _read_to(self, source: Source) -> int:
         return max(self._served.get(source.name, 0), self.start)
