@@ -34,7 +34,8 @@ def write_camera_clip(source, path, codec, size, frames=120, rate=RATE):
             {"preset": "veryfast", "bf": "0", "g": str(rate)} if codec == "libx264" else {"qmin": "4", "qmax": "4"}
         )
         stream = output.add_stream(codec, rate, options=options)
-        (stream.codec_context.width, stream.codec_context.height), stream.bit_rate = size, 2 * math.prod(size)
+        stream.codec_context.width, stream.codec_context.height = size
+        stream.codec_context.bit_rate = 2 * math.prod(size)
         stream.codec_context.pix_fmt = "yuv420p" if codec == "libx264" else "yuvj420p"
         for index, frame in enumerate(itertools.islice(given.decode(video=0), frames)):
             frame = frame.reformat(*size, stream.codec_context.pix_fmt, interpolation="BICUBIC")

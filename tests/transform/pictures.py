@@ -68,15 +68,13 @@ class Conversion:
         elif self.plan.rounds_as_pillow:  # It resizes the image as that lies in memory, and not upright.
             kind, order = PIL.Image.Resampling[f"BI{self.plan.interpolation.upper()}"], 1 if recipe.rotate % 180 else -1
             planes = planes.swapaxes(1, 2) if order == 1 else planes
-            planes = np.array(
-                [PIL.Image.fromarray(it.astype("u1")).resize(resized[::order], kind) for it in planes], float
-            )
+            pictures = [PIL.Image.fromarray(it.astype("u1")).resize(resized[::order], kind) for it in planes]
+            planes = np.array([np.asarray(it) for it in pictures], float)
             planes = planes.swapaxes(1, 2) if order == 1 else planes
         elif recipe.antialias:
             kind = PIL.Image.Resampling[f"BI{self.plan.interpolation.upper()}"]
-            planes = np.array(
-                [PIL.Image.fromarray(it.astype("f4")).resize(resized[::-1], kind) for it in planes], float
-            )
+            pictures = [PIL.Image.fromarray(it.astype("f4")).resize(resized[::-1], kind) for it in planes]
+            planes = np.array([np.asarray(it) for it in pictures], float)
         else:
             mode = f"bi{self.plan.interpolation}"
             planes = interpolate(torch.from_numpy(planes.copy())[None], resized, mode=mode)[0].numpy()
