@@ -1,6 +1,8 @@
 import json
+import os
 import shlex
 import signal
+import subprocess
 
 import numpy as np
 import pytest
@@ -161,3 +163,9 @@ def test_a_url_in_the_wrong_place_is_refused_without_its_password(words, said):
         with pytest.raises(rb.ConfigError, match="not a URL or an endpoint") as refusal:
             rb.status(url)
     assert result.returncode == 1 and said in result.stderr and "made-up" not in result.stderr + str(refusal.value)
+
+
+def test_ctrl_c_while_the_command_loads_ends_it_quietly(tmp_path):
+    (tmp_path / "typer.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    done = subprocess.run([*COMMAND, "serve"], env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True)
+    assert (done.returncode, done.stderr) == (130, b"")

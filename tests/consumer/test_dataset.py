@@ -226,7 +226,7 @@ def test_a_killed_worker_is_told_of_and_the_next_epoch_carries_on(daemon):
     wait_until(lambda: taken() == 8)
     with pytest.raises(RuntimeError, match="killed"):
         worker.kill()
-        threading.Event().wait(PATIENCE)
+        wait_until(lambda: False)  # Torch raises from its signal handler, which a single long wait would put off.
     with pytest.warns(RuntimeWarning, match="lost batches"):
         del epoch
     assert frames(loader) == list(range(8, 40))
