@@ -19,7 +19,7 @@ def main(name: str, stream: str, camera: Path) -> None:
         with av.open(str(camera), format="v4l2" if live else None) as container:
             for frame in container.decode(video=0):
                 stamp = time.time_ns()
-                pixels = frame.to_ndarray(width=width, height=height, format="rgb24")
+                pixels = frame.to_ndarray(width=width, height=height, format="rgb24", threads=1)
                 producer.push(pixels.transpose(2, 0, 1), stamp=stamp)
         producer.end()
 

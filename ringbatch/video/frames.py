@@ -48,7 +48,7 @@ def image_of(frame: Any, as_rgb: bool = False) -> Image:
     upright = turn == (False, 1, 1)
     matrix, full_range = levels_of(frame)
     if as_rgb:
-        frame = _reformat(frame, format="rgb24")
+        frame = reformat(frame, format="rgb24")
     elif not _color(frame) or (frame.format.is_bayer and not upright):
         frame = _unpacked(frame, full_range)
     image = _viewed(frame, matrix, full_range)
@@ -97,8 +97,8 @@ def is_transposed(frame: Any) -> bool:
     return _orientation(frame)[0]
 
 
-def _reformat(frame: Any, **options: Any) -> Any:
-    """PyAV would keep a pool of threads for this, and a forked child that used or freed that pool would hang."""
+def reformat(frame: Any, **options: Any) -> Any:
+    """FFmpeg's threads can spoil the rows where their slices meet, and a forked child would hang on their pool."""
     return frame.reformat(threads=1, **options)
 
 
@@ -139,9 +139,9 @@ def _unpacked(frame: Any, full_range: bool) -> Any:
         choices = ["yuv444p16le", "yuv444p16be"] if deep else ["yuv444p", "yuva444p"]
     name = choices[choices[0] == form.name]  # PyAV returns the same frame if the format is the same.
     if not name.startswith("yuv"):
-        return _reformat(frame, format=name)
+        return reformat(frame, format=name)
     levels = "JPEG" if full_range else "MPEG"
-    return _reformat(frame, format=name, src_color_range=levels, dst_color_range=levels)
+    return reformat(frame, format=name, src_color_range=levels, dst_color_range=levels)
 
 
 def _orientation(frame: Any) -> tuple[bool, int, int]:

@@ -23,6 +23,7 @@ from ringbatch.transform.image import Image
 from ringbatch.transform.view import WHOLE, Cut, View, view_in
 from ringbatch.video.bitstream import AccessUnits
 from ringbatch.video.decoder import Coded, Decoder
+from ringbatch.video.frames import reformat
 
 _TICKS = 90_000
 # As FFmpeg numbers BT.709, which players assume for large pictures that name none.
@@ -140,7 +141,7 @@ def _encode(av: Any, video: Any, fitter: Fitter, frames: Iterator[Entry]) -> int
         if before:
             offset = int(_times(np.array([before.stamp, entry.stamp]), np.array([before.arrival, entry.arrival]))[1])
         frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture.fit(pixels)), "rgb24")
-        frame = frame.reformat(format="yuv420p", dst_colorspace="ITU709")
+        frame = reformat(frame, format="yuv420p", dst_colorspace="ITU709")
         frame.pts, frame.time_base, before = (last := max(last, 0) + offset), Fraction(1, _TICKS), entry
         _mux(video, stream.encode(frame), offset)
     if not stream:
