@@ -2,7 +2,6 @@ import json
 import os
 import shlex
 import signal
-import subprocess
 
 import numpy as np
 import pytest
@@ -167,5 +166,5 @@ def test_a_url_in_the_wrong_place_is_refused_without_its_password(words, said):
 
 def test_ctrl_c_while_the_command_loads_ends_it_quietly(tmp_path):
     (tmp_path / "typer.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
-    done = subprocess.run([*COMMAND, "serve"], env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True)
-    assert (done.returncode, done.stderr) == (130, b"")
+    done = run("serve", env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert (done.returncode, done.stderr) == (130, "")

@@ -11,7 +11,7 @@ import pytest
 import ringbatch as rb
 from ringbatch.files.picture import Picture
 from ringbatch.frames.spec import Spec
-from ringbatch.video.frames import image_of
+from ringbatch.video.frames import image_of, reformat
 from tests.support.helpers import sensor_file
 
 av = pytest.importorskip("av")
@@ -285,9 +285,8 @@ p210le rgb24 bgr24 bgra argb bgr0 gbrp gbrp10le gbrap rgb48be bgr48le rgba64le r
 
 @pytest.mark.parametrize("pixel_format", PIXEL_FORMATS.split())
 def test_every_pixel_format_gives_the_same_colour(pixel_format):
-    frame = av.VideoFrame.from_ndarray(ORANGE).reformat(
-        format=pixel_format, dst_color_range="JPEG" if "j" in pixel_format else "MPEG", threads=1
-    )
+    levels = "JPEG" if "j" in pixel_format else "MPEG"
+    frame = reformat(av.VideoFrame.from_ndarray(ORANGE), format=pixel_format, dst_color_range=levels)
     assert colour_of(frame) == pytest.approx(ORANGE[0, 0], abs=6 if "565" in pixel_format else 2.5)
 
 

@@ -11,6 +11,7 @@ from ringbatch.transform.colors import FORMATS
 from ringbatch.transform.converter import Converter
 from ringbatch.transform.image import Image
 from ringbatch.transform.recipe import Recipe
+from ringbatch.video.frames import reformat
 from tests.support.helpers import PATIENCE
 from tests.transform.pictures import random_conversion
 
@@ -89,7 +90,7 @@ def test_a_decoded_frame_of_odd_size_is_read_where_it_lies(name, color, bits):
     av = pytest.importorskip("av")
     rows, columns = np.mgrid[:35, :51]
     rgb = np.stack([200 - rows, 40 + columns, 90 + rows // 2 + columns // 2], 2).astype(np.uint8)
-    frame = av.VideoFrame.from_ndarray(rgb, "rgb24").reformat(format=name, threads=1)  # Threads race at odd sizes.
+    frame = reformat(av.VideoFrame.from_ndarray(rgb, "rgb24"), format=name)
     buffers = [(plane, plane.line_size) for plane in frame.planes]
     image = Image.from_buffers(color, (35, 51), buffers, "uint16" if bits else "uint8", bits=bits)
     assert np.shares_memory(image.planes[0], np.frombuffer(frame.planes[0], np.uint8))
