@@ -4,16 +4,17 @@ python consumers/ros2_node.py --ros-args -r image:=/front/image_raw
 """
 
 import array
-import contextlib
+import signal
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import rclpy
 import torch
-from rclpy.executors import ExternalShutdownException
+from rclpy.executors import SingleThreadedExecutor
 from rclpy.node import Node
 from rclpy.qos import qos_profile_sensor_data
+from rclpy.signals import SignalHandlerOptions
 from sensor_msgs.msg import Image
 
 import ringbatch as rb
@@ -43,12 +44,12 @@ class Labeller(Node):
         self._model = model or resnet(self.declare_parameter("model", "microsoft/resnet-50").value, self.ring.device)
         self._labels = self.create_publisher(Image, "labels", 10)
         self.create_subscription(Image, "image", self._take, qos_profile_sensor_data)
-        self._thread = threading.Thread(target=self._infer)
-        self._thread.start()
+        self.inference = threading.Thread(target=self._infer)
+        self.inference.start()
 
     def destroy_node(self) -> None:
         self._batches.close()
-        self._thread.join()
+        self.inference.join()
         super().destroy_node()
 
     def _take(self, message: Image) -> None:
@@ -60,19 +61,12 @@ class Labeller(Node):
 
     @torch.inference_mode()
     def _infer(self) -> None:
-        try:
-            for batch in self._batches:
-                maps = self._model(batch.tensor).cpu().numpy().astype("<u2")
-                if batch.missed:
-                    self.get_logger().warning(
-                        f"the model was too slow for {batch.missed} images", throttle_duration_sec=5
-                    )
-                for classes, stamp, meta in zip(maps, batch.stamps.tolist(), batch.meta, strict=True):
-                    self._labels.publish(as_image(classes, stamp, meta["frame_id"]))
-        except Exception:
-            if self.context.ok():  # Else it was publishing as ROS shut down.
-                self.context.try_shutdown()  # Rather than take images that nothing will label.
-                raise
+        for batch in self._batches:
+            maps = self._model(batch.tensor).cpu().numpy().astype("<u2")
+            if batch.missed:
+                self.get_logger().warning(f"the model was too slow for {batch.missed} images", throttle_duration_sec=5)
+            for classes, stamp, meta in zip(maps, batch.stamps.tolist(), batch.meta, strict=True):
+                self._labels.publish(as_image(classes, stamp, meta["frame_id"]))
 
 
 def as_image(classes: Any, stamp: int, frame_id: str) -> Image:
@@ -86,16 +80,21 @@ def as_image(classes: Any, stamp: int, frame_id: str) -> Image:
 
 
 def main() -> None:
-    rclpy.init()
-    node = Labeller()
+    # A signal is only noted. rclpy's own handlers would raise, or shut ROS down, in the middle of a call.
+    rclpy.init(signal_handler_options=SignalHandlerOptions.NO)
+    node, executor = Labeller(), SingleThreadedExecutor()
+    stops: list[int] = []
+    for stop in signal.SIGINT, signal.SIGTERM:
+        signal.signal(stop, lambda number, _: stops.append(number))
+    executor.add_node(node)
     try:
-        with contextlib.suppress(KeyboardInterrupt, ExternalShutdownException):
-            rclpy.spin(node)
-    except RuntimeError:  # What rclpy makes of a Ctrl-C that comes while it takes a message.
-        if rclpy.ok():
-            raise
+        while not stops:
+            executor.spin_once(timeout_sec=0.2)
+            if not node.inference.is_alive():
+                raise SystemExit("error: the model failed")
     finally:
         node.destroy_node()
+        rclpy.shutdown()
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from tests.support.isolation import need, pass_in_isolation
 
 @pytest.mark.timeout(900)
 @pytest.mark.slow
-@pytest.mark.parametrize("part", ["bridge", "package", "labeller"])
+@pytest.mark.parametrize("part", ["bridge", "package", "labeller", "signals"])
 def test_over_real_dds(tmp_path, part):
     if sys.version_info[:2] != (3, 11) and not importlib.util.find_spec("rclpy"):
         pytest.skip("CI's rclpy is for Python 3.11")
