@@ -244,10 +244,17 @@ def test_a_camera_skips_forward_after_its_ring_has_held_it_up(cleanup, tmp_path)
     watcher.read(1, "file")
     time.sleep(1.5)
     watcher.read(20, "file")
+
+    def has_seen_every_loss():
+        """The daemon counts a skip before the consumer comes to it."""
+        watcher.read(1, "file")
+        status, seqs = rb.status("site"), watcher.column("file", "seq")
+        return status["cameras"]["file"]["lost"] == status["streams"]["cam"]["gaps"] == seqs[-1] + 1 - len(seqs) > 25
+
+    wait_until(has_seen_every_loss)
     stamps, seqs = watcher.column("file", "stamp"), watcher.column("file", "seq")
     assert np.all(watcher.column("file", "age")[6:] < 1)
     assert np.array_equal(seqs % 50, watcher.column("file", "number"))
-    assert cameras()["file"]["lost"] == rb.status("site")["streams"]["cam"]["gaps"] == seqs[-1] + 1 - len(seqs) > 25
     wait_until(lambda: len(packets) > seqs[-1])
     tapped = packets[: seqs[-1] + 1]
     assert [packet.label.seq for packet in tapped] == list(range(seqs[-1] + 1))

@@ -197,21 +197,24 @@ def test_frames_that_a_producer_wrote_into_the_ring_outlast_its_laps(cleanup, tm
 
 def record_through_a_pause(pipe, path):
     try:
-        rb.record_last("robot", path, after=1.5)
+        rb.record_last("robot", path, after=4)
     except rb.ResourceError as error:
         pipe.send(str(error))
 
 
 @pytest.mark.slow
-def test_record_last_raises_if_it_was_too_slow_and_the_file_says_where(spawn, tmp_path):
-    config = {"streams": {"s": "uint8[8000000]"}, "device": "cpu", "history": 1, "capacity": 4}
+def test_record_last_raises_if_it_was_too_slow_and_the_file_says_where(spawn, tmp_path, monkeypatch):
+    # The pause must end well before the recording does, as only a later frame can show the hole.
+    monkeypatch.setattr("ringbatch.daemon.input_peer.DEFAULT_BYTES", 4_000_000)
+    config = {"streams": {"s": "uint8[100000]"}, "device": "cpu", "history": 1, "capacity": 4}
     with rb.Server(config), rb.Producer("robot", "s", source="cam") as producer:
-        producer.push(frame := np.zeros(8_000_000, np.uint8), timeout=PATIENCE)
+        producer.push(frame := np.zeros(100_000, np.uint8), timeout=PATIENCE)
         recorder = spawn(record_through_a_pause, path := tmp_path / "run.mcap")
         wait_until(lambda: path.exists() and path.stat().st_size)
         freeze(recorder.process.pid)
-        for _ in range(80):
+        for _ in range(100):
             producer.push(frame, timeout=PATIENCE)
+        producer.flush(PATIENCE)
         os.kill(recorder.process.pid, signal.SIGCONT)
         while not recorder.pipe.poll(0.05):
             producer.push(frame, timeout=PATIENCE)

@@ -21,6 +21,7 @@ _PREPARE = 'PATH=$PATH:/usr/sbin ip link set lo up && mount -t tmpfs tmpfs /dev/
 ENVIRONMENT = {
     "ROS_AUTOMATIC_DISCOVERY_RANGE": "LOCALHOST",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_TMPDIR": "/dev/shm",  # Its own, or Ray would try to join the cluster of another test.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: the nodes' address is loopback.
     "PYTHONPATH": str(ROOT),
 }
