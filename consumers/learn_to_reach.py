@@ -41,12 +41,10 @@ def simulate(name: str, state: Any) -> None:
     for producer in producers.values():
         producer.connect()
     on_the_way: dict[str, deque[tuple[int, Any]]] = {source: deque() for source in SENSORS}
-    random, began = np.random.default_rng(0), time.monotonic()
+    began = time.monotonic()
     for tick in itertools.count():
         time.sleep(max(0.0, began + tick / 600 - time.monotonic()))
         hand[:] = np.clip(hand + speed / 600, -1, 1)
-        if tick % 600 == 0:
-            light[:] = random.uniform(-0.8, 0.8, 2)
         for axis, (source, (stream, rate, delay)) in enumerate(SENSORS.items()):
             if tick % (600 // rate) == 0:
                 frame = picture_of(light[axis]) if stream == "cam" else hand.astype(np.float32)
@@ -73,14 +71,17 @@ class Policy(torch.nn.Module):
         return self.head(torch.cat([*sights, seen["joints"].flatten(-2)], -1)).unflatten(-1, (CHUNK, 2))
 
 
-def drive(name: str, state: Any, control: Callable[[Any], Any], seconds: float) -> float:
-    """Returns the hand's mean distance from the light."""
+def drive(name: str, state: Any, control: Callable[[Any], Any], seconds: int, seed: int) -> float:
+    """Moves the light once a second, to places that the seed picks. Returns the hand's mean distance from it."""
     (hand, light, speed), distances = np.frombuffer(state).reshape(3, 2), []
+    places = np.random.default_rng(seed).uniform(-0.8, 0.8, (seconds, 2)).repeat(round(1 / PERIOD), axis=0)
     with rb.Observer(name, INPUTS) as observer, rb.Producer(name, "action", source="arm") as actions:
-        for seen in itertools.islice(observer.every(PERIOD), round(seconds / PERIOD)):
+        for place, seen in zip(places, observer.every(PERIOD), strict=False):
             speed[:] = action = np.asarray(control(seen), np.float32)
             actions.push(action, stamp=seen.stamp)
             distances.append(np.linalg.norm(light - hand))
+            light[:] = place
+    speed[:] = 0
     return float(np.mean(distances))
 
 
@@ -108,15 +109,17 @@ def main() -> None:
 
     with rb.Server({"name": name, "streams": STREAMS, "device": "cpu"}), tempfile.TemporaryDirectory() as folder:
         (rig := context.Process(target=simulate, args=(name, state), daemon=True)).start()
-        drive(name, state, script, 1)
+        drive(name, state, script, 1, seed=0)
         files = [Path(folder, f"episode_{number}.mcap") for number in range(EPISODES)]
-        for file in files:
+        for number, file in enumerate(files):
             with rb.record(name, file):
-                distance = drive(name, state, script, SECONDS)
+                distance = drive(name, state, script, SECONDS, seed=number)
             print(f"recorded {file.name}, with a mean distance of {distance:.2f}", flush=True)
         policy, random = train(files), np.random.default_rng(0)
-        print(f"chance: {drive(name, state, lambda seen: random.uniform(-4, 4, 2), SECONDS):.2f}")
-        print(f"policy: {drive(name, state, lambda seen: policy(seen)[0], SECONDS):.2f}")
+        trials = {"chance": lambda seen: random.uniform(-4, 4, 2), "policy": lambda seen: policy(seen)[0]}
+        for label, control in trials.items():  # Both begin at the same place, and get the same new lights.
+            drive(name, state, script, 1, seed=EPISODES)
+            print(f"{label}: {drive(name, state, control, SECONDS, seed=EPISODES + 1):.2f}")
         rig.terminate()
 
 
